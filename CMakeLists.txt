@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.26)
+project(stepwire LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+include(UseCython)
+
+file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS csrc/*.cpp)
+add_library(native STATIC ${native_sources})
+target_include_directories(native PUBLIC csrc)
+# A fused multiply-add rounds once instead of twice, so results would depend on the CPU.
+target_compile_options(native PUBLIC -ffp-contract=off -fno-fast-math
+                              PRIVATE -O3 -fno-math-errno -fno-trapping-math -Wall -Wextra)
+
+# Cython finds a .pxd by its package path, so it works in a tree of links shaped like the package.
+set(mirror "${CMAKE_CURRENT_BINARY_DIR}/mirror")
+file(MAKE_DIRECTORY "${mirror}/stepwire")
+file(CONFIGURE OUTPUT "${mirror}/stepwire/__init__.py" CONTENT "")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/csrc" "${mirror}/csrc" SYMBOLIC)
+set(CYTHON_EXECUTABLE "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/ci/strict_cython.py")
+
+function(add_cython_module path)
+  string(REGEX REPLACE "\\.pyx$" "" stem "${path}")
+  string(REPLACE "/" "." module "${stem}")
+  cython_transpile("${mirror}/${path}" LANGUAGE CXX MODULE_NAME ${module}
+    INCLUDE_DIRECTORIES "${mirror}" OUTPUT "generated/${stem}.cpp" OUTPUT_VARIABLE generated
+    CYTHON_ARGS -3 -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False)
+  python_add_library(${module} MODULE WITH_SOABI "${generated}")
+  target_link_libraries(${module} PRIVATE native Python::NumPy)
+  target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  target_compile_options(${module} PRIVATE -O2)
+  cmake_path(GET stem FILENAME name)
+  cmake_path(GET stem PARENT_PATH folder)
+  set_target_properties(${module} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder})
+  install(TARGETS ${module} DESTINATION ${folder})
+endfunction()
+
+foreach(folder wire coordinator transports
+               src/stepwire/store src/stepwire/server src/stepwire/client)
+  set(source "${PROJECT_SOURCE_DIR}/${folder}")
+  cmake_path(GET folder FILENAME package)
+  file(CREATE_LINK "${source}" "${mirror}/stepwire/${package}" SYMBOLIC)
+  file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${source}" "${source}/*.pyx")
+  foreach(module ${modules})
+    add_cython_module("stepwire/${package}/${module}")
+  endforeach()
+endforeach()

@@ -1,0 +1,52 @@
+# Every target creates .venv and installs what it needs. See docs/development.md.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+# Builds in build/ with the tools in .venv, so that only what changed is compiled again.
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation -Cbuild-dir=build
+SOURCES := wire coordinator transports src csrc
+NATIVE = $(shell find csrc -name '*.[ch]pp' -o -name '*.h')
+
+.PHONY: test lint demo bench format install clean
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: install-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy -p stepwire
+	$(BIN)/mypy examples ci
+
+demo: install-demo
+	$(BIN)/python examples/movielens.py $(ARGS)
+
+bench: .venv/tools
+	$(PIP) install torch==2.13.0
+	$(INSTALL) ".[bench]"
+	$(BIN)/pytest perf $(ARGS)
+
+format: install-test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+install: .venv/tools
+	$(INSTALL) .
+
+install-%: .venv/tools
+	$(INSTALL) ".[$*]"
+
+.venv/tools: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) install "pip>=23.1" cmake ninja
+	$(BIN)/python -c 'import tomllib; \
+		print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
+		> $@.txt
+	$(PIP) install -r $@.txt
+	touch $@
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,70 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from csrc.base cimport Buffer, BufferPool
+from csrc.merge cimport HeldChunks, Merge
+from stepwire.wire._codec cimport Commit
+from stepwire.wire._codes cimport Code
+
+cdef enum:
+    RETIRED_MAX = 1024
+
+ctypedef struct Seat:
+    uint64_t ticket  # Of the newest open; 0 until the seat is first taken.
+    uint64_t client
+    uint64_t connection  # The newest that has used the ticket.
+    bint connected, closed
+
+ctypedef struct Retired:
+    uint64_t session
+    int64_t committed
+    bint failed
+
+
+cdef class Workspace:
+    cdef BufferPool pool
+    cdef Merge merge
+    cdef readonly size_t held_bytes_max
+
+
+cdef class Sink:
+    cdef public str failure
+    cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil
+
+
+cdef class Steps:
+    cdef readonly str name
+    cdef readonly int64_t clock
+    cdef readonly int64_t committed
+    cdef readonly bint opened
+    # Grows whenever a reply that was told to wait may have become ready.
+    cdef uint64_t changes
+    cdef Workspace workspace
+    cdef Sink sink
+    cdef uint32_t dim
+    cdef Commit config
+    cdef Code failure
+    cdef Seat* seats
+    cdef uint32_t closed_ranks
+    cdef uint32_t pauses
+    cdef HeldChunks held
+    cdef Retired* retired
+    cdef size_t retired_count
+    cdef dict causes
+    cdef uint64_t refused_key
+
+    cdef Code exchange(self, const Commit* header, Buffer** payload, int64_t* answer) noexcept nogil
+    cdef str explain(self, Code code, const Commit* header)
+
+    cdef bint is_live(self) noexcept nogil
+    cdef Code start(self, const Commit* header) noexcept nogil
+    cdef Code submit(self, const Commit* header, Buffer** payload) noexcept nogil
+    cdef Code check_chunk(self, const Commit* header, Buffer* payload) noexcept nogil
+    cdef Code commit_if_complete(self) noexcept nogil
+    cdef void close_rank(self, uint32_t rank) noexcept nogil
+    cdef void fail(self, Code code, str cause) noexcept
+    cdef void fail_step(self, Code code, bint in_sink) noexcept with gil
+    cdef void remember_abort(self, const Commit* header) noexcept with gil
+    cdef bint prepare_retired(self) noexcept nogil
+    cdef size_t retire(self, uint64_t session, bint failed) noexcept nogil
+    cdef Retired* find_retired(self, uint64_t session) noexcept nogil
+    cdef Code answer_retired(self, Retired* past, uint32_t kind, int64_t* answer) noexcept nogil

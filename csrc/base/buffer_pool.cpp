@@ -1,0 +1,49 @@
+#include "base/buffer_pool.hpp"
+
+#include <bit>
+#include <utility>
+
+namespace stepwire {
+namespace {
+
+size_t capacity_for(size_t size) noexcept {
+  size = std::max(size, kCacheLineBytes);
+  return round_up(size, std::max(std::bit_floor(size) / 4, kCacheLineBytes));
+}
+
+size_t shelf_of(size_t capacity) noexcept {
+  const size_t power = std::bit_width(capacity) - 1;
+  return 4 * power + ((capacity >> (power - 2)) & 3);
+}
+
+}  // namespace
+
+BufferPool::~BufferPool() {
+  for (Buffer* buffer : free_) {
+    while (buffer) std::free(std::exchange(buffer, buffer->next_free));
+  }
+}
+
+Buffer* BufferPool::take(size_t size) noexcept {
+  const size_t capacity = capacity_for(size);
+  Buffer*& shelf = free_[shelf_of(capacity)];
+  Buffer* buffer = shelf;
+  if (buffer) {
+    shelf = buffer->next_free;
+    idle_bytes_ -= capacity;
+  } else {
+    buffer = static_cast<Buffer*>(std::aligned_alloc(alignof(Buffer), sizeof(Buffer) + capacity));
+    if (!buffer) return nullptr;
+  }
+  *buffer = {size, capacity, nullptr};
+  return buffer;
+}
+
+void BufferPool::give(Buffer* buffer) noexcept {
+  if (!buffer) return;
+  if (idle_bytes_ + buffer->capacity > kIdleBytesMax) return std::free(buffer);
+  idle_bytes_ += buffer->capacity;
+  buffer->next_free = std::exchange(free_[shelf_of(buffer->capacity)], buffer);
+}
+
+}  // namespace stepwire

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+namespace stepwire {
+
+inline int64_t now_ns() noexcept {
+  using namespace std::chrono;
+  return duration_cast<nanoseconds>(steady_clock::now().time_since_epoch()).count();
+}
+
+// Decides how long a waiter polls before it sleeps: longer while that pays, less when it does not.
+class Spinner {
+ public:
+  // Call when there is nothing to do. True: poll again. False: sleep.
+  bool spin(int64_t now) noexcept {
+    if (!since_ns_) since_ns_ = now;
+    const int64_t waited_ns = now - since_ns_;
+    if (waited_ns >= budget_ns_) return false;
+    // With more processes than cores, the one that we wait for may need this core.
+    if (waited_ns >= kBusyNs) {
+      sched_yield();
+    } else {
+      relax();
+    }
+    return true;
+  }
+
+  // Call when the wait is over, whether it ended spinning or asleep.
+  void found_work(int64_t now) noexcept {
+    if (!since_ns_) return;
+    const bool was_short = now - since_ns_ < kBudgetMaxNs;
+    budget_ns_ =
+        std::clamp(was_short ? budget_ns_ * 2 : budget_ns_ / 2, kBudgetMinNs, kBudgetMaxNs);
+    since_ns_ = 0;
+  }
+
+ private:
+  static constexpr int64_t kBusyNs = 3'000;  // A small request's round trip fits in this.
+  static constexpr int64_t kBudgetMinNs = 10'000;
+  static constexpr int64_t kBudgetMaxNs = 200'000;  // A few times the cost of a sleep and a wake.
+
+  static void relax() noexcept {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+
+  int64_t since_ns_ = 0;
+  int64_t budget_ns_ = kBudgetMaxNs;
+};
+
+}  // namespace stepwire

@@ -1,0 +1,112 @@
+// A byte ring with one writer and one reader, in memory that the other side can also scribble on.
+// Each side keeps its own cursor privately, and reads the other's once, checking the copy.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace stepwire {
+
+// The shared words of one ring. 128 bytes apart, because CPUs fetch cache lines in pairs.
+struct RingControl {
+  alignas(128) std::atomic<uint64_t> written;
+  alignas(128) std::atomic<uint64_t> consumed;
+  alignas(128) std::atomic<uint32_t> reader_asleep;
+  alignas(128) std::atomic<uint32_t> writer_asleep;
+};
+static_assert(sizeof(RingControl) == 512 && std::atomic<uint64_t>::is_always_lock_free);
+
+// What the two ends have in common. `data` is mapped twice in a row, so no span wraps.
+class RingEnd {
+ public:
+  void attach(RingControl* control, char* data, size_t capacity) noexcept {
+    control_ = control;
+    data_ = data;
+    capacity_ = capacity;
+  }
+  // Where the next byte is read or written.
+  char* cursor() const noexcept { return data_ + (position_ & (capacity_ - 1)); }
+  // The other side's cursor was impossible.
+  bool corrupt() const noexcept { return corrupt_; }
+
+ protected:
+  // Pairs with the fence in announce_sleep(): either we see the flag, or the sleeper sees the
+  // cursor that we have just stored and stays awake.
+  static bool claim_sleeper(std::atomic<uint32_t>& asleep) noexcept {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return asleep.load(std::memory_order_relaxed) && asleep.exchange(0, std::memory_order_relaxed);
+  }
+  static void announce_sleep(std::atomic<uint32_t>& asleep) noexcept {
+    asleep.store(1, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
+  static void withdraw_sleep(std::atomic<uint32_t>& asleep) noexcept {
+    if (asleep.load(std::memory_order_relaxed)) asleep.store(0, std::memory_order_relaxed);
+  }
+
+  RingControl* control_ = nullptr;
+  char* data_ = nullptr;
+  size_t capacity_ = 0;  // A power of two.
+  uint64_t position_ = 0;
+  bool corrupt_ = false;
+};
+
+class RingWriter : public RingEnd {
+ public:
+  // Free bytes at cursor(). Looks at the reader's cursor only if fewer than `wanted` are known.
+  size_t room(size_t wanted) noexcept {
+    if (room_ >= wanted) return room_;
+    // Pairs with the release in consume(): the reader has finished with these bytes.
+    const uint64_t unread = position_ - control_->consumed.load(std::memory_order_acquire);
+    corrupt_ |= unread > capacity_;
+    return room_ = corrupt_ ? 0 : capacity_ - unread;
+  }
+
+  // True if the reader is asleep and must be woken.
+  bool publish(size_t count) noexcept {
+    room_ -= count;
+    control_->written.store(position_ += count, std::memory_order_release);
+    return claim_sleeper(control_->reader_asleep);
+  }
+
+  // False if there is no need to sleep. A sleeper is woken once half the ring is free.
+  bool prepare_sleep() noexcept {
+    announce_sleep(control_->writer_asleep);
+    return room(capacity_ / 2) < capacity_ / 2 && !corrupt_;
+  }
+  void wake() noexcept { withdraw_sleep(control_->writer_asleep); }
+
+ private:
+  size_t room_ = 0;
+};
+
+class RingReader : public RingEnd {
+ public:
+  // Unread bytes at cursor(). The writer can still change them: copy first, then check the copy.
+  size_t available() noexcept {
+    // Pairs with the release in publish(): the bytes are there before the cursor is.
+    const uint64_t unread = control_->written.load(std::memory_order_acquire) - position_;
+    corrupt_ |= unread > capacity_;
+    return unread_ = corrupt_ ? 0 : unread;
+  }
+
+  // True if the writer is asleep and must be woken.
+  bool consume(size_t count) noexcept {
+    unread_ -= count;
+    control_->consumed.store(position_ += count, std::memory_order_release);
+    return unread_ <= capacity_ / 2 && claim_sleeper(control_->writer_asleep);
+  }
+
+  // False if there is no need to sleep.
+  bool prepare_sleep() noexcept {
+    announce_sleep(control_->reader_asleep);
+    return !available() && !corrupt_;
+  }
+  void wake() noexcept { withdraw_sleep(control_->reader_asleep); }
+
+ private:
+  size_t unread_ = 0;
+};
+
+}  // namespace stepwire

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "ring/ring.hpp"
+
+namespace stepwire {
+
+// One side's view of a shared segment: the control words, then the client's ring, then the
+// server's.
+class RingSegment {
+ public:
+  // A whole number of pages on every machine.
+  static constexpr size_t kControlBytes = size_t{64} << 10;
+
+  RingSegment() = default;
+  RingSegment(const RingSegment&) = delete;
+  ~RingSegment() { unmap(); }
+
+  // `ring_bytes` is a power of two, at least kControlBytes. On failure see errno.
+  [[nodiscard]] bool map(int fd, size_t ring_bytes, bool is_server) noexcept;
+  void unmap() noexcept;
+  bool mapped() const noexcept { return base_; }
+
+  RingReader reader;
+  RingWriter writer;
+
+ private:
+  char* base_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+}  // namespace stepwire

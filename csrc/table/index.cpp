@@ -1,0 +1,100 @@
+#include "table/index.hpp"
+
+namespace stepwire {
+
+void Index::find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
+  if (!segment_count()) return std::fill(values, values + count, kAbsent);
+  constexpr size_t kAhead = 32;
+  Location coming[kAhead];
+  for (size_t i = 0; i < count + kAhead; ++i) {
+    if (i == count && i < kAhead) i = kAhead;
+    if (i >= kAhead) {
+      const uint64_t key = keys[i - kAhead];
+      uint32_t value = kAbsent;
+      Location at = coming[i % kAhead];
+      // Bounded, since after many erasures every bucket may have been passed by some entry.
+      for (size_t walked = 0; walked < kSegmentBuckets; ++walked, at.advance()) {
+        const Bucket& bucket = *at.home();
+        const size_t place = bucket.place_of(key);
+        if (place < bucket.used) value = bucket.values[place];
+        if (place < bucket.used || !bucket.passed) break;
+      }
+      values[i - kAhead] = value;
+    }
+    if (i < count) {
+      coming[i % kAhead] = locate(keys[i]);
+      __builtin_prefetch(coming[i % kAhead].home());
+    }
+  }
+}
+
+bool Index::insert(uint64_t key, uint32_t value) noexcept {
+  if (!segment_count() && !(directory_.reserve(1) && (directory_[0] = add_segment(0))))
+    return false;
+  while (locate(key).segment->entries == kSegmentEntriesMax) {
+    if (!split(key)) return false;
+  }
+  place(locate(key), key, value);
+  return true;
+}
+
+uint32_t Index::erase(uint64_t key) noexcept {
+  for (Location at = locate(key);; at.advance()) {
+    Bucket& bucket = *at.home();
+    const size_t place = bucket.place_of(key);
+    if (place >= bucket.used) {
+      --bucket.passed;
+      continue;
+    }
+    const uint32_t value = bucket.values[place];
+    --bucket.used;
+    bucket.keys[place] = bucket.keys[bucket.used];
+    bucket.values[place] = bucket.values[bucket.used];
+    --at.segment->entries;
+    return value;
+  }
+}
+
+void Index::place(Location at, uint64_t key, uint32_t value) noexcept {
+  for (; at.home()->used == kBucketEntries; at.advance()) ++at.home()->passed;
+  Bucket& bucket = *at.home();
+  bucket.keys[bucket.used] = key;
+  bucket.values[bucket.used++] = value;
+  ++at.segment->entries;
+}
+
+Index::Segment* Index::add_segment(uint32_t depth) noexcept {
+  const uint32_t number = segments_.take();
+  if (number == Slabs::kNone) return nullptr;
+  Segment* segment = segments_.at<Segment>(number);
+  std::memset(segment, 0, sizeof(Segment));
+  segment->depth = depth;
+  return segment;
+}
+
+bool Index::split(uint64_t key) noexcept {
+  Segment* const full = locate(key).segment;
+  if (full->depth == depth_) {
+    const size_t size = size_t{1} << depth_;
+    if (depth_ == 32 || !directory_.reserve(2 * size, size)) return false;
+    for (size_t i = 2 * size; i--;) directory_[i] = directory_[i / 2];
+    ++depth_;
+  }
+  const uint32_t depth = full->depth + 1;
+  Segment* const upper = add_segment(depth);
+  if (!upper) return false;
+  const size_t half = size_t{1} << (depth_ - depth);
+  const size_t first = (route(hash(key)) >> (32 - depth_)) & ~(2 * half - 1);
+  std::fill_n(directory_.data() + first + half, half, upper);
+
+  const Segment before = *full;
+  std::memset(full, 0, sizeof(Segment));
+  full->depth = depth;
+  for (const Bucket& bucket : before.buckets) {
+    for (size_t i = 0; i < bucket.used; ++i)
+      place(locate(bucket.keys[i]), bucket.keys[i], bucket.values[i]);
+  }
+  return true;
+}
+
+}  // namespace stepwire

@@ -1,0 +1,95 @@
+#pragma once
+
+#include "base/hash.hpp"
+#include "table/slabs.hpp"
+
+namespace stepwire {
+
+// Maps any 64-bit key to a 32-bit value, by extendible hashing: a directory leads to a segment of
+// fixed size, and a full segment splits in two. So it grows 64 KiB at a time, and never stalls or
+// doubles. A lookup reads one cache line nearly always.
+class Index {
+ public:
+  static constexpr uint32_t kAbsent = UINT32_MAX;
+
+  // Writes each key's value, or kAbsent. Fetches many buckets from memory at once.
+  void find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept;
+  // The key must be absent. False, with no entry changed, when memory is short.
+  [[nodiscard]] bool insert(uint64_t key, uint32_t value) noexcept;
+  // The key must be present. Returns its value.
+  uint32_t erase(uint64_t key) noexcept;
+  void prefetch(uint64_t key) const noexcept {
+    if (segment_count()) __builtin_prefetch(locate(key).home());
+  }
+
+  size_t bytes() const noexcept {
+    return segments_.bytes() + directory_.capacity() * sizeof(Segment*);
+  }
+  size_t segment_count() const noexcept { return segments_.size(); }
+
+  // Calls visit(key, value) for each entry of one segment.
+  template <class Visit>
+  void for_each(size_t segment, Visit visit) const noexcept {
+    for (const Bucket& bucket : segments_.at<Segment>(segment)->buckets) {
+      for (size_t i = 0; i < bucket.used; ++i) visit(bucket.keys[i], bucket.values[i]);
+    }
+  }
+
+  // A fuller segment would make lookups of absent keys walk over many buckets.
+  static constexpr size_t kSegmentEntriesMax = 4096;
+
+ private:
+  static constexpr size_t kBucketEntries = 5;
+  static constexpr size_t kSegmentBuckets = 1023;
+
+  struct alignas(kCacheLineBytes) Bucket {
+    uint64_t keys[kBucketEntries];
+    uint32_t values[kBucketEntries];
+    uint16_t used;
+    uint16_t passed;  // Entries that found it full and went on. Lookups stop where there are none.
+
+    // The key's place, or at least `used`.
+    size_t place_of(uint64_t key) const noexcept {
+      unsigned matches = 1u << kBucketEntries;
+      for (size_t i = 0; i < kBucketEntries; ++i) matches |= unsigned{keys[i] == key} << i;
+      return __builtin_ctz(matches);
+    }
+  };
+  struct Segment {
+    Bucket buckets[kSegmentBuckets];
+    uint32_t entries;
+    uint32_t depth;  // How many leading bits of their route its keys share.
+  };
+  static_assert(sizeof(Bucket) == kCacheLineBytes && sizeof(Segment) == 64 << 10);
+
+  struct Location {
+    Segment* segment;
+    size_t bucket;
+
+    Bucket* home() const noexcept { return segment->buckets + bucket; }
+    void advance() noexcept { bucket = bucket + 1 == kSegmentBuckets ? 0 : bucket + 1; }
+  };
+
+  // 32 bits that choose the segment. They are bent to be twice as dense at one end as at the
+  // other: with even bits all segments would fill, and split, during the same few steps.
+  static uint64_t route(uint64_t hash) noexcept {
+    const uint64_t x = hash >> 32;
+    return (2 * x + (x * x >> 32)) / 3;
+  }
+  uint64_t hash(uint64_t key) const noexcept { return mix64(key ^ salt_); }
+  Location locate(uint64_t key) const noexcept {
+    const uint64_t h = hash(key);
+    return {directory_[route(h) >> (32 - depth_)], (h & UINT32_MAX) * kSegmentBuckets >> 32};
+  }
+
+  Segment* add_segment(uint32_t depth) noexcept;
+  bool split(uint64_t key) noexcept;
+  static void place(Location at, uint64_t key, uint32_t value) noexcept;
+
+  const uint64_t salt_ = fresh_salt();
+  Slabs segments_{sizeof(Segment)};
+  Array<Segment*> directory_;
+  uint32_t depth_ = 0;
+};
+
+}  // namespace stepwire

@@ -1,0 +1,61 @@
+#include "table/slabs.hpp"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <utility>
+
+namespace stepwire {
+namespace {
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+constexpr size_t kPageBytesMax = size_t{64} << 10;  // The largest base page, on aarch64.
+// Large enough that the part after its last whole huge page hardly counts.
+constexpr size_t kSlabBytesMin = size_t{16} << 20;
+
+}  // namespace
+
+Slabs::Slabs(size_t item_bytes) noexcept
+    : item_bytes_(item_bytes),
+      shift_(std::bit_width((kSlabBytesMin - 1) / item_bytes)),
+      mask_((1u << shift_) - 1) {}
+
+Slabs::~Slabs() {
+  for (size_t i = 0; i < slab_count_; ++i) munmap(slabs_[i], slab_bytes());
+}
+
+size_t Slabs::slab_bytes() const noexcept { return round_up(item_bytes_ << shift_, kPageBytesMax); }
+
+uint32_t Slabs::take() noexcept {
+  if (free_ == kNone) {
+    if (never_used_ == kItemsMax) return kNone;
+    if ((never_used_ >> shift_) == slab_count_ && !map_slab()) return kNone;
+  }
+  ++size_;
+  return free_ == kNone ? never_used_++ : std::exchange(free_, *at<uint32_t>(free_));
+}
+
+void Slabs::give(uint32_t item) noexcept {
+  *at<uint32_t>(item) = std::exchange(free_, item);
+  --size_;
+}
+
+bool Slabs::map_slab() noexcept {
+  if (!slabs_.reserve(slab_count_ + 1, slab_count_)) return false;
+  const size_t bytes = slab_bytes();
+  void* mapped = mmap(nullptr, bytes + kHugePageBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return false;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(mapped);
+  const size_t lead = round_up(address, kHugePageBytes) - address;
+  char* slab = static_cast<char*>(mapped) + lead;
+  if (lead) munmap(mapped, lead);
+  munmap(slab + bytes, kHugePageBytes - lead);
+  // The very start stays in small pages, so that a table of a few rows costs a few pages.
+  const size_t small = slab_count_ == 0 ? kHugePageBytes : 0;
+  madvise(slab + small, bytes - small, MADV_HUGEPAGE);
+  slabs_[slab_count_++] = slab;
+  return true;
+}
+
+}  // namespace stepwire

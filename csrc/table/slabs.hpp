@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/array.hpp"
+
+namespace stepwire {
+
+// Items of one size, known by number, that never move. Memory is mapped a slab at a time, in huge
+// pages where the kernel allows, and becomes resident as it is used.
+class Slabs {
+ public:
+  static constexpr uint32_t kNone = UINT32_MAX;
+  static constexpr uint32_t kItemsMax = INT32_MAX;
+
+  // At least 4 bytes: a free item holds the number of the next.
+  explicit Slabs(size_t item_bytes) noexcept;
+  Slabs(const Slabs&) = delete;
+  ~Slabs();
+
+  // An item with unset contents, or kNone when memory is short.
+  uint32_t take() noexcept;
+  void give(uint32_t item) noexcept;
+
+  template <class T>
+  T* at(uint32_t item) const noexcept {
+    return reinterpret_cast<T*>(slabs_[item >> shift_] + (item & mask_) * item_bytes_);
+  }
+  size_t size() const noexcept { return size_; }
+  size_t bytes() const noexcept { return size_ * item_bytes_; }
+
+ private:
+  bool map_slab() noexcept;
+  size_t slab_bytes() const noexcept;
+
+  const size_t item_bytes_;
+  const uint32_t shift_;
+  const uint32_t mask_;
+  Array<char*> slabs_;
+  size_t slab_count_ = 0;
+  uint32_t never_used_ = 0;
+  uint32_t free_ = kNone;
+  size_t size_ = 0;
+};
+
+}  // namespace stepwire

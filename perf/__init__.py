@@ -1,0 +1,1 @@
+"""Benchmarks: stepwire beside its fastest peers. See docs/performance.md."""

@@ -1,0 +1,29 @@
+"""Prints each contender's step time, and its speed as a multiple of the fastest peer's."""
+
+import numpy as np
+import pytest
+
+from perf.test_steps import PEERS
+
+Results = dict[str, dict[str, list[float]]]
+_RESULTS = pytest.StashKey[Results]()
+
+
+@pytest.fixture
+def results(request: pytest.FixtureRequest) -> Results:
+    return request.config.stash.setdefault(_RESULTS, {})
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    terminalreporter.section("one step")
+    write = terminalreporter.write_line
+    write(f"{'':20}{'median us':>12}{'p99 us':>12}{'x fastest peer':>16}")
+    for name, contenders in config.stash.get(_RESULTS, {}).items():
+        peers = [np.median(seconds) for peer, seconds in contenders.items() if peer in PEERS]
+        for contender, seconds in contenders.items():
+            median, p99 = np.percentile(seconds, [50, 99])
+            ratio = f"{min(peers) / median:.2f}" if peers else "no peer was run"
+            write(f"{name:7}{contender:13}{median * 1e6:12,.1f}{p99 * 1e6:12,.1f}{ratio:>16}")

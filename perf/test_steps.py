@@ -1,0 +1,63 @@
+"""Every workload, on stepwire and on its peers in turn."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from perf import harness
+from perf.workloads import WORKLOADS
+
+OURS = {"shm": f"shm://bench-{os.getpid()}", "tcp": "tcp://127.0.0.1:0"}
+PEERS = ["gloo", "torch_rpc", "grpc_streams"]
+# gloo has no server, so with one rank it would send nothing.
+CASES = [
+    (name, contender)
+    for name, workload in WORKLOADS.items()
+    for contender in (*OURS, *PEERS)
+    if contender != "gloo" or workload.world > 1
+]
+
+
+class Replay:
+    """The steps are timed in rank 0's own process. This clock shows them to pytest-benchmark."""
+
+    now = 0.0
+
+    @classmethod
+    def read(cls) -> float:
+        return cls.now
+
+    @classmethod
+    def advance(cls, seconds: float) -> None:
+        cls.now += seconds
+
+
+def run(name: str, contender: str) -> list[float]:
+    environment = os.environ | harness.ENVIRONMENT
+    if contender in OURS:
+        arguments = ["perf.contenders.ours", name, OURS[contender]]
+    else:
+        arguments = [f"perf.contenders.{contender}", name]
+        environment |= harness.PEER_ENVIRONMENT
+    output = subprocess.check_output([sys.executable, "-m", *arguments], env=environment)
+    seconds: list[float] = json.loads(output.splitlines()[-1])
+    return seconds
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.benchmark(timer=Replay.read)
+@pytest.mark.parametrize(("name", "contender"), CASES)
+def test_step(
+    benchmark: BenchmarkFixture,
+    results: dict[str, dict[str, list[float]]],
+    name: str,
+    contender: str,
+) -> None:
+    seconds = results.setdefault(name, {})[contender] = run(name, contender)
+    assert len(seconds) == harness.STEPS[name]
+    benchmark.group, steps = name, iter(seconds)
+    benchmark.pedantic(lambda: Replay.advance(next(steps)), rounds=len(seconds))

@@ -1,0 +1,31 @@
+"""The transport and commit layer for parameter servers that train sparse embedding tables."""
+
+from stepwire._connect import connect
+from stepwire.client._client import Client
+from stepwire.client._session import PendingPull, PendingStep, Session
+from stepwire.client._table import Table
+from stepwire.server._limits import Limits
+from stepwire.server._server import Server
+from stepwire.store._settings import SGD, Adagrad, Adam, Constant, Normal, Uniform, Zeros
+from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Client",
+    "Constant",
+    "Limits",
+    "Normal",
+    "PendingPull",
+    "PendingStep",
+    "Server",
+    "Session",
+    "SessionFailed",
+    "StepTimeout",
+    "StepwireError",
+    "Table",
+    "Uniform",
+    "Zeros",
+    "connect",
+]

@@ -1,0 +1,5 @@
+"""`python -m stepwire`."""
+
+from stepwire.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,180 @@
+"""The connections to every shard, and the one loop that mends them and tries again."""
+
+import hashlib
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from stepwire.client._call import Call, call_with_bytes
+from stepwire.client._driver import Driver, Outcome
+from stepwire.transports._handshake import say_hello
+from stepwire.transports._link import Link
+from stepwire.transports._registry import find_endpoint
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._messages import Message, Welcome, decode, encode
+
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
+# One attempt to dial and say hello. It gets the least even when the caller's time is nearly up.
+_DIAL_SECONDS_MIN, _DIAL_SECONDS_MAX = 0.25, 10.0
+
+
+class SeatHolder(Protocol):
+    def resume(self, shard: int, link: Link) -> None:
+        """Tells the shard, on a new connection, that the seat is still in use."""
+
+
+class Cluster:
+    def __init__(self, urls: Sequence[str], token: bytes | None, timeout: float) -> None:
+        self.urls = list(urls)
+        self.timeout = timeout
+        self.id = 1 + secrets.randbits(62)
+        self.seats: weakref.WeakSet[SeatHolder] = weakref.WeakSet()
+        self._endpoints = [find_endpoint(url) for url in urls]
+        self._token = token
+        self._welcomes: dict[int, Welcome] = {}
+        self._troubles: dict[int, str] = {}  # Why each broken shard is.
+        self._mending = threading.RLock()
+        self.driver = Driver(len(urls))
+        try:
+            self._connect()
+        except BaseException:
+            self.driver.close()
+            raise
+
+    @property
+    def welcomes(self) -> list[Welcome]:
+        return [self._welcomes[shard] for shard in range(len(self.urls))]
+
+    @property
+    def group(self) -> str:
+        """Stands for these very servers, in this order."""
+        return hashlib.sha256(encode([each.server for each in self.welcomes])).hexdigest()
+
+    def name(self, shard: int) -> str:
+        return f"shard {shard} ({self.urls[shard]})"
+
+    def wait(self, call: Call, deadline: float, until_sent: bool = False) -> bool:
+        """False if the deadline passes first. The call then stays in flight."""
+        pause = 0.0
+        while outcome := self.driver.wait(call, deadline, until_sent):
+            if outcome == Outcome.WAITING or (pause and time.monotonic() >= deadline):
+                return False
+            pause = _take_pause(pause, deadline)
+            self._mend(deadline)
+        return True
+
+    def finish(self, call: Call, what: str, timeout: float | None = None) -> Call:
+        """Waits for a call that is given up if it takes too long. Raises unless it succeeds."""
+        timeout = self.timeout if timeout is None else timeout
+        try:
+            if not self.wait(call, time.monotonic() + timeout):
+                raise self.unreachable(call, what, timeout) or error(
+                    Code.TIMEOUT,
+                    f"{self.name(call.unanswered()[0])} did not answer {what} within {timeout:g} "
+                    "s; it may be stopped or overloaded, or need a longer timeout",
+                )
+        finally:
+            self.driver.cancel(call)
+        if call.refused_by >= 0:
+            raise self.refusal(call)
+        return call
+
+    def call(
+        self,
+        op: Op,
+        messages: Struct | Sequence[Struct | None],
+        tables: Sequence[int] | None = None,
+        ticket: int = 0,
+    ) -> Call:
+        """A call with one message for all shards, or one each (None: that shard is not asked)."""
+        each = [messages] * len(self.urls) if isinstance(messages, Struct) else messages
+        return call_with_bytes(op, [None if m is None else encode(m) for m in each], tables, ticket)
+
+    def replies(self, call: Call, kind: type[Message]) -> list[Message]:
+        return [decode(call.reply(shard), kind) for shard in range(len(self.urls))]
+
+    def refusal(self, call: Call) -> StepwireError:
+        shard = call.refused_by
+        message = call.reply(shard).decode(errors="replace")
+        prefix = f"{self.name(shard)}: " if len(self.urls) > 1 else ""
+        return error(call.status(shard), prefix + message)
+
+    def unreachable(self, call: Call, what: str, timeout: float) -> StepwireError | None:
+        """The error for a call that ran out of time because a shard has no connection."""
+        broken = self.driver.broken()
+        for shard in call.unanswered():
+            if shard in broken:
+                lost = os.strerror(broken[shard])
+                return error(
+                    Code.UNREACHABLE,
+                    f"the connection to {self.name(shard)} was lost ({lost}), and not mended within "
+                    f"{timeout:g} s for {what} ({self._troubles.get(shard, lost)}); check that "
+                    "the server is running",
+                )
+        return None
+
+    def _connect(self) -> None:
+        deadline, pause = time.monotonic() + self.timeout, 0.0
+        while broken := self.driver.broken():
+            if pause and time.monotonic() >= deadline:
+                shard = min(broken)
+                raise error(
+                    Code.UNREACHABLE,
+                    f"cannot reach {self.urls[shard]} within {self.timeout:g} s "
+                    f"({self._troubles[shard]}); start it with `stepwire serve --listen URL`, or "
+                    "check the URL",
+                )
+            pause = _take_pause(pause, deadline)
+            self._mend(deadline)
+        if len({welcome.server for welcome in self.welcomes}) < len(self.urls):
+            raise error(
+                Code.SHARD_MISMATCH,
+                f"two of {self.urls} lead to the same server; give one URL for each shard",
+            )
+
+    def _mend(self, deadline: float) -> None:
+        """Tries once to reach each shard that has no connection."""
+        left = deadline - time.monotonic()
+        if not self._mending.acquire(timeout=min(max(left, 0), _PAUSE_SECONDS_MAX)):
+            return
+        try:
+            for shard in self.driver.broken():
+                self.driver.check_usable()
+                self.driver.hang_up(shard)
+                left = deadline - time.monotonic()
+                try:
+                    self._dial(shard, min(max(left, _DIAL_SECONDS_MIN), _DIAL_SECONDS_MAX))
+                except OSError as trouble:
+                    self._troubles[shard] = trouble.strerror or str(trouble)
+                except StepwireError as refusal:
+                    refusal.message = f"cannot connect to {self.urls[shard]}: {refusal.message}"
+                    raise
+        finally:
+            self._mending.release()
+
+    def _dial(self, shard: int, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        link = Link(self._endpoints[shard].dial(seconds))
+        try:
+            self._welcomes[shard] = say_hello(link, self._token, end - time.monotonic())
+            for seat in list(self.seats):
+                seat.resume(shard, link)
+        except BaseException:
+            link.stream.close()
+            raise
+        self._troubles.pop(shard, None)
+        self.driver.attach(shard, link)
+
+
+def _take_pause(seconds: float, deadline: float) -> float:
+    """Sleeps between two attempts, and returns how long the next pause should be."""
+    if seconds:
+        time.sleep(min(seconds, max(deadline - time.monotonic(), 0)))
+    return min(max(2 * seconds, _PAUSE_SECONDS_MIN), _PAUSE_SECONDS_MAX)

@@ -1,0 +1,140 @@
+"""A rank's seat in a session on every shard: taking it, giving it up, and asking who is awaited."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from stepwire.client._call import Call, call_with_bytes
+from stepwire.client._remote import RemoteTable
+from stepwire.transports._link import Link
+from stepwire.wire import Kind
+from stepwire.wire import _messages as messages
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import StepTimeout, StepwireError, error
+
+# For what is done on the way to raising an error, which a dead server must not hold up.
+_COURTESY_SECONDS = 1.0
+_RANKS_NAMED_MAX = 16
+
+
+class Seat:
+    def __init__(
+        self, table: RemoteTable, terms: messages.Terms, rank: int, step: int | None, timeout: float
+    ) -> None:
+        self._table, self._cluster, self._rank = table, table.cluster, rank
+        self._ticket = 1 + secrets.randbits(62)
+        try:
+            opened = self._open(messages.Open(terms, rank, self._cluster.id, step), timeout)
+            self.first_step = self._choose_step([shard.clock for shard in opened], step)
+        except BaseException:
+            self.leave()
+            raise
+        self._sessions = [shard.session for shard in opened]
+        self.route = table.route()
+        self.route.take_seat(self._sessions, self._ticket, rank, terms)
+        self._cluster.seats.add(self)
+
+    def _open(self, request: messages.Open, timeout: float) -> list[messages.Opened]:
+        call = self._cluster.call(Op.OPEN, request, self._table.ids, self._ticket)
+        what = f"rank {self._rank}'s open, which follows its close of the last session,"
+        self._finish(call, what, timeout, lambda status: status.unclosed, "close")
+        return self._cluster.replies(call, messages.Opened)
+
+    def _choose_step(self, clocks: list[int], step: int | None) -> int:
+        if step is None and max(clocks) > min(clocks) + 1:
+            raise error(
+                Code.STEP_MISMATCH,
+                f"the shards of table {self._table.name!r} have committed {clocks} steps, and a "
+                "session needs them within one step of each other",
+            )
+        return min(clocks) if step is None else step
+
+    def resume(self, shard: int, link: Link) -> None:
+        query = self.route.bare_payload(shard, Kind.QUERY, 0)
+        link.send(Op.COMMIT, query, table=self._table.ids[shard], ticket=self._ticket)
+
+    def close(self, step: int, timeout: float) -> None:
+        shards = range(len(self._sessions))
+        payloads: list[bytes | None] = [
+            self.route.bare_payload(s, Kind.CLOSE, step) for s in shards
+        ]
+        call = call_with_bytes(Op.COMMIT, payloads, self._table.ids, self._ticket)
+        self._cluster.seats.discard(self)
+        try:
+            what = f"rank {self._rank}'s close"
+            self._finish(call, what, timeout, lambda status: status.unopened, "open")
+        except BaseException:
+            self.leave()
+            raise
+
+    def abort(self, reason: str) -> None:
+        reason = reason.encode(errors="backslashreplace").decode()[: messages.REASON_CHARACTERS_MAX]
+        self._tell(Op.ABORT, [messages.Abort(each, reason, self._rank) for each in self._sessions])
+
+    def leave(self) -> None:
+        """Gives the seat up as a lost connection would, without ending the session."""
+        self._tell(Op.LEAVE, messages.Leave(self._rank))
+
+    def _tell(self, op: Op, message: Struct | Sequence[Struct]) -> None:
+        """Reaches the shards that it can. The others see the connection end."""
+        self._cluster.seats.discard(self)
+        call = self._cluster.call(op, message, self._table.ids, self._ticket)
+        with contextlib.suppress(StepwireError):
+            self._cluster.finish(call, "a farewell", _COURTESY_SECONDS)
+
+    def _finish(
+        self,
+        call: Call,
+        what: str,
+        timeout: float,
+        missing: Callable[[messages.Status], list[int]],
+        verb: str,
+    ) -> None:
+        try:
+            if not self._cluster.wait(call, time.monotonic() + timeout):
+                raise self.overdue(call, what, timeout, missing, verb)
+        finally:
+            self._cluster.driver.cancel(call)
+        if call.refused_by >= 0:
+            raise self._cluster.refusal(call)
+
+    def overdue(
+        self,
+        call: Call,
+        what: str,
+        timeout: float,
+        missing: Callable[[messages.Status], list[int]] = lambda status: status.awaited,
+        verb: str = "submit",
+    ) -> StepwireError:
+        """The error for a wait that ran out, naming the ranks that its shard is waiting for."""
+        what = f"table {self._table.name!r}: {what}"
+        if lost := self._cluster.unreachable(call, what, timeout):
+            return lost
+        shard = min(call.unanswered(), default=0)
+        status = self._status(shard)
+        ranks = missing(status) if status else []
+        if ranks:
+            named = ", ".join(map(str, ranks[:_RANKS_NAMED_MAX]))
+            more = f" and {len(ranks) - _RANKS_NAMED_MAX:,} more" * (len(ranks) > _RANKS_NAMED_MAX)
+            cause = f"is waiting for rank{'s' * (len(ranks) > 1)} {named}{more} to {verb}"
+        else:
+            cause = "is waiting for no rank, but is slow" if status else "does not answer"
+        failure = StepTimeout(
+            "timeout",
+            f"{what} did not finish within {timeout:g} s: {self._cluster.name(shard)} {cause}",
+        )
+        failure.missing = ranks
+        return failure
+
+    def _status(self, shard: int) -> messages.Status | None:
+        requests: list[Struct | None] = [None] * len(self._table.ids)
+        requests[shard] = messages.StatusRequest(ranks=True)
+        call = self._cluster.call(Op.STATUS, requests, self._table.ids)
+        try:
+            self._cluster.finish(call, "who is awaited", _COURTESY_SECONDS)
+        except StepwireError:
+            return None
+        return messages.decode(call.reply(shard), messages.Status)

@@ -1,0 +1,1 @@
+"""The parameter server. Its public names are exported by `stepwire` itself."""

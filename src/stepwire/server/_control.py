@@ -1,0 +1,121 @@
+"""The operations off the data path. They run on the loop's thread, as ordinary Python."""
+
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+
+from stepwire.server._catalog import Catalog
+from stepwire.server._connection import Connection
+from stepwire.server._loop import Loop
+from stepwire.server._request import Reply, Request
+from stepwire.server._table import ServedTable
+from stepwire.wire import _messages as messages
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import error
+from stepwire.wire._messages import decode
+
+_WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
+
+
+class Control:
+    def __init__(self, catalog: Catalog, loop: Loop, workers: Executor) -> None:
+        self._catalog, self._loop, self._workers = catalog, loop, workers
+        self._waiting_opens: dict[tuple[Connection, int], Request] = {}  # By their tickets.
+        self._operations: dict[int, Callable[[Request], Reply]] = {
+            Op.TABLE: self._table,
+            Op.OPEN: self._open,
+            Op.LEAVE: self._leave,
+            Op.ABORT: self._abort,
+            Op.STATUS: self._status,
+            Op.DIGEST: self._digest,
+        }
+
+    def handle(
+        self,
+        connection: Connection,
+        op: int,
+        request_id: int,
+        table: ServedTable | None,
+        ticket: int,
+        body: bytes,
+    ) -> None:
+        request = Request(connection, op, request_id, table, ticket, body)
+        request.respond(lambda: self._operations.get(op, self._unknown)(request))
+
+    def dropped(self, connection: Connection) -> None:
+        for key in [key for key in self._waiting_opens if key[0] is connection]:
+            del self._waiting_opens[key]
+        for (table, rank), ticket in connection.seats.items():
+            table.steps.leave(rank, ticket, connection.number)
+        for table in {table for table, _ in connection.seats}:
+            table.settle()
+
+    def _unknown(self, request: Request) -> Reply:
+        raise error(Code.UNSUPPORTED, f"this server has no operation {request.op}; upgrade it")
+
+    def _table(self, request: Request) -> Reply:
+        table = self._catalog.find(decode(request.body, messages.TableRequest))
+        return messages.TableReply(table.id, table.settings.to_json())
+
+    def _open(self, request: Request) -> Reply:
+        wanted, table = decode(request.body, messages.Open), request.table
+        if not request.ticket:
+            raise error(Code.BAD_REQUEST, "an open needs a ticket in its frame")
+        if wanted.terms.mode != "sync":
+            raise error(Code.UNSUPPORTED, f"this server has no mode {wanted.terms.mode!r}")
+        connection = request.connection
+        session = table.steps.open(
+            wanted, request.ticket, connection.number, 1 + secrets.randbits(62)
+        )
+        if session is None:
+            self._open_later(request)
+            return None
+        connection.seats[table, wanted.rank] = request.ticket
+        return messages.Opened(session, table.steps.clock)
+
+    def _open_later(self, request: Request) -> None:
+        key = request.connection, request.ticket
+
+        def try_again() -> None:
+            if self._waiting_opens.get(key) is request:
+                del self._waiting_opens[key]
+                request.respond(lambda: self._open(request))
+
+        if len(self._waiting_opens) >= _WAITING_OPENS_MAX:
+            raise error(Code.LIMIT_EXCEEDED, f"{_WAITING_OPENS_MAX:,} opens are waiting already")
+        self._waiting_opens[key] = request
+        request.table.watch(try_again)
+
+    def _leave(self, request: Request) -> Reply:
+        rank = decode(request.body, messages.Leave).rank
+        self._waiting_opens.pop((request.connection, request.ticket), None)
+        request.table.steps.leave(rank, request.ticket, request.connection.number)
+        return b""
+
+    def _abort(self, request: Request) -> Reply:
+        abort, steps = decode(request.body, messages.Abort), request.table.steps
+        if abort.rank is None:
+            steps.abort(abort.session % 2**64, abort.reason)
+        elif steps.holds(abort.rank, request.ticket):
+            steps.abort(abort.session % 2**64, f"rank {abort.rank} aborted it: {abort.reason}")
+        return b""
+
+    def _status(self, request: Request) -> Reply:
+        steps, store = request.table.steps, request.table.store
+        status = messages.Status(steps.clock, store.rows, store.bytes, steps.session)
+        if decode(request.body, messages.StatusRequest).ranks:
+            status.awaited, status.unopened, status.unclosed = steps.ranks()
+        return status
+
+    def _digest(self, request: Request) -> Reply:
+        """Reads the rows on another thread. Meanwhile only this table's steps wait."""
+        table = request.table
+
+        def finish(work: Future[tuple[int, int]]) -> None:
+            table.steps.resume()
+            request.respond(lambda: messages.Digest(*work.result()))
+
+        work = self._workers.submit(table.store.digest)
+        table.steps.pause()
+        work.add_done_callback(lambda work: self._loop.post(lambda: finish(work)))
+        return None

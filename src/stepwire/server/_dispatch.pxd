@@ -1,0 +1,20 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from csrc.base cimport Buffer
+from stepwire.server._connection cimport Connection
+from stepwire.wire._codec cimport Frame
+
+
+cdef class Dispatcher:
+    cdef list tables
+    cdef object control
+    cdef size_t frame_bytes_max
+
+    cdef void serve(self, Connection connection) noexcept nogil
+    cdef bint receive(self, Connection connection) noexcept nogil
+    cdef void dispatch(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil
+    cdef PyObject* find_table(self, uint64_t id) noexcept nogil
+    cdef void call_control(
+        self, Connection connection, Frame* frame, PyObject* table, Buffer* body
+    ) noexcept nogil

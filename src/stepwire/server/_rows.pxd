@@ -1,0 +1,16 @@
+from libc.stdint cimport uint32_t
+
+from csrc.base cimport Node
+from stepwire.coordinator._steps cimport Sink
+from stepwire.server._connection cimport Connection, Request
+from stepwire.store._store cimport Store
+
+
+cdef class ServedRows(Sink):
+    cdef Store store
+    cdef uint32_t dim
+    cdef Node streaming
+
+    cdef void start_pull(self, Connection connection, Request* request) noexcept nogil
+    cdef bint send_piece(self, Connection connection, Request* request) noexcept nogil
+    cdef void finish_pulls(self) noexcept nogil

@@ -1,0 +1,117 @@
+"""Starts and stops a server."""
+
+import atexit
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NoReturn, Self
+
+from stepwire.coordinator._steps import Workspace
+from stepwire.server._catalog import Catalog
+from stepwire.server._control import Control
+from stepwire.server._dispatch import Dispatcher
+from stepwire.server._greeter import Greeter
+from stepwire.server._limits import Limits
+from stepwire.server._loop import Loop
+from stepwire.store._native import active_kernels
+from stepwire.transports._forks import close_in_children
+from stepwire.transports._handshake import answer_hello, find_token
+from stepwire.transports._registry import find_endpoint
+from stepwire.transports._urls import list_urls
+from stepwire.wire import _checks
+from stepwire.wire._messages import Welcome
+
+
+class _Running(contextlib.ExitStack):
+    """What a server has to stop. A forked child stops none of it."""
+
+    def abandon(self) -> None:
+        self.pop_all()
+
+
+class Server:
+    """One shard of every table, served by background threads until `close()`.
+
+    A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
+    `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
+    """
+
+    urls: list[str]
+    """What a client would dial, with the real ports."""
+
+    def __init__(
+        self,
+        urls: str | Iterable[str],
+        *,
+        token: str | None = None,
+        insecure: bool = False,
+        advertise: str | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        endpoints = [find_endpoint(url) for url in list_urls(urls)]
+        secret = find_token(token)
+        if advertise is not None:
+            _checks.label("advertise", advertise)
+        limits = Limits() if limits is None else limits
+        if not isinstance(limits, Limits):
+            raise TypeError(f"limits must be a stepwire.Limits, not {limits!r}")
+        active_kernels()
+
+        # Undone in reverse: first no new connections, then the loop, then the work it handed out.
+        with _Running() as running:
+            workers = running.enter_context(ThreadPoolExecutor(2, "stepwire-worker"))
+            listeners = []
+            for endpoint in endpoints:
+                listeners.append(
+                    running.enter_context(contextlib.closing(endpoint.listen(advertise)))
+                )
+                if not (listeners[-1].private or secret or insecure):
+                    raise ValueError(
+                        f"other machines could reach {listeners[-1].url}, so it needs a token: set "
+                        "STEPWIRE_TOKEN or pass token=, or say insecure=True (--insecure)"
+                    )
+            self.urls = [listener.url for listener in listeners]
+
+            workspace = Workspace(limits.held_bytes)
+            catalog, loop = Catalog(workspace), Loop(workspace, limits)
+            control = Control(catalog, loop, workers)
+            dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
+            _start(running, "loop", partial(loop.run, dispatcher, control.dropped), loop.stop)
+
+            welcome = Welcome(secrets.token_hex(16), limits.chunk_bytes, limits.frame_bytes)
+            greeter = Greeter(
+                listeners,
+                lambda link: answer_hello(link, secret, welcome),
+                lambda link: loop.post(partial(loop.adopt, link)),
+                limits.hello_seconds,
+            )
+            _start(running, "greeter", greeter.run, greeter.stop)
+            self._running = close_in_children(running.pop_all())
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Ends every connection and frees every table."""
+        atexit.unregister(self.close)
+        self._running.pop_all().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Server cannot be pickled; pass server.urls, and connect() to them")
+
+    def __repr__(self) -> str:
+        return f"Server({self.urls!r})"
+
+
+def _start(running: _Running, name: str, run: Callable[[], None], stop: Callable[[], None]) -> None:
+    thread = threading.Thread(target=run, name=f"stepwire-{name}", daemon=True)
+    thread.start()
+    running.callback(thread.join)
+    running.callback(stop)

@@ -1,0 +1,11 @@
+from libc.stdint cimport uint64_t
+
+from csrc.kernels cimport Step
+from csrc.merge cimport Merge
+from stepwire.wire._codes cimport Code
+
+
+cdef class Store:
+    cdef public str failure
+    cdef Code pull(self, const uint64_t* keys, size_t count, bint initial, char* out) noexcept nogil
+    cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil

@@ -1,0 +1,2 @@
+class Store:
+    failure: str | None

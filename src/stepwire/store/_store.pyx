@@ -1,0 +1,20 @@
+"""What the server needs from the storage of one table."""
+
+from libc.stdint cimport uint64_t
+
+from csrc.kernels cimport Step
+from csrc.merge cimport Merge
+from stepwire.wire._codes cimport Code
+
+
+cdef class Store:
+    """After a call that does not return OK, `failure` says why."""
+
+    cdef Code pull(
+        self, const uint64_t* keys, size_t count, bint initial, char* out
+    ) noexcept nogil:
+        """Writes a row for each key to `out`, which need not be aligned."""
+        return Code.UNSUPPORTED
+
+    cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil:
+        return Code.UNSUPPORTED

@@ -1,0 +1,1 @@
+"""Byte streams between clients and servers, and the framing and handshake above them."""

@@ -1,0 +1,5 @@
+from stepwire.transports._stream cimport Stream
+
+
+cdef class SocketStream(Stream):
+    cdef object socket

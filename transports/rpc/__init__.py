@@ -1,0 +1,1 @@
+"""tcp://HOST:PORT, the RPC transport."""

@@ -1,0 +1,1 @@
+"""shm://NAME, for processes of one user on one machine."""

@@ -1,0 +1,1 @@
+"""Error codes and frame operations. Both are declared in _codes.pxd."""

@@ -1,0 +1,120 @@
+"""The JSON bodies of the operations that are off the data path."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stepwire.wire._codec import WORLD_MAX
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+
+NAME_CHARACTERS_MAX = 255
+REASON_CHARACTERS_MAX = 2000
+
+Name = Annotated[str, Meta(min_length=1, max_length=NAME_CHARACTERS_MAX)]
+Id = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Rank = Annotated[int, Meta(ge=0, lt=WORLD_MAX)]
+
+
+class Hello(Struct):
+    versions: list[int]
+
+
+class Challenge(Struct):
+    version: int
+    nonce: str | None
+
+
+class Proof(Struct):
+    proof: str | None
+
+
+class Welcome(Struct):
+    server: str
+    chunk_bytes: Annotated[int, Meta(ge=1, lt=2**32)]
+    frame_bytes: Annotated[int, Meta(ge=1, lt=2**32)]
+
+
+class TableRequest(Struct):
+    """Finds a table and, when `settings` are given, creates it if it is not there."""
+
+    name: Name
+    shard: Count = 0
+    shards: Id = 1
+    group: Annotated[str, Meta(max_length=64)] = ""
+    settings: dict[str, Any] | None = None
+
+
+class TableReply(Struct):
+    table: int
+    settings: dict[str, Any]
+
+
+class Terms(Struct, frozen=True):
+    """What the ranks of one session agree on."""
+
+    world: Annotated[int, Meta(ge=1, le=WORLD_MAX)]
+    reduce: Literal["mean", "sum"] = "mean"
+    mode: Name = "sync"
+    job: Name | None = None
+
+    @property
+    def divisor(self) -> int:
+        return self.world if self.reduce == "mean" else 1
+
+    def __str__(self) -> str:
+        return f"world={self.world}, reduce={self.reduce!r}, job={self.job!r}"
+
+
+class Open(Struct):
+    terms: Terms
+    rank: Rank
+    client: Id
+    step: Count | None = None
+
+
+class Opened(Struct):
+    session: int
+    clock: int
+
+
+class Leave(Struct):
+    rank: Rank
+
+
+class Abort(Struct):
+    session: Annotated[int, Meta(ge=1)]
+    reason: Annotated[str, Meta(max_length=REASON_CHARACTERS_MAX)]
+    rank: Rank | None = None
+
+
+class StatusRequest(Struct):
+    ranks: bool = False
+
+
+class Status(Struct):
+    clock: int
+    rows: int
+    bytes: int
+    session: int | None
+    awaited: list[int] = []  # Open, and yet to send the whole of the step in flight.
+    unopened: list[int] = []
+    unclosed: list[int] = []
+
+
+class Digest(Struct):
+    high: int
+    low: int
+
+
+Message = TypeVar("Message", bound=Struct)
+encode = msgspec.json.encode
+
+
+def decode(body: bytes, kind: type[Message]) -> Message:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+        raise error(Code.BAD_REQUEST, f"not a valid {kind.__name__} message: {cause}") from None
