@@ -15,6 +15,8 @@ target_include_directories(native PUBLIC csrc)
 # A fused multiply-add rounds once instead of twice, so results would depend on the CPU.
 target_compile_options(native PUBLIC -ffp-contract=off -fno-fast-math
                               PRIVATE -O3 -fno-math-errno -fno-trapping-math -Wall -Wextra)
+# GCC would turn the loop that copies a short row back into a call to memmove.
+target_compile_options(native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 
 # Cython finds a .pxd by its package path, so it works in a tree of links shaped like the package.
 set(mirror "${CMAKE_CURRENT_BINARY_DIR}/mirror")
@@ -32,7 +34,7 @@ function(add_cython_module path)
   python_add_library(${module} MODULE WITH_SOABI "${generated}")
   target_link_libraries(${module} PRIVATE native Python::NumPy)
   target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
-  target_compile_options(${module} PRIVATE -O2)
+  target_compile_options(${module} PRIVATE -O2 -Wno-invalid-offsetof)
   cmake_path(GET stem FILENAME name)
   cmake_path(GET stem PARENT_PATH folder)
   set_target_properties(${module} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder})

@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 # Builds in build/ with the tools in .venv, so that only what changed is compiled again.
-INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation -Cbuild-dir=build
-SOURCES := wire coordinator transports src csrc
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
+CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: test lint demo bench format install clean
@@ -15,8 +16,8 @@ test: lint
 lint: install-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(SOURCES)
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@echo cython-lint && $(BIN)/cython-lint $(CYTHON)
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy -p stepwire
 	$(BIN)/mypy examples ci
 

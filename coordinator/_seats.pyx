@@ -65,7 +65,7 @@ cdef class SeatedSteps(Steps):
         cdef Commit config = Commit(session, 0, 0, terms.world, self.dim, 0, 0, 1, SUBMIT, 0, 1, 1)
         config.divisor = terms.divisor
         if self.is_live():
-            self.fail(Code.SESSION_FAILED, f"it had no rank connected when a job with {terms} began")
+            self.fail(Code.SESSION_FAILED, f"no rank was connected when a job with {terms} began")
         if self.start(&config) != Code.OK:
             raise error(Code.OUT_OF_MEMORY, f"not enough memory for {terms.world} seats")
         self.opened = True

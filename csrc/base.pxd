@@ -47,3 +47,8 @@ cdef extern from "base/monitor.hpp" namespace "stepwire" nogil:
         void notify_all() noexcept
         void wait(int64_t timeout_ns) noexcept
         void forget_other_threads() noexcept
+
+cdef extern from "base/crew.hpp" namespace "stepwire" nogil:
+    cdef cppclass Crew:
+        void help() noexcept
+        void stop() noexcept

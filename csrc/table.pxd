@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
+from csrc.base cimport Crew
 from csrc.kernels cimport Initializer, Optimizer, Step
 from csrc.merge cimport Merge
 
@@ -13,7 +14,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         uint64_t high, low
 
     cdef cppclass Table:
-        Table(const TableSettings& settings) except +
+        Table(const TableSettings& settings, Crew* crew) except +
         void pull(const uint64_t* keys, size_t count, bint initial, char* out) noexcept
         bint apply(const Merge& merge, const Step& step) noexcept
         size_t size() noexcept

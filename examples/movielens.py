@@ -18,7 +18,8 @@ from tqdm import trange
 import stepwire as sw
 
 WORLD, EPOCHS, BATCH, FACTORS, DECAY = 2, 12, 256, 16, 0.1
-Keys, Floats = NDArray[np.int64], NDArray[np.float32]
+Keys = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 def load() -> tuple[Keys, Floats]:

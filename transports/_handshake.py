@@ -95,4 +95,4 @@ def say_hello(link: Link, token: bytes | None, seconds: float) -> Welcome:
             poll = select.poll()
             poll.register(link.stream.fd, events)
             poll.poll(left * 1000)
-        link.woke()
+        link.stream.woke()

@@ -64,7 +64,7 @@ cdef class Link:
                 return True
             parts[0] = iovec(body + self.body_read, left) if body else iovec(NULL, 0)
             # What follows a long body is often another, which should go straight to its place too.
-            parts[1] = iovec(&self.ahead[0], <size_t>FRAME_BYTES if body else <size_t>LOOKAHEAD_BYTES)
+            parts[1] = iovec(&self.ahead[0], <size_t>FRAME_BYTES if body else sizeof(self.ahead))
             got = self.account(self.stream.read(parts, 2))
             if got == 0:
                 return False
@@ -193,8 +193,5 @@ cdef class Link:
         return None
 
     def events(self):
-        """As prepare_sleep(). Call woke() after the sleep."""
+        """As prepare_sleep(). Call stream.woke() after the sleep."""
         return self.prepare_sleep()
-
-    def woke(self):
-        self.stream.wake(True)

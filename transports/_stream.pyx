@@ -3,6 +3,14 @@
 from libc.errno cimport ENOSYS
 from posix.uio cimport iovec
 
+import os
+
+
+cdef Py_ssize_t checked(Py_ssize_t result) except -1:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    return result
+
 
 cdef class Stream:
     """One thread uses a stream at a time.
@@ -32,6 +40,26 @@ cdef class Stream:
 
     cdef void wake(self, bint signalled) noexcept nogil:
         """Ends a sleep. `signalled` says that `fd` reported an event."""
+
+    # The same operations, for Python callers. Once the stream has ended they raise OSError.
+
+    def receive(self, size_t size):
+        """Up to `size` bytes, and none if none have come yet."""
+        cdef bytearray data = bytearray(size)
+        cdef iovec part = iovec(<char*>data, size)
+        return bytes(data[:checked(self.read(&part, 1))])
+
+    def send(self, bytes data not None):
+        """Returns how many of the bytes were taken."""
+        cdef iovec part = iovec(<char*>data, len(data))
+        return checked(self.write(&part, 1))
+
+    def events(self, bint writing):
+        """As prepare_sleep(). Call woke() after the sleep."""
+        return self.prepare_sleep(writing)
+
+    def woke(self):
+        self.wake(True)
 
     def close(self):
         """Ends the stream for both sides."""

@@ -28,7 +28,7 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
     array = _as_array(keys)
     if array.dtype.kind in "iu":
         wide = np.int64 if array.dtype.kind == "i" else np.uint64
-        return np.require(array, wide, "CA").view(np.uint64)
+        return np.require(array, wide, ["C", "A"]).view(np.uint64)
     if array.size and array.dtype.kind != "O" and hasattr(keys, "dtype"):
         raise TypeError(f"keys must be integers, not {array.dtype}")
     # numpy makes floats of a list with both -1 and 2**63, so each key is read as it was given.
@@ -43,4 +43,4 @@ def as_floats(values: Any) -> NDArray[np.float32]:
     if array.dtype.kind != "f" and not typed_as_integers:
         raise TypeError(f"expected floats, not {array.dtype}")
     with np.errstate(over="ignore"):
-        return np.require(array, np.float32, "CA")
+        return np.require(array, np.float32, ["C", "A"])

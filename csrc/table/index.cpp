@@ -4,27 +4,39 @@ namespace stepwire {
 
 void Index::find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
   if (!segment_count()) return std::fill(values, values + count, kAbsent);
+  for (size_t done = 0; done < count; done += kBatch) {
+    find_batch(keys + done, std::min(kBatch, count - done), values + done);
+  }
+}
+
+// In rounds: each looks at one bucket for every key that is still unsettled. No branch depends on
+// what a bucket holds, so a wrong guess never throws away the loads in flight.
+void Index::find_batch(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
   constexpr size_t kAhead = 32;
-  Location coming[kAhead];
-  for (size_t i = 0; i < count + kAhead; ++i) {
-    if (i == count && i < kAhead) i = kAhead;
-    if (i >= kAhead) {
-      const uint64_t key = keys[i - kAhead];
-      uint32_t value = kAbsent;
-      Location at = coming[i % kAhead];
-      // Bounded, since after many erasures every bucket may have been passed by some entry.
-      for (size_t walked = 0; walked < kSegmentBuckets; ++walked, at.advance()) {
-        const Bucket& bucket = *at.home();
-        const size_t place = bucket.place_of(key);
-        if (place < bucket.used) value = bucket.values[place];
-        if (place < bucket.used || !bucket.passed) break;
-      }
-      values[i - kAhead] = value;
+  const Bucket* buckets[kBatch + kAhead];
+  uint16_t positions[kBatch];
+  for (size_t i = 0; i < count; ++i) {
+    buckets[i] = locate(keys[i]).home();
+    positions[i] = i;
+    if (i < kAhead) __builtin_prefetch(buckets[i]);
+  }
+  std::fill_n(buckets + count, kAhead, buckets[0]);
+  // Bounded, since after many erasures every bucket may have been passed by some entry.
+  for (size_t round = 0; count && round < kSegmentBuckets; ++round) {
+    size_t unsettled = 0;
+    for (size_t i = 0; i < count; ++i) {
+      __builtin_prefetch(buckets[i + kAhead]);
+      const Bucket* bucket = buckets[i];
+      const size_t position = positions[i];
+      const size_t place = bucket->place_of(keys[position]);
+      const uint32_t miss = place >= bucket->used;
+      values[position] = bucket->values[std::min(place, kBucketEntries - 1)] | -miss;
+      buckets[unsettled] = after(bucket);
+      positions[unsettled] = position;
+      unsettled += miss & (bucket->passed != 0);
     }
-    if (i < count) {
-      coming[i % kAhead] = locate(keys[i]);
-      __builtin_prefetch(coming[i % kAhead].home());
-    }
+    count = unsettled;
+    for (size_t i = 0; i < std::min(count, kAhead); ++i) __builtin_prefetch(buckets[i]);
   }
 }
 

@@ -39,6 +39,7 @@ class Index {
   static constexpr size_t kSegmentEntriesMax = 4096;
 
  private:
+  static constexpr size_t kBatch = 512;
   static constexpr size_t kBucketEntries = 5;
   static constexpr size_t kSegmentBuckets = 1023;
 
@@ -82,6 +83,13 @@ class Index {
     return {directory_[route(h) >> (32 - depth_)], (h & UINT32_MAX) * kSegmentBuckets >> 32};
   }
 
+  // Segments lie on multiples of their size, so a bucket's address tells whether it is the last.
+  static const Bucket* after(const Bucket* bucket) noexcept {
+    const size_t number = reinterpret_cast<uintptr_t>(bucket) % sizeof(Segment) / sizeof(Bucket);
+    return bucket + 1 - (number + 1 == kSegmentBuckets) * kSegmentBuckets;
+  }
+
+  void find_batch(const uint64_t* keys, size_t count, uint32_t* values) const noexcept;
   Segment* add_segment(uint32_t depth) noexcept;
   bool split(uint64_t key) noexcept;
   static void place(Location at, uint64_t key, uint32_t value) noexcept;

@@ -5,43 +5,64 @@
 
 namespace stepwire {
 
-Table::Table(const TableSettings& settings) noexcept
+namespace {
+
+constexpr size_t kBatchKeys = 512;
+
+// How many rows make a piece of work worth handing to another thread: some tens of microseconds.
+size_t piece_rows(size_t floats) noexcept {
+  return std::clamp<size_t>(32768 / floats, 1, kBatchKeys);
+}
+
+}  // namespace
+
+Table::Table(const TableSettings& settings, Crew* crew) noexcept
     : settings_(settings),
+      crew_(crew),
       row_floats_(floats_per_row(settings.optimizer.kind, settings.dim)),
       rows_(row_floats_ * sizeof(float)) {}
 
 void Table::pull(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
-  constexpr size_t kBatch = 1024;
   const StandardFloats standard;
   const size_t row_bytes = settings_.dim * sizeof(float);
-  for (size_t done = 0; done < count; done += kBatch) {
-    const size_t batch = std::min(kBatch, count - done);
-    uint32_t found[kBatch];
-    const float* rows[kBatch];
-    index_.find(keys + done, batch, found);
-    for (size_t i = 0; i < batch; ++i) {
-      rows[i] = found[i] == Index::kAbsent ? nullptr : rows_.at<float>(found[i]);
-      if (rows[i]) continue;
-      char* row = out + (done + i) * row_bytes;
-      if (initial) {
-        kernels().initialize(&settings_.initializer, keys[done + i], settings_.dim, row);
-      } else {
-        std::memset(row, 0, row_bytes);
-      }
+  crew_->share(count, piece_rows(settings_.dim), [&](size_t begin, size_t end) {
+    for (; begin < end; begin += kBatchKeys) {
+      pull_batch(keys + begin, std::min(kBatchKeys, end - begin), initial, out + begin * row_bytes);
     }
-    kernels().gather(rows, batch, settings_.dim, out + done * row_bytes);
+  });
+}
+
+void Table::pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
+  const size_t row_bytes = settings_.dim * sizeof(float);
+  uint32_t found[kBatchKeys];
+  const float* rows[kBatchKeys];
+  index_.find(keys, count, found);
+  for (size_t i = 0; i < count; ++i) {
+    rows[i] = found[i] == Index::kAbsent ? nullptr : rows_.at<float>(found[i]);
+    if (rows[i]) continue;
+    if (initial) {
+      kernels().initialize(&settings_.initializer, keys[i], settings_.dim, out + i * row_bytes);
+    } else {
+      std::memset(out + i * row_bytes, 0, row_bytes);
+    }
   }
+  kernels().gather(rows, count, settings_.dim, out);
 }
 
 bool Table::apply(const Merge& merge, const Step& step) noexcept {
   const size_t count = merge.size();
   if (!found_.reserve(count) || !absent_.reserve(count) || !targets_.reserve(count)) return false;
   const StandardFloats standard;
-  index_.find(merge.keys(), count, found_.data());
+  crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
+    index_.find(merge.keys() + begin, end - begin, &found_[begin]);
+  });
   if (!create_absent(merge.keys(), count)) return false;
-  for (size_t i = 0; i < count; ++i) targets_[i] = rows_.at<float>(found_[i]);
-  kernels().update(&settings_.optimizer, &step, targets_.data(), merge.sums(), count,
-                   settings_.dim);
+  // The keys are unique, so each row is some one thread's, and the bits do not depend on whose.
+  crew_->share(count, piece_rows(row_floats_), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) targets_[i] = rows_.at<float>(found_[i]);
+    kernels().update(&settings_.optimizer, &step, &targets_[begin], merge.sums() + begin,
+                     end - begin, settings_.dim);
+  });
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/crew.hpp"
 #include "kernels/kernels.hpp"
 #include "merge/merge.hpp"
 #include "table/digest.hpp"
@@ -14,11 +15,12 @@ struct TableSettings {
   Initializer initializer;
 };
 
-// Maps 64-bit keys to rows, and grows as keys appear. Any number of threads may call the const
-// methods at once, while none calls another.
+// Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of
+// its crew; others may call digest() as long as that one changes nothing.
 class Table {
  public:
-  explicit Table(const TableSettings& settings) noexcept;
+  // `crew` must outlive the table.
+  Table(const TableSettings& settings, Crew* crew) noexcept;
 
   // Writes `dim` floats for each key to `out`, which need not be aligned. An absent key gives its
   // initial row or zeros.
@@ -31,10 +33,12 @@ class Table {
   Digest digest() const noexcept;
 
  private:
+  void pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept;
   bool create_absent(const uint64_t* keys, size_t count) noexcept;
   void initialize(uint64_t key, float* row) const noexcept;
 
   const TableSettings settings_;
+  Crew* const crew_;
   const size_t row_floats_;
   Index index_;
   Slabs rows_;

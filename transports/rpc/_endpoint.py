@@ -1,5 +1,6 @@
 """Listening and dialling over TCP."""
 
+import contextlib
 import ipaddress
 import socket
 
@@ -14,11 +15,21 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPC
 _UNACKNOWLEDGED_MS_MAX = 30_000
 
 
+def _tune_for_loopback(connected: socket.socket) -> None:
+    """With no network in between, pacing only delays, and a deep buffer only spills the caches."""
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
+    # Linux always allows reno, but a sandbox that emulates it may not, and only speed is at stake.
+    with contextlib.suppress(OSError):
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def _stream(connected: socket.socket) -> SocketStream:
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         connected.setsockopt(socket.IPPROTO_TCP, option, value)
+    if ipaddress.ip_address(connected.getpeername()[0]).is_loopback:
+        _tune_for_loopback(connected)
     return SocketStream(connected)
 
 

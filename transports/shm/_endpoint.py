@@ -34,7 +34,7 @@ def _accepted(connected: socket.socket) -> ShmStream:
 
 def _create_segment(url: str, size: int) -> int:
     """A descriptor of shared memory that has no name, so that no crash can leak it."""
-    fd = -1
+    fd: int = -1
     try:
         memory = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, mode=0o600)
         fd = memory.fd

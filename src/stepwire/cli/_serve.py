@@ -28,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="shm://NAME or tcp://HOST:PORT (port 0 picks a free one); may be repeated",
     )
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="for large steps (default: one a core, up to 4)"
+    )
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
         "--insecure", action="store_true", help="let other machines connect without a token"
@@ -50,6 +53,7 @@ def run(options: argparse.Namespace) -> None:
         contextlib.suppress(KeyboardInterrupt),
         Server(
             options.listen,
+            threads=options.threads,
             insecure=options.insecure,
             advertise=options.advertise,
             limits=Limits(**dict(options.limit)),

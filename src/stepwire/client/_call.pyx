@@ -1,6 +1,6 @@
 """One request to every shard, and what has come of it."""
 
-from libc.stdint cimport uint16_t, uint64_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 
@@ -10,7 +10,7 @@ cdef class Call:
     The driver writes into a call until then, or until it is cancelled.
     """
 
-    def __cinit__(self, size_t shards):
+    def __cinit__(self, uint32_t shards):
         cdef size_t shard
         self.parts = <Part*>calloc(shards, sizeof(Part))
         if not self.parts:

@@ -19,7 +19,7 @@ cdef enum:
 
 
 cdef class Channel:
-    """The driver's lock guards it. `usable` is false until a link is attached, and once it fails."""
+    """The driver's lock guards it. `usable` is false with no link, and once the link fails."""
 
     def __cinit__(self):
         self.unsent.init(NULL)

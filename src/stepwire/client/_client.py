@@ -72,7 +72,7 @@ class Client:
         return read_answer(cluster.finish(call, "an exchange").reply(0))
 
     def close(self) -> None:
-        """Ends the connections. An open session's rank is then absent, as if its process had died."""
+        """Ends the connections. An open session's rank is then absent, as if it had died."""
         self._collected.detach()
         self._owned.pop_all().close()
 

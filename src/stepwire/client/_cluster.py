@@ -114,9 +114,9 @@ class Cluster:
                 lost = os.strerror(broken[shard])
                 return error(
                     Code.UNREACHABLE,
-                    f"the connection to {self.name(shard)} was lost ({lost}), and not mended within "
-                    f"{timeout:g} s for {what} ({self._troubles.get(shard, lost)}); check that "
-                    "the server is running",
+                    f"the connection to {self.name(shard)} was lost ({lost}), and not mended "
+                    f"within {timeout:g} s for {what} ({self._troubles.get(shard, lost)}); check "
+                    "that the server is running",
                 )
         return None
 

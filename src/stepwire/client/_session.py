@@ -257,7 +257,7 @@ class Session:
         if failure.code in _AMNESIA_CODES:
             failure = error(
                 Code.STATE_LOST,
-                f"the server has lost this session or steps that it acknowledged: {failure.message}",
+                f"the server has lost a session or step that it acknowledged: {failure.message}",
             )
         if self._end is None and (is_step or failure.code not in _PASSING_CODES):
             self._give_up(failure, None if failure.code == "fenced" else failure.message)

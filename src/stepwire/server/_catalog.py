@@ -7,7 +7,7 @@ import msgspec
 from stepwire.coordinator._steps import Workspace
 from stepwire.server._dispatch import TABLE_POSITION_BITS
 from stepwire.server._table import ServedTable
-from stepwire.store._native import NativeStore
+from stepwire.store._native import Helpers, NativeStore
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
@@ -17,10 +17,10 @@ _TABLES_MAX = 1 << 16
 
 
 class Catalog:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, helpers: Helpers) -> None:
         self.tables: list[ServedTable] = []
         self._by_name: dict[str, ServedTable] = {}
-        self._workspace = workspace
+        self._workspace, self._helpers = workspace, helpers
         self._place: tuple[int, int] | None = None  # Fixed by the first table.
 
     def find(self, request: TableRequest) -> ServedTable:
@@ -32,7 +32,7 @@ class Catalog:
             if wanted is None:
                 raise error(
                     Code.UNKNOWN_TABLE,
-                    f"there is no table {request.name!r}; create it with client.table(name, dim=...)",
+                    f"there is no table {request.name!r}; give its dim to create it",
                 )
             return self._create(request, wanted)
         if table.group != request.group:
@@ -69,7 +69,7 @@ class Catalog:
             request.name,
             settings,
             request.group,
-            NativeStore(request.name, settings),
+            NativeStore(request.name, settings, self._helpers),
             self._workspace,
         )
         self.tables.append(table)

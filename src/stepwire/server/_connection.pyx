@@ -18,9 +18,7 @@ cdef enum:
 cdef class Connection:
     """Only the loop's thread may use it. `seats` maps a table and a rank to the ticket held."""
 
-    def __cinit__(
-        self, Link link not None, uint64_t number, Workspace workspace not None, size_t backlog_bytes
-    ):
+    def __cinit__(self, Link link, uint64_t number, Workspace workspace, size_t backlog_bytes):
         self.link = link
         self.number = number
         self.workspace = workspace

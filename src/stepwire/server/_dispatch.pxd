@@ -13,6 +13,7 @@ cdef class Dispatcher:
 
     cdef void serve(self, Connection connection) noexcept nogil
     cdef bint receive(self, Connection connection) noexcept nogil
+    cdef void refuse_frame(self, Connection connection, Frame* frame) noexcept with gil
     cdef void dispatch(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil
     cdef PyObject* find_table(self, uint64_t id) noexcept nogil
     cdef void call_control(

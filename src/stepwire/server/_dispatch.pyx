@@ -56,13 +56,7 @@ cdef class Dispatcher:
             if frame.length <= self.frame_bytes_max:
                 connection.incoming = connection.workspace.pool.take(frame.length)
             if not connection.incoming:
-                with gil:
-                    fault = (
-                        f"the server has no room for a frame of {frame.length:,} bytes; its "
-                        f"limit frame_bytes is {self.frame_bytes_max:,}"
-                    )
-                    connection.refuse(frame[0], Code.LIMIT_EXCEEDED, fault)
-                    connection.break_off(fault)
+                self.refuse_frame(connection, frame)
                 return False
         if not connection.link.receive_body(connection.incoming.bytes()):
             return False
@@ -70,6 +64,14 @@ cdef class Dispatcher:
         connection.workspace.pool.give(connection.incoming)
         connection.incoming = NULL
         return True
+
+    cdef void refuse_frame(self, Connection connection, Frame* frame) noexcept with gil:
+        fault = (
+            f"the server has no room for a frame of {frame.length:,} bytes; its limit frame_bytes "
+            f"is {self.frame_bytes_max:,}"
+        )
+        connection.refuse(frame[0], Code.LIMIT_EXCEEDED, fault)
+        connection.break_off(fault)
 
     cdef void dispatch(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
         cdef Op op = <Op>frame.op

@@ -61,7 +61,7 @@ class Greeter:
             if fd in self._listeners:
                 self._accept(self._listeners[fd])
             elif fd in self._greetings:
-                self._greetings[fd].link.woke()
+                self._greetings[fd].link.stream.woke()
                 self._advance(fd)
         return True
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable
@@ -16,13 +17,16 @@ from stepwire.server._dispatch import Dispatcher
 from stepwire.server._greeter import Greeter
 from stepwire.server._limits import Limits
 from stepwire.server._loop import Loop
-from stepwire.store._native import active_kernels
+from stepwire.store._native import Helpers, active_kernels
 from stepwire.transports._forks import close_in_children
 from stepwire.transports._handshake import answer_hello, find_token
 from stepwire.transports._registry import find_endpoint
 from stepwire.transports._urls import list_urls
 from stepwire.wire import _checks
 from stepwire.wire._messages import Welcome
+
+# Memory, not arithmetic, bounds a step, and trainers often share the machine.
+_THREADS_DEFAULT_MAX = 4
 
 
 class _Running(contextlib.ExitStack):
@@ -37,6 +41,7 @@ class Server:
 
     A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
     `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
+    `threads` share large steps and pulls: by default one for each core, up to 4.
     """
 
     urls: list[str]
@@ -46,6 +51,7 @@ class Server:
         self,
         urls: str | Iterable[str],
         *,
+        threads: int | None = None,
         token: str | None = None,
         insecure: bool = False,
         advertise: str | None = None,
@@ -58,6 +64,9 @@ class Server:
         limits = Limits() if limits is None else limits
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a stepwire.Limits, not {limits!r}")
+        if threads is None:
+            threads = min(len(os.sched_getaffinity(0)), _THREADS_DEFAULT_MAX)
+        threads = _checks.integer("threads", threads, 1, 256)
         active_kernels()
 
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
@@ -75,8 +84,11 @@ class Server:
                     )
             self.urls = [listener.url for listener in listeners]
 
+            helpers = Helpers()
+            for _ in range(threads - 1):
+                _start(running, "helper", helpers.help, helpers.stop)
             workspace = Workspace(limits.held_bytes)
-            catalog, loop = Catalog(workspace), Loop(workspace, limits)
+            catalog, loop = Catalog(workspace, helpers), Loop(workspace, limits)
             control = Control(catalog, loop, workers)
             dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
             _start(running, "loop", partial(loop.run, dispatcher, control.dropped), loop.stop)

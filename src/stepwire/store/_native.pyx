@@ -3,6 +3,7 @@
 from libc.stdint cimport uint64_t
 
 cimport csrc.kernels as native
+from csrc.base cimport Crew
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
 from csrc.merge cimport Merge
 from csrc.table cimport Digest, Table, TableSettings
@@ -64,15 +65,31 @@ cdef native.Optimizer native_optimizer(object given) except *:
     )
 
 
+cdef class Helpers:
+    """Shares large pulls and steps among the threads that call help(), until stop()."""
+
+    cdef Crew crew
+
+    def help(self):
+        with nogil:
+            self.crew.help()
+
+    def stop(self):
+        self.crew.stop()
+
+
 cdef class NativeStore(Store):
     cdef Table* table
+    cdef Helpers helpers
 
-    def __cinit__(self, str name, settings):
-        self.table = new Table(TableSettings(
+    def __cinit__(self, str name, settings, Helpers helpers not None):
+        self.helpers = helpers
+        cdef TableSettings converted = TableSettings(
             settings.dim,
             native_optimizer(settings.optimizer),
             native_initializer(name, settings.initializer),
-        ))
+        )
+        self.table = new Table(converted, &helpers.crew)
 
     def __dealloc__(self):
         del self.table

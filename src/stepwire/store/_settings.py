@@ -131,7 +131,7 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
         return fields
 
     def differences(self, wanted: Self) -> list[str]:
-        """How `wanted` differs. The learning rate does not count, since each step brings its own."""
+        """How `wanted` differs. The learning rate does not count, as each step has its own."""
         same_rate = replace(wanted, optimizer=replace(wanted.optimizer, lr=self.optimizer.lr))
         return [
             f"{name}={getattr(self, name)!r}, not {getattr(wanted, name)!r}"

@@ -1,0 +1,67 @@
+#include "base/crew.hpp"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/float_mode.hpp"
+#include "base/spinner.hpp"
+
+namespace stepwire {
+namespace {
+
+// Not std::atomic::notify_all, which counts sleepers in a table that each extension module has its
+// own copy of, and so would miss those in another.
+void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) noexcept {
+  syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
+}
+
+}  // namespace
+
+void Crew::run(const Job& job) noexcept {
+  const int64_t pieces = (job.count + job.piece - 1) / job.piece;
+  job_ = job;
+  unfinished_.store(pieces, std::memory_order_relaxed);
+  // Pairs with the acquire in take_pieces(): whoever wins a piece sees the job and its inputs.
+  untaken_.store(pieces, std::memory_order_release);
+  ++round_;
+  futex(round_, FUTEX_WAKE_PRIVATE, std::min<int64_t>(pieces - 1, INT32_MAX));
+  take_pieces();
+  // Pairs with the release in take_pieces(): we see what the helpers wrote.
+  while (unfinished_.load(std::memory_order_acquire)) sched_yield();
+}
+
+void Crew::take_pieces() noexcept {
+  for (int64_t left; (left = untaken_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
+    const size_t begin = (left - 1) * job_.piece;
+    job_.work(job_.context, begin, std::min(begin + job_.piece, job_.count));
+    unfinished_.fetch_sub(1, std::memory_order_release);
+  }
+}
+
+void Crew::help() noexcept {
+  const StandardFloats standard;
+  Spinner spinner;
+  ++helpers_;
+  for (uint32_t seen = round_; !stopped_;) {
+    if (round_ != seen) {
+      seen = round_;
+      spinner.found_work(now_ns());
+      take_pieces();
+    } else if (!spinner.spin(now_ns())) {
+      futex(round_, FUTEX_WAIT_PRIVATE, seen);
+    }
+  }
+  --helpers_;
+}
+
+void Crew::stop() noexcept {
+  stopped_ = true;
+  ++round_;
+  futex(round_, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+}  // namespace stepwire

@@ -1,0 +1,270 @@
+"""Killed processes, cut connections and other mishaps, on every transport."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import stepwire as sw
+from tests.support.peers import Relay
+from tests.support.reference import assert_rows, batch, expected_rows, make_table, train
+from tests.support.sites import PATIENCE, fresh_url, in_thread, processes, raises, until
+
+
+def die_in_mid_chunk(client, opened, go):
+    session = client.table("items").session(1, 2, timeout=0.3)
+    opened.set()
+    go.wait()
+    # The server is frozen, so this stops wherever the transport fills up.
+    with contextlib.suppress(sw.StepTimeout):
+        session.submit(np.arange(2_000_000) % 50, np.ones((2_000_000, 5), np.float32))
+        return
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_rank_killed_in_mid_chunk_is_replaced(remote):
+    table = make_table(remote.client)
+    want = expected_rows(table, (5, 5))
+    survivor = remote.spawn(train, 0, 2, 5)
+    opened, go = processes.Event(), processes.Event()
+    victim = remote.spawn(die_in_mid_chunk, opened, go).process
+    assert opened.wait(PATIENCE)
+    with remote.server.frozen():
+        go.set()
+        victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    remote.spawn(train, 1, 2, 5).result()
+    survivor.result()
+    assert_rows(table, want)
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote, direction):
+    remote.serve("--limit", "chunk_bytes=256")  # Three chunks of rows of dim 1.
+    # Up: a pull of 40 keys and three chunks. Down: 40 rows and the answer.
+    step_bytes = {"up": 32 + 56 + 320 + 3 * (32 + 56) + 480, "down": 32 + 160 + 32 + 8}[direction]
+    steps = step_bytes + 2
+    table = make_table(remote.client, dim=1)
+    want = expected_rows(table, (steps, steps))
+    other = remote.spawn(train, 1, 2, steps)
+    relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
+    small_rings = "?ring_bytes=65536" * (remote.scheme == "shm")
+    with sw.connect(relay.url + small_rings) as client, client.table("items").session(0, 2) as s:
+        for step in range(steps):
+            keys, noise = batch(0, step, 1)
+            before = relay.carried[direction]
+            if step:
+                relay.cut_after(direction, step - 1)
+            assert s.commit(keys, s.pull(keys) + noise) == step
+            if not step:
+                assert relay.carried[direction] - before == step_bytes
+            assert relay.cuts == step or step == steps - 1
+    other.result()
+    assert relay.cuts == steps - 1
+    assert_rows(table, want)
+
+
+def test_an_open_and_a_close_cut_at_every_byte_are_mended(remote):
+    table = make_table(remote.client)
+    relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
+    relayed = remote.enter_context(sw.connect(relay.url)).table("items")
+    sessions = 0
+    for direction, count in [("up", n) for n in range(0, 400, 3)] + [
+        ("down", n) for n in range(150)
+    ]:
+        relay.cut_after(direction, count)
+        with relayed.session() as session:
+            assert session.commit([7], np.ones((1, 5))) == sessions
+        sessions += 1
+    assert relay.cuts > 250
+    assert table.step == sessions
+
+
+def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote):
+    shared_before = set(os.listdir("/dev/shm"))
+    session = make_table(remote.client).session(0, 2, timeout=1)
+    pending = session.submit(*batch(0, 0, 5))
+    remote.server.kill()
+    remote.server.wait()
+    with raises("unreachable", r"shard 0 .* was lost .* not mended within 1 s for .*step 0"):
+        pending.wait()
+    assert not {name for name in os.listdir("/dev/shm") if "sem." not in name} - shared_before
+
+
+def test_a_restarted_server_is_state_lost(remote):
+    table = make_table(remote.client)
+    session = table.session()
+    session.commit(*batch(0, 0, 5))
+    remote.server.kill()
+    remote.server.wait()
+    remote.serve(url=remote.url)
+    make_table(remote.connect())
+    with raises("state_lost"):
+        session.commit(*batch(0, 1, 5))
+    with raises("state_lost"):
+        table.pull([1])
+    assert make_table(remote.client).step == 0
+
+
+def test_a_frozen_server_is_a_timeout_and_the_step_survives(remote):
+    table = make_table(remote.client)
+    session = table.session(timeout=0.2)
+    with remote.server.frozen(), raises("timeout", "does not answer") as caught:
+        session.commit(*batch(0, 0, 5))
+    assert caught.value.pending.wait(PATIENCE) == 0
+    assert table.step == 1
+
+
+def test_connect_waits_for_a_server_that_starts_late(remote):
+    url = remote.url
+    remote.server.kill()
+    remote.server.wait()
+    with raises("unreachable", "stepwire serve"):
+        sw.connect(url, timeout=0.1)
+    early = in_thread(sw.connect, url)
+    remote.serve(url=url)
+    with early.result() as client:
+        assert make_table(client).step == 0
+
+
+def descriptors():
+    links = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(f"/proc/self/fd/{name}"))
+    return sorted(link for link in links if link.startswith(("socket:", "anon_inode:", "/dev/shm")))
+
+
+def fork_in_a_session(_, url):
+    before = descriptors()
+    child = None
+    try:
+        with sw.connect(url) as client, make_table(client).session() as session:
+            want = expected_rows(client.table("items"), (2,))
+            for step in range(2):
+                keys, noise = batch(0, step, 5)
+                session.submit(keys, session.pull(keys) + noise)
+                if (child := os.fork()) == 0:
+                    assert set(descriptors()) <= set(before)
+                    with raises("forked", "connect"):
+                        session.pull(keys)
+                    raise SystemExit  # Leaves both `with` blocks by an exception.
+                assert os.waitpid(child, 0)[1] == 0
+            session.close()
+            assert_rows(client.table("items"), want)
+    except BaseException as failure:
+        if child == 0:
+            os._exit(not isinstance(failure, SystemExit))
+        raise
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_forked_child_lets_go_and_does_not_disturb_its_parent(site):
+    site.spawn(fork_in_a_session, site.url).result()
+
+
+def test_ctrl_c_ends_a_wait_and_keeps_the_step(site):
+    table = make_table(site.client)
+    want = expected_rows(table, (1, 1))
+    keys, noise = batch(0, 0, 5)
+    with table.session(0, 2) as session:
+        grads = session.pull(keys) + noise
+
+        def interrupt():
+            until(lambda: session.step == 1)
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            session.commit(keys, grads)
+        with raises("step_pending") as caught:
+            session.commit(keys, grads)
+        site.spawn(train, 1, 2, 1).result()
+        assert caught.value.pending.wait() == 0
+    assert_rows(table, want)
+
+
+def test_a_busy_address(remote):
+    spare = fresh_url("shm")
+    with raises("address_in_use", "in use"):
+        sw.Server([spare, remote.url])
+    sw.Server(spare).close()  # The failed start has let go of it.
+    assert make_table(remote.client).step == 0
+
+
+@pytest.mark.parametrize(("token", "says"), [("guess", "is wrong"), (None, "needs a token")])
+def test_a_wrong_token(remote, token, says):
+    remote.serve(env={"STEPWIRE_TOKEN": "sésame"})
+    with raises("unauthorized", says) as caught:
+        remote.connect(token=token)
+    assert "sésame" not in str(caught.value)
+    assert make_table(remote.connect(token="sésame")).step == 0
+
+
+HOG = """
+import ctypes, sys, stepwire
+with stepwire.Server(sys.argv[1]) as server:
+    print(server.urls[0], flush=True)
+    input()
+    # PyDLL keeps the GIL through the call, which says so, then waits for the test.
+    ctypes.PyDLL(None).system(b"echo held; read line")
+"""
+
+
+def test_steps_go_on_while_the_servers_gil_is_held(remote):
+    command = [sys.executable, "-c", HOG, fresh_url(remote.scheme)]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
+        sw.connect(server.stdout.readline().decode(), timeout=10) as client,
+    ):
+        table = make_table(client)
+        want = expected_rows(table, (50, 50))
+        sessions = [table.session(rank, 2) for rank in range(2)]
+        os.write(server.stdin.fileno(), b"\n")
+        assert server.stdout.readline() == b"held\n"
+        for step in range(50):
+            for rank, session in enumerate(sessions):
+                keys, noise = batch(rank, step, 5)
+                session.submit(keys, session.pull(keys) + noise)
+        for session in sessions:
+            session.close()
+        assert_rows(table, want)
+        assert len(table.pull(np.arange(1_000_000))) == 1_000_000
+
+
+def test_steps_go_on_beside_a_busy_python_thread(site):
+    table, done = make_table(site.client), threading.Event()
+    want = expected_rows(table, (20,))
+
+    def hog():
+        while not done.is_set():
+            pass
+
+    hogging = in_thread(hog)
+    try:
+        train(site.client, 0, 1, 20)
+    finally:
+        done.set()
+    hogging.result()
+    assert_rows(table, want)
+
+
+def test_connections_leak_nothing(remote):
+    def held():
+        with open(f"/proc/{remote.server.pid}/maps") as maps:
+            return len(os.listdir(f"/proc/{remote.server.pid}/fd")), maps.read().count("/dev/shm")
+
+    make_table(remote.client)
+    server_before, ours_before = held(), descriptors()
+    for _ in range(50):
+        with sw.connect(remote.url) as client:
+            client.table("items").session().commit([1], np.ones((1, 5)))
+    until(lambda: held() == server_before)
+    assert set(descriptors()) <= set(ours_before)
