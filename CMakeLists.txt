@@ -11,12 +11,13 @@ include(UseCython)
 
 file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS csrc/*.cpp)
 add_library(native STATIC ${native_sources})
-target_include_directories(native PUBLIC csrc)
+target_include_directories(native PUBLIC csrc csrc/include)
 # A fused multiply-add rounds once instead of twice, so results would depend on the CPU.
 target_compile_options(native PUBLIC -ffp-contract=off -fno-fast-math
                               PRIVATE -O3 -fno-math-errno -fno-trapping-math -Wall -Wextra)
 # GCC would turn the loop that copies a short row back into a call to memmove.
 target_compile_options(native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
+install(DIRECTORY csrc/include/ DESTINATION stepwire/include)
 
 # Cython finds a .pxd by its package path, so it works in a tree of links shaped like the package.
 set(mirror "${CMAKE_CURRENT_BINARY_DIR}/mirror")

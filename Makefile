@@ -6,11 +6,11 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
-NATIVE = $(shell find csrc -name '*.[ch]pp' -o -name '*.h')
+NATIVE = $(shell find csrc transports examples -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: test lint demo bench format install clean
 
-test: lint
+test: lint .venv/torch
 	$(BIN)/pytest $(ARGS)
 
 lint: install-test
@@ -24,9 +24,7 @@ lint: install-test
 demo: install-demo
 	$(BIN)/python examples/movielens.py $(ARGS)
 
-bench: .venv/tools
-	$(PIP) install torch==2.13.0
-	$(INSTALL) ".[bench]"
+bench: .venv/torch install-bench
 	$(BIN)/pytest perf $(ARGS)
 
 format: install-test
@@ -36,6 +34,11 @@ format: install-test
 
 install: .venv/tools
 	$(INSTALL) .
+
+# Tests check the optimizers against it, and two of the benchmark's peers run on it.
+.venv/torch: | .venv/tools
+	$(PIP) install torch==2.13.0
+	touch $@
 
 install-%: .venv/tools
 	$(INSTALL) ".[$*]"

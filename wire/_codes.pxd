@@ -27,6 +27,9 @@ cpdef enum class Code(int):
     UNSUPPORTED = 23
     UNAUTHORIZED = 24
     INTERNAL = 25
+    HANDLER_FAILED = 26
+    STORE_FAILED = 27
+    TABLE_CHANGED = 28
     # From here on, raised where they happen and never sent.
     TIMEOUT = 100
     UNREACHABLE = 101
@@ -36,6 +39,8 @@ cpdef enum class Code(int):
     ADDRESS_IN_USE = 105
     CANNOT_LISTEN = 106
     SHM_FULL = 107
+    MEMLOCK_LIMIT = 108
+    TRANSPORT_UNAVAILABLE = 109
     # Not an error: the answer has to wait for other ranks.
     WAIT = 255
 
@@ -53,3 +58,7 @@ cpdef enum class Op(int):
     ABORT = 11
     STATUS = 12
     DIGEST = 13
+    CALL = 14
+    ASSIGN = 15
+    DELETE = 16
+    SCAN = 17
