@@ -33,7 +33,7 @@ cdef class Sink:
 
 cdef class Steps:
     cdef readonly str name
-    cdef readonly int64_t clock
+    cdef public int64_t clock  # Set only before the first session, for a store that has steps.
     cdef readonly int64_t committed
     cdef readonly bint opened
     # Grows whenever a reply that was told to wait may have become ready.
