@@ -1,34 +1,44 @@
 """Killed processes, cut connections and other mishaps, on every transport."""
 
 import contextlib
+import ctypes
 import os
 import signal
-import subprocess
-import sys
+import socket
 import threading
 import time
+from multiprocessing.synchronize import Event
 
 import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.support.peers import Relay
-from tests.support.reference import assert_rows, batch, expected_rows, make_table, train
-from tests.support.sites import PATIENCE, fresh_url, in_thread, processes, raises, until
+from stepwire.testing._peers import Relay
+from stepwire.testing._processes import processes, url_to_dial
+from stepwire.testing._reference import assert_rows, batch, expected_rows, make_table, train
+from stepwire.testing._settings import BRIEF, LIGHT, PATIENCE, sized
+from stepwire.testing._sites import Site, fresh_url
+from stepwire.testing._waits import in_thread, raises, until
 
 
-def die_in_mid_chunk(client, opened, go):
-    session = client.table("items").session(1, 2, timeout=0.3)
+def cut_points(remote: Site, end: int) -> range:
+    """Every byte, or a sample where connecting again is slow."""
+    return range(0, end, 47 if LIGHT else 1 if remote.scheme in ("shm", "tcp") else 11)
+
+
+def die_in_mid_chunk(client: sw.Client, opened: Event, go: Event) -> None:
+    session = client.table("items").session(1, 2, timeout=BRIEF)
     opened.set()
     go.wait()
     # The server is frozen, so this stops wherever the transport fills up.
     with contextlib.suppress(sw.StepTimeout):
-        session.submit(np.arange(2_000_000) % 50, np.ones((2_000_000, 5), np.float32))
+        rows = sized(2_000_000, 500_000)
+        session.submit(np.arange(rows) % 50, np.ones((rows, 5), np.float32))
         return
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_rank_killed_in_mid_chunk_is_replaced(remote):
+def test_a_rank_killed_in_mid_chunk_is_replaced(remote: Site) -> None:
     table = make_table(remote.client)
     want = expected_rows(table, (5, 5))
     survivor = remote.spawn(train, 0, 2, 5)
@@ -45,59 +55,60 @@ def test_a_rank_killed_in_mid_chunk_is_replaced(remote):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
-def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote, direction):
+def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote: Site, direction: str) -> None:
     remote.serve("--limit", "chunk_bytes=256")  # Three chunks of rows of dim 1.
     # Up: a pull of 40 keys and three chunks. Down: 40 rows and the answer.
     step_bytes = {"up": 32 + 56 + 320 + 3 * (32 + 56) + 480, "down": 32 + 160 + 32 + 8}[direction]
-    steps = step_bytes + 2
+    cuts = [*cut_points(remote, step_bytes), step_bytes]
+    steps = 1 + len(cuts)
     table = make_table(remote.client, dim=1)
     want = expected_rows(table, (steps, steps))
     other = remote.spawn(train, 1, 2, steps)
     relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
-    small_rings = "?ring_bytes=65536" * (remote.scheme == "shm")
+    small_rings = "?ring_bytes=65536" * (remote.scheme == "shm" and "?" not in relay.url)
     with sw.connect(relay.url + small_rings) as client, client.table("items").session(0, 2) as s:
         for step in range(steps):
             keys, noise = batch(0, step, 1)
             before = relay.carried[direction]
             if step:
-                relay.cut_after(direction, step - 1)
+                relay.cut_after(direction, cuts[step - 1])
             assert s.commit(keys, s.pull(keys) + noise) == step
             if not step:
                 assert relay.carried[direction] - before == step_bytes
             assert relay.cuts == step or step == steps - 1
     other.result()
-    assert relay.cuts == steps - 1
+    assert relay.cuts == len(cuts)
     assert_rows(table, want)
 
 
-def test_an_open_and_a_close_cut_at_every_byte_are_mended(remote):
+def test_an_open_and_a_close_cut_at_every_byte_are_mended(remote: Site) -> None:
     table = make_table(remote.client)
     relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
     relayed = remote.enter_context(sw.connect(relay.url)).table("items")
     sessions = 0
-    for direction, count in [("up", n) for n in range(0, 400, 3)] + [
-        ("down", n) for n in range(150)
-    ]:
+    cuts = [("up", 3 * n) for n in cut_points(remote, 134)]
+    cuts += [("down", n) for n in cut_points(remote, 150)]
+    for direction, count in cuts:
         relay.cut_after(direction, count)
         with relayed.session() as session:
             assert session.commit([7], np.ones((1, 5))) == sessions
         sessions += 1
-    assert relay.cuts > 250
+    assert relay.cuts > 0.85 * len(cuts)
     assert table.step == sessions
 
 
-def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote):
+def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote: Site) -> None:
     shared_before = set(os.listdir("/dev/shm"))
-    session = make_table(remote.client).session(0, 2, timeout=1)
+    session = make_table(remote.client).session(0, 2, timeout=BRIEF)
     pending = session.submit(*batch(0, 0, 5))
     remote.server.kill()
     remote.server.wait()
-    with raises("unreachable", r"shard 0 .* was lost .* not mended within 1 s for .*step 0"):
+    with raises("unreachable", rf"shard 0 .* was lost .* not mended within {BRIEF} s for .*step 0"):
         pending.wait()
     assert not {name for name in os.listdir("/dev/shm") if "sem." not in name} - shared_before
 
 
-def test_a_restarted_server_is_state_lost(remote):
+def test_a_restarted_server_is_state_lost(remote: Site) -> None:
     table = make_table(remote.client)
     session = table.session()
     session.commit(*batch(0, 0, 5))
@@ -112,28 +123,28 @@ def test_a_restarted_server_is_state_lost(remote):
     assert make_table(remote.client).step == 0
 
 
-def test_a_frozen_server_is_a_timeout_and_the_step_survives(remote):
+def test_a_frozen_server_is_a_timeout_and_the_step_survives(remote: Site) -> None:
     table = make_table(remote.client)
-    session = table.session(timeout=0.2)
+    session = table.session(timeout=BRIEF)
     with remote.server.frozen(), raises("timeout", "does not answer") as caught:
         session.commit(*batch(0, 0, 5))
     assert caught.value.pending.wait(PATIENCE) == 0
     assert table.step == 1
 
 
-def test_connect_waits_for_a_server_that_starts_late(remote):
+def test_connect_waits_for_a_server_that_starts_late(remote: Site) -> None:
     url = remote.url
     remote.server.kill()
     remote.server.wait()
     with raises("unreachable", "stepwire serve"):
         sw.connect(url, timeout=0.1)
-    early = in_thread(sw.connect, url)
+    early = in_thread(sw.connect, url, PATIENCE)
     remote.serve(url=url)
     with early.result() as client:
         assert make_table(client).step == 0
 
 
-def descriptors():
+def descriptors() -> list[str]:
     links = []
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
@@ -141,7 +152,7 @@ def descriptors():
     return sorted(link for link in links if link.startswith(("socket:", "anon_inode:", "/dev/shm")))
 
 
-def fork_in_a_session(_, url):
+def fork_in_a_session(_: sw.Client, url: str) -> None:
     before = descriptors()
     child = None
     try:
@@ -165,18 +176,18 @@ def fork_in_a_session(_, url):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_a_forked_child_lets_go_and_does_not_disturb_its_parent(site):
+def test_a_forked_child_lets_go_and_does_not_disturb_its_parent(site: Site) -> None:
     site.spawn(fork_in_a_session, site.url).result()
 
 
-def test_ctrl_c_ends_a_wait_and_keeps_the_step(site):
+def test_ctrl_c_ends_a_wait_and_keeps_the_step(site: Site) -> None:
     table = make_table(site.client)
     want = expected_rows(table, (1, 1))
     keys, noise = batch(0, 0, 5)
     with table.session(0, 2) as session:
         grads = session.pull(keys) + noise
 
-        def interrupt():
+        def interrupt() -> None:
             until(lambda: session.step == 1)
             time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGINT)
@@ -191,7 +202,7 @@ def test_ctrl_c_ends_a_wait_and_keeps_the_step(site):
     assert_rows(table, want)
 
 
-def test_a_busy_address(remote):
+def test_a_busy_address(remote: Site) -> None:
     spare = fresh_url("shm")
     with raises("address_in_use", "in use"):
         sw.Server([spare, remote.url])
@@ -200,7 +211,7 @@ def test_a_busy_address(remote):
 
 
 @pytest.mark.parametrize(("token", "says"), [("guess", "is wrong"), (None, "needs a token")])
-def test_a_wrong_token(remote, token, says):
+def test_a_wrong_token(remote: Site, token: str | None, says: str) -> None:
     remote.serve(env={"STEPWIRE_TOKEN": "sésame"})
     with raises("unauthorized", says) as caught:
         remote.connect(token=token)
@@ -208,27 +219,31 @@ def test_a_wrong_token(remote, token, says):
     assert make_table(remote.connect(token="sésame")).step == 0
 
 
-HOG = """
-import ctypes, sys, stepwire
-with stepwire.Server(sys.argv[1]) as server:
-    print(server.urls[0], flush=True)
-    input()
-    # PyDLL keeps the GIL through the call, which says so, then waits for the test.
-    ctypes.PyDLL(None).system(b"echo held; read line")
-"""
+def serve_with_the_gil_held(url: str, test: socket.socket) -> None:
+    with sw.Server(url, insecure=True) as server:
+        test.sendall(f"{url_to_dial(url, server.urls[0])}\n".encode())
+        test.recv(1)
+        for standard in (0, 1):
+            os.dup2(test.fileno(), standard)
+        # PyDLL keeps the GIL through the call, which says so, then waits for the test.
+        ctypes.PyDLL(None).system(b"echo held; read line")
 
 
-def test_steps_go_on_while_the_servers_gil_is_held(remote):
-    command = [sys.executable, "-c", HOG, fresh_url(remote.scheme)]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
-        sw.connect(server.stdout.readline().decode(), timeout=10) as client,
-    ):
+def test_steps_go_on_while_the_servers_gil_is_held(remote: Site) -> None:
+    ours, theirs = socket.socketpair()
+    server = processes.Process(
+        target=serve_with_the_gil_held, args=(fresh_url(remote.like), theirs)
+    )
+    with theirs:
+        server.start()
+    remote.callback(server.join)
+    remote.callback(server.kill)
+    with ours, ours.makefile() as said, sw.connect(said.readline(), PATIENCE) as client:
         table = make_table(client)
         want = expected_rows(table, (50, 50))
         sessions = [table.session(rank, 2) for rank in range(2)]
-        os.write(server.stdin.fileno(), b"\n")
-        assert server.stdout.readline() == b"held\n"
+        ours.sendall(b"\n")
+        assert said.readline() == "held\n"
         for step in range(50):
             for rank, session in enumerate(sessions):
                 keys, noise = batch(rank, step, 5)
@@ -236,14 +251,15 @@ def test_steps_go_on_while_the_servers_gil_is_held(remote):
         for session in sessions:
             session.close()
         assert_rows(table, want)
-        assert len(table.pull(np.arange(1_000_000))) == 1_000_000
+        rows = sized(1_000_000, 200_000)
+        assert len(table.pull(np.arange(rows))) == rows
 
 
-def test_steps_go_on_beside_a_busy_python_thread(site):
+def test_steps_go_on_beside_a_busy_python_thread(site: Site) -> None:
     table, done = make_table(site.client), threading.Event()
     want = expected_rows(table, (20,))
 
-    def hog():
+    def hog() -> None:
         while not done.is_set():
             pass
 
@@ -256,14 +272,14 @@ def test_steps_go_on_beside_a_busy_python_thread(site):
     assert_rows(table, want)
 
 
-def test_connections_leak_nothing(remote):
-    def held():
+def test_connections_leak_nothing(remote: Site) -> None:
+    def held() -> tuple[int, int]:
         with open(f"/proc/{remote.server.pid}/maps") as maps:
             return len(os.listdir(f"/proc/{remote.server.pid}/fd")), maps.read().count("/dev/shm")
 
     make_table(remote.client)
     server_before, ours_before = held(), descriptors()
-    for _ in range(50):
+    for _ in range(sized(50, 10)):
         with sw.connect(remote.url) as client:
             client.table("items").session().commit([1], np.ones((1, 5)))
     until(lambda: held() == server_before)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.support.reference import (
+from stepwire.testing._reference import (
     LR,
+    Array,
     assert_rows,
     assert_same_bits,
     batch,
@@ -13,11 +14,15 @@ from tests.support.reference import (
     make_table,
     train,
 )
-from tests.support.sites import in_thread, raises
+from stepwire.testing._settings import BRIEF, PATIENCE, sized
+from stepwire.testing._sites import Site
+from stepwire.testing._waits import in_thread, raises
+
+HUGE_ROWS = sized(100_000, 20_000)
 
 
 @pytest.mark.parametrize("steps", [(20, 20, 20), (10, 10, 7), (3, 0, 5)])
-def test_three_ranks_equal_the_numpy_reference(site, steps):
+def test_three_ranks_equal_the_numpy_reference(site: Site, steps: tuple[int, ...]) -> None:
     table = make_table(site.client)
     want = expected_rows(table, steps)
     for rank in [site.spawn(train, rank, 3, count) for rank, count in enumerate(steps)]:
@@ -26,7 +31,7 @@ def test_three_ranks_equal_the_numpy_reference(site, steps):
     assert table.step == max(steps)
 
 
-def train_pipelined(client, rank, world, steps):
+def train_pipelined(client: sw.Client, rank: int, world: int, steps: int) -> None:
     table = client.table("items")
     with table.session(rank, world) as session:
         coming = session.prefetch(batch(rank, 0, table.dim)[0])
@@ -37,7 +42,7 @@ def train_pipelined(client, rank, world, steps):
         assert pending.wait() == steps - 1
 
 
-def test_submit_and_prefetch_give_the_same_bits(site):
+def test_submit_and_prefetch_give_the_same_bits(site: Site) -> None:
     table = make_table(site.client)
     want = expected_rows(table, (30, 30))
     for rank in [site.spawn(train_pipelined, rank, 2, 30) for rank in range(2)]:
@@ -45,19 +50,19 @@ def test_submit_and_prefetch_give_the_same_bits(site):
     assert_rows(table, want)
 
 
-def huge_batch(rank):
-    grads = np.random.default_rng(rank).standard_normal((100_000, 64), dtype=np.float32)
-    return np.arange(100_000), grads
+def huge_batch(rank: int) -> tuple[Array, Array]:
+    grads = np.random.default_rng(rank).standard_normal((HUGE_ROWS, 64), dtype=np.float32)
+    return np.arange(HUGE_ROWS), grads
 
 
-def commit_huge(client, rank):
+def commit_huge(client: sw.Client, rank: int) -> Array:
     keys, grads = huge_batch(rank)
     with client.table("items").session(rank, 2, "sum") as session:
         session.submit(keys, grads)
         return session.pull(keys)
 
 
-def test_a_step_and_a_pull_twelve_times_the_ring(site):
+def test_a_step_and_a_pull_many_times_the_ring(site: Site) -> None:
     make_table(site.client, dim=64, initializer=sw.Zeros())
     ranks = [site.spawn(commit_huge, rank) for rank in range(2)]
     want = 0 - np.float32(LR) * (huge_batch(0)[1] + huge_batch(1)[1])
@@ -65,7 +70,7 @@ def test_a_step_and_a_pull_twelve_times_the_ring(site):
         assert_same_bits(rank.result(), want)
 
 
-def test_the_widest_row(site):
+def test_the_widest_row(site: Site) -> None:
     table = make_table(site.client, dim=65_536, initializer=sw.Zeros())
     keys, grads = np.arange(3), batch(0, 0, 65_536, rows=3)[1]
     with table.session() as session:
@@ -73,7 +78,7 @@ def test_the_widest_row(site):
         assert_same_bits(session.pull(keys), -grads)
 
 
-def test_empty_steps_count_and_change_nothing(site):
+def test_empty_steps_count_and_change_nothing(site: Site) -> None:
     table = make_table(site.client)
     empty = table.digest()
     with table.session() as session:
@@ -83,7 +88,7 @@ def test_empty_steps_count_and_change_nothing(site):
     assert (table.step, len(table), table.digest()) == (2, 0, empty)
 
 
-def test_no_key_is_reserved(site):
+def test_no_key_is_reserved(site: Site) -> None:
     table = make_table(site.client, dim=1, initializer=sw.Zeros())
     keys = np.array([0, -1, -2, -(2**63), 2**63 - 1])
     grads = np.arange(1, 6, dtype=np.float32)[:, None]
@@ -94,17 +99,18 @@ def test_no_key_is_reserved(site):
     assert_same_bits(table.pull([0, 2**64 - 1, -2, 2**63, 2**63 - 1]), -grads)
 
 
-def test_a_pull_sees_a_step_whole_or_not_at_all(site):
+def test_a_pull_sees_a_step_whole_or_not_at_all(site: Site) -> None:
     table = make_table(site.client, dim=64, initializer=sw.Zeros())
-    keys, grads = np.arange(50_000), -np.ones((50_000, 64), np.float32)
-    reader = site.spawn(read_until, keys, 25)
+    rows, steps = sized(50_000, 10_000), sized(25, 5)
+    keys, grads = np.arange(rows), -np.ones((rows, 64), np.float32)
+    reader = site.spawn(read_until, keys, steps)
     with table.session() as session:
-        for _ in range(25):
+        for _ in range(steps):
             session.commit(keys, grads, lr=1)
     assert reader.result() > 0
 
 
-def read_until(client, keys, last):
+def read_until(client: sw.Client, keys: Array, last: int) -> int:
     table, pulls, rows = client.table("items"), 0, None
     while rows is None or rows[0, 0] < last:
         rows, pulls = table.pull(keys, out=rows), pulls + 1
@@ -112,19 +118,19 @@ def read_until(client, keys, last):
     return pulls
 
 
-def test_a_prefetch_does_not_see_a_later_step(site):
+def test_a_prefetch_does_not_see_a_later_step(site: Site) -> None:
     table = make_table(site.client, dim=64, initializer=sw.Zeros())
-    keys = np.arange(100_000)
+    keys = np.arange(HUGE_ROWS)
     with table.session() as session:
         before = session.prefetch(keys)
-        session.submit([99_999], np.ones((1, 64)), lr=1)
-        keys[:] = 99_999
+        session.submit([HUGE_ROWS - 1], np.ones((1, 64)), lr=1)
+        keys[:] = HUGE_ROWS - 1
         after = session.prefetch(keys[:1])
         assert (after.wait() == -1).all()
         assert not before.wait().any()
 
 
-def test_a_table_that_waits_holds_up_no_other(site):
+def test_a_table_that_waits_holds_up_no_other(site: Site) -> None:
     waiting, busy = make_table(site.client, name="waiting"), make_table(site.client)
     want = expected_rows(busy, (5,))
     session = waiting.session(0, 2)
@@ -137,13 +143,13 @@ def test_a_table_that_waits_holds_up_no_other(site):
     assert_same_bits(parked.result(), waiting.pull([1], missing="initial"))
 
 
-def abort_after_one_step(client):
+def abort_after_one_step(client: sw.Client) -> None:
     with client.table("items").session(1, 2) as session:
         session.commit(*batch(1, 0, 5))
         raise KeyError("the shard file is missing")
 
 
-def test_an_abort_tells_the_others_who_and_why(site):
+def test_an_abort_tells_the_others_who_and_why(site: Site) -> None:
     table = make_table(site.client)
     quitter = site.spawn(abort_after_one_step)
     with table.session(0, 2) as session:
@@ -158,12 +164,12 @@ def test_an_abort_tells_the_others_who_and_why(site):
     assert table.step == 2
 
 
-def test_a_timeout_names_the_missing_rank_and_loses_no_batch(site):
+def test_a_timeout_names_the_missing_rank_and_loses_no_batch(site: Site) -> None:
     table = make_table(site.client)
     want = expected_rows(table, (1, 1, 1))
     punctual = site.spawn(train, 2, 3, 1)
     keys, noise = batch(0, 0, 5)
-    with table.session(0, 3, timeout=0.3) as session:
+    with table.session(0, 3, timeout=BRIEF) as session:
         with pytest.raises(sw.StepTimeout) as caught:
             session.commit(keys, session.pull(keys) + noise)
         while caught.value.missing != [1]:  # Rank 2 may still be starting.
@@ -171,10 +177,11 @@ def test_a_timeout_names_the_missing_rank_and_loses_no_batch(site):
             with pytest.raises(sw.StepTimeout) as caught:
                 pending.wait()
         assert isinstance(caught.value, TimeoutError)
-        caught.match(r"step 0 did not finish within 0.3 s: shard 0 \(.+\) is waiting for rank 1 ")
+        caught.match(rf"step 0 did not finish within {BRIEF} s: shard 0 .+ is waiting for rank 1 ")
         with raises("step_pending"):
             session.commit(keys, noise)
         late = site.spawn(train, 1, 3, 1)
-        assert caught.value.pending.wait(timeout=60) == 0
-    punctual.result(), late.result()
+        assert caught.value.pending.wait(timeout=PATIENCE) == 0
+    punctual.result()
+    late.result()
     assert_rows(table, want)

@@ -3,23 +3,32 @@
 import contextlib
 import json
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.testing._peers import FRAME, RawPeer, frame
+from stepwire.testing._reference import make_table, train
+from stepwire.testing._settings import BRIEF, sized
+from stepwire.testing._sites import Site
+from stepwire.testing._waits import raises
 from stepwire.wire import Header, Kind, pack
 from stepwire.wire._codes import Code, Op
-from tests.support.peers import FRAME, RawPeer, frame
-from tests.support.reference import make_table, train
-from tests.support.sites import raises
 
 
 @pytest.fixture
-def table(remote):
+def limit() -> str:
+    """One more of the server's limits. The tests that wait for one to be passed shorten it."""
+    return "hello_seconds=60"
+
+
+@pytest.fixture
+def table(remote: Site, limit: str) -> Iterator[sw.Table]:
     """A trained table. After the test it is unchanged, and can be trained further."""
-    limits = ["stall_seconds=1", "hello_seconds=1", "backlog_bytes=1000000", "held_bytes=1000000"]
-    remote.serve(*[f"--limit={limit}" for limit in limits])
+    limits = [limit, "backlog_bytes=1000000", "held_bytes=1000000"]
+    remote.serve(*[f"--limit={each}" for each in limits])
     trained = make_table(remote.client)
     train(remote.client, 0, 1, 2)
     digest = trained.digest()
@@ -31,13 +40,14 @@ def table(remote):
 
 
 @pytest.fixture
-def peer(remote, table):
+def peer(remote: Site, table: sw.Table) -> Iterator[RawPeer]:
     with contextlib.closing(RawPeer(remote.url)) as connected:
         connected.table = table._remote.ids[0]
         yield connected
 
 
-def test_strangers_are_dropped(remote, table):
+@pytest.mark.parametrize("limit", [f"hello_seconds={BRIEF}"])
+def test_strangers_are_dropped(remote: Site, table: sw.Table) -> None:
     openings = [
         b"",
         b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
@@ -46,19 +56,18 @@ def test_strangers_are_dropped(remote, table):
         frame(Op.PULL, bytes(8), table=table._remote.ids[0]),
         FRAME.pack(2**32 - 1, Op.HELLO, 0, 0, 0, 0),
     ]
-    strangers = [
-        remote.enter_context(contextlib.closing(RawPeer(remote.url, False))) for _ in openings
-    ]
-    for stranger, opening in zip(strangers, openings, strict=True):
+    strangers = []
+    for opening in openings:
+        strangers.append(remote.enter_context(contextlib.closing(RawPeer(remote.url, False))))
         if opening:
-            stranger.write(opening)
+            strangers[-1].write(opening)
     for stranger in strangers:
         stranger.wait_for_the_end()
     with contextlib.closing(RawPeer(remote.url, hello=False)) as newer:
         assert newer.ask(Op.HELLO, {"versions": [99]})[0] == Code.UNSUPPORTED
 
 
-def test_each_bad_request_has_its_code(peer):
+def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
     header = pack(Header(session=5, dim=5, kind=Kind.QUERY))
     open_with = {"terms": {"world": 2}, "rank": 0, "client": 1}
     for op, body, fields, code in [
@@ -91,14 +100,14 @@ def test_each_bad_request_has_its_code(peer):
         assert (status, len(message) > 10) == (code, True), (op, message)
 
 
-def test_random_frames_are_all_answered(peer):
+def test_random_frames_are_all_answered(peer: RawPeer) -> None:
     rng = np.random.default_rng(0)
-    for _ in range(1000):
+    for _ in range(sized(1000, 100)):
         op = rng.choice([Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77])
-        assert peer.ask(op, rng.bytes(rng.integers(200)), table=peer.table, ticket=1)[0] != 0
+        assert peer.ask(op, rng.bytes(int(rng.integers(200))), table=peer.table, ticket=1)[0] != 0
 
 
-def test_a_refused_step_gets_one_reply_and_fails_the_session(peer):
+def test_a_refused_step_gets_one_reply_and_fails_the_session(peer: RawPeer) -> None:
     opening = {"terms": {"world": 1}, "rank": 0, "client": 1}
     opened = json.loads(peer.ask(Op.OPEN, opening, table=peer.table, ticket=9)[1])
     for chunk, value in enumerate([1.0, np.inf, 1.0]):
@@ -110,20 +119,23 @@ def test_a_refused_step_gets_one_reply_and_fails_the_session(peer):
     assert peer.ask(Op.COMMIT, query, table=peer.table, ticket=9)[0] == Code.SESSION_FAILED
 
 
-def test_a_frame_past_the_limit_is_refused_before_its_body(peer):
+def test_a_frame_past_the_limit_is_refused_before_its_body(peer: RawPeer) -> None:
     peer.write(FRAME.pack(2**32 - 1, Op.PULL, 0, 3, peer.table, 0))
     assert peer.reply()[:2] == (3, Code.LIMIT_EXCEEDED)
     peer.wait_for_the_end()
 
 
-def test_a_peer_that_stops_in_mid_frame_is_dropped_but_an_idle_one_is_not(remote, peer):
+@pytest.mark.parametrize("limit", ["stall_seconds=1"])
+def test_a_peer_that_stops_in_mid_frame_is_dropped_but_an_idle_one_is_not(
+    remote: Site, peer: RawPeer
+) -> None:
     with contextlib.closing(RawPeer(remote.url)) as idle:
         peer.write(frame(Op.PULL, bytes(800), table=peer.table)[:100])
         peer.wait_for_the_end()
         assert idle.ask(Op.PULL, bytes(8), table=peer.table)[0] == 0
 
 
-def test_a_peer_that_stops_reading_delays_no_step(remote, peer):
+def test_a_peer_that_stops_reading_delays_no_step(remote: Site, peer: RawPeer) -> None:
     wide = remote.client.table("wide", 1024, initializer=sw.Zeros())
     peer.write(frame(Op.PULL, bytes(8 * 50_000), 7, wide._remote.ids[0]))
     assert peer.reply()[:2] == (7, 0)
@@ -134,12 +146,13 @@ def test_a_peer_that_stops_reading_delays_no_step(remote, peer):
     assert reply[:2] == (7, Code.LIMIT_EXCEEDED)
 
 
-def test_a_step_past_the_limit_is_refused_whole(table):
+def test_a_step_past_the_limit_is_refused_whole(table: sw.Table) -> None:
+    rows = sized(500_000, 100_000)
     with raises("limit_exceeded", "1,000,000 bytes"), table.session() as session:
-        session.commit(np.arange(500_000), np.ones((500_000, 5)))
+        session.commit(np.arange(rows), np.ones((rows, 5)))
 
 
-def test_raw_payloads_train_a_table(site):
+def test_raw_payloads_train_a_table(site: Site) -> None:
     table = make_table(site.client, dim=2, initializer=sw.Zeros())
     first, second = (
         pack(Header(session=3, rank=rank, world=2, dim=2, learning_rate=0.5), [8], [[1.0, 2.0]])

@@ -1,0 +1,36 @@
+"""Runs each test on every transport under test that it applies to."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from stepwire.testing._settings import urls_under_test
+from stepwire.testing._sites import Site
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    for fixture in {"site", "remote"}.intersection(metafunc.fixturenames):
+        urls = urls_under_test()
+        if fixture == "remote":
+            urls = [url for url in urls if not url.startswith("local://")]
+        metafunc.parametrize(fixture, urls, indirect=True, ids=lambda url: url.partition(":")[0])
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in ("STEPWIRE_TOKEN", "STEPWIRE_SERVERS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def site(request: pytest.FixtureRequest) -> Iterator[Site]:
+    """A server on each transport. Its ranks are processes, or for local:// threads."""
+    with Site(request.param) as made:
+        yield made
+
+
+@pytest.fixture
+def remote(request: pytest.FixtureRequest) -> Iterator[Site]:
+    """As `site`, for what needs the server in a process of its own."""
+    with Site(request.param) as made:
+        yield made
