@@ -10,12 +10,12 @@ cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
         float low, high, scale
 
     cdef enum class OptimizerKind:
-        kSgd, kAdagrad, kAdam
+        kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kGroupAdagrad, kGroupAdam
 
     cdef struct Optimizer:
         OptimizerKind kind
         float initial_accumulator, eps
-        double beta1, beta2
+        double beta1, beta2, l1, l2, l21
 
     cdef struct Step:
         int64_t clock

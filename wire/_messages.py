@@ -1,6 +1,6 @@
 """The JSON bodies of the operations that are off the data path."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 NAME_CHARACTERS_MAX = 255
 REASON_CHARACTERS_MAX = 2000
@@ -96,12 +99,31 @@ class StatusRequest(Struct):
 
 class Status(Struct):
     clock: int
-    rows: int
-    bytes: int
     session: int | None
+    # These four are None with a plug-in store.
+    rows: int | None = None
+    bytes: int | None = None
+    version: int | None = None
+    pages: int | None = None
     awaited: list[int] = []  # Open, and yet to send the whole of the step in flight.
     unopened: list[int] = []
     unclosed: list[int] = []
+
+
+class Scan(Struct):
+    page: Count
+
+
+class Assign(Struct):
+    """Followed by the keys, then their rows."""
+
+    replace: bool = True
+
+
+class HandlerCall(Struct):
+    """Followed by the handler's argument."""
+
+    name: Name
 
 
 class Digest(Struct):
@@ -118,3 +140,13 @@ def decode(body: bytes, kind: type[Message]) -> Message:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
         raise error(Code.BAD_REQUEST, f"not a valid {kind.__name__} message: {cause}") from None
+
+
+def encode_with(message: Struct, *data: "Buffer") -> bytes:
+    """A message, a line feed, then bytes."""
+    return b"".join((encode(message), b"\n", *data))
+
+
+def decode_with(body: bytes, kind: type[Message]) -> tuple[Message, bytes]:
+    line, _, data = body.partition(b"\n")
+    return decode(line, kind), data

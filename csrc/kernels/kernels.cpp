@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "kernels/initializers.hpp"
-#include "kernels/optimizers.hpp"
 #include "kernels/rows.hpp"
+#include "kernels/update.hpp"
 
 namespace stepwire {
 namespace {

@@ -23,6 +23,7 @@ struct Kernels {
   void (*write_means)(const float* const* sums, size_t count, uint32_t dim, float divisor,
                       float* out) noexcept;
   void (*initialize)(const Initializer* how, uint64_t key, uint32_t dim, char* out) noexcept;
+  // Passes over null rows.
   void (*update)(const Optimizer* how, const Step* step, float* const* rows,
                  const float* const* sums, size_t count, uint32_t dim) noexcept;
 };

@@ -2,7 +2,6 @@
 // width, and the build forbids fusing them, so every CPU gives the same bits.
 #pragma once
 
-#include "kernels/prefetch.hpp"
 #include "kernels/settings.hpp"
 
 namespace stepwire::kernel {
@@ -17,6 +16,24 @@ inline double power(double base, uint64_t exponent) noexcept {
     if (exponent & 1) result *= base;
   }
   return result;
+}
+
+// In eight running sums, whatever the vector width, and in doubles, where no square of a float
+// overflows or vanishes.
+template <class Value>
+inline double sum_of_squares(size_t count, Value value) noexcept {
+  constexpr size_t kLanes = 8;
+  double lanes[kLanes] = {};
+  const auto add = [&](size_t lane, size_t i) {
+    lanes[lane] += double{value(i)} * double{value(i)};
+  };
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) add(lane, i + lane);
+  }
+  for (size_t lane = 0; i + lane < count; ++lane) add(lane, i + lane);
+  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
+         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
 }
 
 struct Sgd {
@@ -47,6 +64,17 @@ struct Adagrad {
   }
 };
 
+struct RowwiseAdagrad : Adagrad {
+  using Adagrad::Adagrad;
+
+  void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
+    const auto g = [sum, by = divisor](size_t i) { return mean_of(sum[i], by); };
+    w[dim] += static_cast<float>(sum_of_squares(dim, g) / static_cast<double>(dim));
+    const float scale = rate / (__builtin_sqrtf(w[dim]) + eps);
+    for (size_t i = 0; i < dim; ++i) w[i] -= scale * g(i);
+  }
+};
+
 struct Adam {
   float rate, divisor, eps, beta1, beta2, rest1, rest2;
 
@@ -60,40 +88,21 @@ struct Adam {
         rest1(1 - how.beta1),
         rest2(1 - how.beta2) {}
 
+  void move_moments(float& m, float& v, float sum) const noexcept {
+    const float g = mean_of(sum, divisor);
+    m = beta1 * m + rest1 * g;
+    v = beta2 * v + rest2 * (g * g);
+  }
+
   void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
     float* m = w + dim;
     float* v = m + dim;
 #pragma GCC ivdep
     for (size_t i = 0; i < dim; ++i) {
-      const float g = mean_of(sum[i], divisor);
-      m[i] = beta1 * m[i] + rest1 * g;
-      v[i] = beta2 * v[i] + rest2 * (g * g);
+      move_moments(m[i], v[i], sum[i]);
       w[i] -= rate * (m[i] / (__builtin_sqrtf(v[i]) + eps));
     }
   }
 };
-
-inline void update(const Optimizer* how, const Step* step, float* const* rows,
-                   const float* const* sums, size_t count, uint32_t dim) noexcept {
-  const RowPrefetcher row_prefetcher(floats_per_row(how->kind, dim)), sum_prefetcher(dim);
-  const auto run = [&](const auto rule) {
-    const size_t ahead = row_prefetcher.ahead;
-    for (size_t i = 0; i < count + ahead; ++i) {
-      if (i < count) {
-        row_prefetcher.fetch(rows[i]);
-        sum_prefetcher.fetch(sums[i]);
-      }
-      if (i >= ahead) rule(rows[i - ahead], sums[i - ahead], dim);
-    }
-  };
-  switch (how->kind) {
-    case OptimizerKind::kSgd:
-      return run(Sgd(*how, *step));
-    case OptimizerKind::kAdagrad:
-      return run(Adagrad(*how, *step));
-    case OptimizerKind::kAdam:
-      return run(Adam(*how, *step));
-  }
-}
 
 }  // namespace stepwire::kernel

@@ -16,7 +16,7 @@ struct Initializer {
   float scale;  // The standard deviation.
 };
 
-enum class OptimizerKind { kSgd, kAdagrad, kAdam };
+enum class OptimizerKind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kGroupAdagrad, kGroupAdam };
 
 struct Optimizer {
   OptimizerKind kind;
@@ -24,6 +24,9 @@ struct Optimizer {
   float eps;
   double beta1;
   double beta2;
+  double l1;
+  double l2;
+  double l21;
 };
 
 struct Step {
@@ -41,6 +44,12 @@ constexpr size_t floats_per_row(OptimizerKind kind, size_t dim) noexcept {
       return 2 * dim;
     case OptimizerKind::kAdam:
       return 3 * dim;
+    case OptimizerKind::kRowwiseAdagrad:
+      return dim + 1;
+    case OptimizerKind::kGroupAdagrad:
+      return 3 * dim + 1;
+    case OptimizerKind::kGroupAdam:
+      return 4 * dim + 1;
   }
   __builtin_unreachable();
 }

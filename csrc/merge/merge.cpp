@@ -7,33 +7,37 @@
 namespace stepwire {
 
 MergeResult Merge::run(std::span<const Rows> chunks, uint32_t dim) noexcept {
-  dim_ = dim;
-  size_ = 0;
-  size_t rows = 0;
-  for (const Rows& chunk : chunks) rows += chunk.count;
-  const size_t slot_count = std::bit_ceil(2 * rows + 2);
-  if (rows >= UINT32_MAX || !slots_.reserve(slot_count) || !keys_.reserve(rows) ||
-      !sums_.reserve(rows) || !repeats_.reserve(rows)) {
+  if (!find_repeats(chunks, dim) || !scratch_.reserve(std::min(repeat_count_, size_) * dim)) {
     return MergeResult::kNoMemory;
   }
-  const size_t repeats = find_repeats(chunks, slot_count);
-  if (!scratch_.reserve(std::min(repeats, size_) * dim)) return MergeResult::kNoMemory;
-
   const StandardFloats standard;
   const size_t floats =
-      kernels().add_repeats(repeats_.data(), repeats, dim, sums_.data(), scratch_.data());
+      kernels().add_repeats(repeats_.data(), repeat_count_, dim, sums_.data(), scratch_.data());
   // Every term was finite, so only the keys with several can have overflowed.
   const bool finite = kernels().first_not_finite(scratch_.data(), floats) == floats;
   return finite ? MergeResult::kMerged : MergeResult::kOverflow;
 }
 
-size_t Merge::find_repeats(std::span<const Rows> chunks, size_t slot_count) noexcept {
+bool Merge::keep_last(Rows rows, uint32_t dim) noexcept {
+  if (!find_repeats({&rows, 1}, dim)) return false;
+  for (size_t i = 0; i < repeat_count_; ++i) sums_[repeats_[i].key] = repeats_[i].term;
+  return true;
+}
+
+bool Merge::find_repeats(std::span<const Rows> chunks, uint32_t dim) noexcept {
   constexpr size_t kAhead = 16;
+  size_t rows = 0;
+  for (const Rows& chunk : chunks) rows += chunk.count;
+  const size_t slot_count = std::bit_ceil(2 * rows + 2);
+  if (rows >= UINT32_MAX || !slots_.reserve(slot_count) || !keys_.reserve(rows) ||
+      !sums_.reserve(rows) || !repeats_.reserve(rows)) {
+    return false;
+  }
   uint32_t* const slots = slots_.data();
   uint64_t* const keys = keys_.data();
   const float** const sums = sums_.data();
   Repeat* const repeats = repeats_.data();
-  const size_t mask = slot_count - 1, dim = dim_;
+  const size_t mask = slot_count - 1;
   const auto home = [mask, salt = salt_](uint64_t key) { return mix64(key ^ salt) & mask; };
   std::memset(slots, 0, slot_count * sizeof(uint32_t));
 
@@ -53,8 +57,10 @@ size_t Merge::find_repeats(std::span<const Rows> chunks, size_t slot_count) noex
       }
     }
   }
+  dim_ = dim;
   size_ = unique;
-  return repeated;
+  repeat_count_ = repeated;
+  return true;
 }
 
 void Merge::write_means(uint32_t divisor, float* out) const noexcept {

@@ -23,6 +23,8 @@ enum class MergeResult { kMerged, kOverflow, kNoMemory };
 class Merge {
  public:
   MergeResult run(std::span<const Rows> chunks, uint32_t dim) noexcept;
+  // As run(), but a key's last row stands in place of a sum. False when memory is short.
+  [[nodiscard]] bool keep_last(Rows rows, uint32_t dim) noexcept;
 
   size_t size() const noexcept { return size_; }
   const uint64_t* keys() const noexcept { return keys_.data(); }
@@ -34,12 +36,12 @@ class Merge {
   uint64_t overflowed_key() const noexcept;
 
  private:
-  // Returns the number of repeats.
-  size_t find_repeats(std::span<const Rows> chunks, size_t slot_count) noexcept;
+  bool find_repeats(std::span<const Rows> chunks, uint32_t dim) noexcept;
 
   const uint64_t salt_ = fresh_salt();
   uint32_t dim_ = 0;
   size_t size_ = 0;
+  size_t repeat_count_ = 0;
   Array<uint32_t> slots_;  // Open addressing: 0, or one more than a position in keys_.
   Array<uint64_t> keys_;
   Array<const float*> sums_;

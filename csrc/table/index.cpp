@@ -1,5 +1,8 @@
 #include "table/index.hpp"
 
+#include <span>
+#include <utility>
+
 namespace stepwire {
 
 void Index::find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
@@ -48,6 +51,25 @@ bool Index::insert(uint64_t key, uint32_t value) noexcept {
   }
   place(locate(key), key, value);
   return true;
+}
+
+size_t Index::list(size_t segment, size_t first_bucket, size_t buckets, uint64_t* keys,
+                   uint32_t* values) const noexcept {
+  size_t count = 0;
+  for (const Bucket& bucket :
+       std::span(segments_.at<Segment>(segment)->buckets + first_bucket, buckets)) {
+    std::copy_n(bucket.keys, bucket.used, keys + count);
+    std::copy_n(bucket.values, bucket.used, values + count);
+    count += bucket.used;
+  }
+  return count;
+}
+
+uint32_t Index::replace(uint64_t key, uint32_t value) noexcept {
+  for (Location at = locate(key);; at.advance()) {
+    const size_t place = at.home()->place_of(key);
+    if (place < at.home()->used) return std::exchange(at.home()->values[place], value);
+  }
 }
 
 uint32_t Index::erase(uint64_t key) noexcept {

@@ -11,37 +11,37 @@ namespace stepwire {
 class Index {
  public:
   static constexpr uint32_t kAbsent = UINT32_MAX;
+  static constexpr size_t kBucketEntries = 5;
+  static constexpr size_t kSegmentBuckets = 1023;
+  // A fuller segment would make lookups of absent keys walk over many buckets.
+  static constexpr size_t kSegmentEntriesMax = 4096;
+
+  explicit Index(Budget* budget) noexcept : segments_(sizeof(Segment), budget) {}
 
   // Writes each key's value, or kAbsent. Fetches many buckets from memory at once.
   void find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept;
   // The key must be absent. False, with no entry changed, when memory is short.
   [[nodiscard]] bool insert(uint64_t key, uint32_t value) noexcept;
-  // The key must be present. Returns its value.
+  // For these two the key must be present. They return the value that it had.
+  uint32_t replace(uint64_t key, uint32_t value) noexcept;
   uint32_t erase(uint64_t key) noexcept;
   void prefetch(uint64_t key) const noexcept {
     if (segment_count()) __builtin_prefetch(locate(key).home());
   }
 
-  size_t bytes() const noexcept {
-    return segments_.bytes() + directory_.capacity() * sizeof(Segment*);
+  size_t bytes() const noexcept { return segments_.bytes(); }
+  // The least that it must grow by to hold this many keys in all.
+  size_t bytes_needed(size_t keys) const noexcept {
+    const size_t segments = (keys + kSegmentEntriesMax - 1) / kSegmentEntriesMax;
+    return segments_.bytes_needed(std::max(segments, segment_count()) - segment_count());
   }
   size_t segment_count() const noexcept { return segments_.size(); }
-
-  // Calls visit(key, value) for each entry of one segment.
-  template <class Visit>
-  void for_each(size_t segment, Visit visit) const noexcept {
-    for (const Bucket& bucket : segments_.at<Segment>(segment)->buckets) {
-      for (size_t i = 0; i < bucket.used; ++i) visit(bucket.keys[i], bucket.values[i]);
-    }
-  }
-
-  // A fuller segment would make lookups of absent keys walk over many buckets.
-  static constexpr size_t kSegmentEntriesMax = 4096;
+  // Writes the entries of some buckets of one segment, and returns how many there are.
+  size_t list(size_t segment, size_t first_bucket, size_t buckets, uint64_t* keys,
+              uint32_t* values) const noexcept;
 
  private:
   static constexpr size_t kBatch = 512;
-  static constexpr size_t kBucketEntries = 5;
-  static constexpr size_t kSegmentBuckets = 1023;
 
   struct alignas(kCacheLineBytes) Bucket {
     uint64_t keys[kBucketEntries];
@@ -95,7 +95,7 @@ class Index {
   static void place(Location at, uint64_t key, uint32_t value) noexcept;
 
   const uint64_t salt_ = fresh_salt();
-  Slabs segments_{sizeof(Segment)};
+  Slabs segments_;
   Array<Segment*> directory_;
   uint32_t depth_ = 0;
 };

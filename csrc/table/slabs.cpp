@@ -15,12 +15,14 @@ constexpr size_t kSlabBytesMin = size_t{16} << 20;
 
 }  // namespace
 
-Slabs::Slabs(size_t item_bytes) noexcept
+Slabs::Slabs(size_t item_bytes, Budget* budget) noexcept
     : item_bytes_(item_bytes),
+      budget_(budget),
       shift_(std::bit_width((kSlabBytesMin - 1) / item_bytes)),
       mask_((1u << shift_) - 1) {}
 
 Slabs::~Slabs() {
+  budget_->used -= bytes();
   for (size_t i = 0; i < slab_count_; ++i) munmap(slabs_[i], slab_bytes());
 }
 
@@ -30,6 +32,7 @@ uint32_t Slabs::take() noexcept {
   if (free_ == kNone) {
     if (never_used_ == kItemsMax) return kNone;
     if ((never_used_ >> shift_) == slab_count_ && !map_slab()) return kNone;
+    if (!budget_->charge(item_bytes_)) return kNone;
   }
   ++size_;
   return free_ == kNone ? never_used_++ : std::exchange(free_, *at<uint32_t>(free_));

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/array.hpp"
+#include "table/budget.hpp"
 
 namespace stepwire {
 
@@ -14,7 +15,7 @@ class Slabs {
   static constexpr uint32_t kItemsMax = INT32_MAX;
 
   // At least 4 bytes: a free item holds the number of the next.
-  explicit Slabs(size_t item_bytes) noexcept;
+  Slabs(size_t item_bytes, Budget* budget) noexcept;
   Slabs(const Slabs&) = delete;
   ~Slabs();
 
@@ -27,13 +28,18 @@ class Slabs {
     return reinterpret_cast<T*>(slabs_[item >> shift_] + (item & mask_) * item_bytes_);
   }
   size_t size() const noexcept { return size_; }
-  size_t bytes() const noexcept { return size_ * item_bytes_; }
+  // Items that were given back still count: they stay resident, for the next take().
+  size_t bytes() const noexcept { return never_used_ * item_bytes_; }
+  size_t bytes_needed(size_t more_items) const noexcept {
+    return (std::max<size_t>(size_ + more_items, never_used_) - never_used_) * item_bytes_;
+  }
 
  private:
   bool map_slab() noexcept;
   size_t slab_bytes() const noexcept;
 
   const size_t item_bytes_;
+  Budget* const budget_;
   const uint32_t shift_;
   const uint32_t mask_;
   Array<char*> slabs_;

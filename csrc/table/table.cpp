@@ -4,7 +4,6 @@
 #include "kernels/prefetch.hpp"
 
 namespace stepwire {
-
 namespace {
 
 constexpr size_t kBatchKeys = 512;
@@ -16,11 +15,11 @@ size_t piece_rows(size_t floats) noexcept {
 
 }  // namespace
 
-Table::Table(const TableSettings& settings, Crew* crew) noexcept
+Table::Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept
     : settings_(settings),
       crew_(crew),
       row_floats_(floats_per_row(settings.optimizer.kind, settings.dim)),
-      rows_(row_floats_ * sizeof(float)) {}
+      entries_(row_floats_, settings.evict_after, budget) {}
 
 void Table::pull(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
   const StandardFloats standard;
@@ -34,78 +33,133 @@ void Table::pull(const uint64_t* keys, size_t count, bool initial, char* out) co
 
 void Table::pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
   const size_t row_bytes = settings_.dim * sizeof(float);
-  uint32_t found[kBatchKeys];
+  Entries::Id found[kBatchKeys];
   const float* rows[kBatchKeys];
-  index_.find(keys, count, found);
-  for (size_t i = 0; i < count; ++i) {
-    rows[i] = found[i] == Index::kAbsent ? nullptr : rows_.at<float>(found[i]);
-    if (rows[i]) continue;
+  entries_.find(keys, count, found);
+  entries_.visit_rows(found, count, [&](size_t i, const float* row) {
+    if ((rows[i] = row)) return;
     if (initial) {
       kernels().initialize(&settings_.initializer, keys[i], settings_.dim, out + i * row_bytes);
     } else {
       std::memset(out + i * row_bytes, 0, row_bytes);
     }
-  }
+  });
   kernels().gather(rows, count, settings_.dim, out);
 }
 
 bool Table::apply(const Merge& merge, const Step& step) noexcept {
-  const size_t count = merge.size();
-  if (!found_.reserve(count) || !absent_.reserve(count) || !targets_.reserve(count)) return false;
   const StandardFloats standard;
-  crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
-    index_.find(merge.keys() + begin, end - begin, &found_[begin]);
-  });
-  if (!create_absent(merge.keys(), count)) return false;
+  if (!find_or_create(merge.keys(), merge.size(), &step)) return false;
   // The keys are unique, so each row is some one thread's, and the bits do not depend on whose.
-  crew_->share(count, piece_rows(row_floats_), [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) targets_[i] = rows_.at<float>(found_[i]);
+  crew_->share(arrived_, piece_rows(row_floats_), [&](size_t begin, size_t end) {
+    for (const Entries::Arrival& arrival : std::span(&arrivals_[begin], end - begin)) {
+      float* row = targets_[arrival.position];
+      if (!row) continue;
+      kernels().initialize(&settings_.initializer, arrival.key, settings_.dim,
+                           reinterpret_cast<char*>(row));
+      reset_slots(row);
+    }
+  });
+  crew_->share(merge.size(), piece_rows(row_floats_), [&](size_t begin, size_t end) {
     kernels().update(&settings_.optimizer, &step, &targets_[begin], merge.sums() + begin,
                      end - begin, settings_.dim);
   });
+  entries_.advance(arrived_);
   return true;
 }
 
-bool Table::create_absent(const uint64_t* keys, size_t count) noexcept {
-  constexpr size_t kAhead = 16;
-  size_t absent = 0;
+bool Table::assign(Rows rows, bool replace) noexcept {
+  Merge unique;
+  bytes_wanted_ = 0;
+  if (!unique.keep_last(rows, settings_.dim)) return false;
+  if (!find_or_create(unique.keys(), unique.size(), nullptr)) return false;
+  for (size_t n = 0; n < (replace ? unique.size() : arrived_); ++n) {
+    const size_t i = replace ? n : arrivals_[n].position;
+    std::copy_n(unique.sums()[i], settings_.dim, targets_[i]);
+    reset_slots(targets_[i]);
+  }
+  return true;
+}
+
+void Table::erase(const uint64_t* keys, size_t count) noexcept {
+  version_ += count != 0;
+  for (size_t i = 0; i < count; ++i) entries_.erase(keys[i]);
+}
+
+bool Table::find_or_create(const uint64_t* keys, size_t count, const Step* step) noexcept {
+  version_ += count || entries_.evicts();  // Even a refused change can move entries between parts.
+  bytes_wanted_ = 0;
+  if (!found_.reserve(count) || !arrivals_.reserve(count) || !targets_.reserve(count)) return false;
+  std::span<Entries::Arrival> arrivals;
+  while (!entries_.reserve(arrivals = {arrivals_.data(), plan_arrivals(keys, count, step)})) {
+    if (entries_.reclaim_all()) continue;
+    bytes_wanted_ = entries_.bytes_needed(arrivals);
+    return false;
+  }
+  for (size_t i = 0; entries_.evicts() && i < count; ++i) {
+    if (targets_[i]) entries_.touch(found_[i], step);
+  }
+  entries_.settle(arrivals, step);
+  for (const Entries::Arrival& arrival : arrivals) {
+    if (!arrival.count) targets_[arrival.position] = entries_.row(arrival.after);
+  }
+  arrived_ = arrivals.size();
+  return true;
+}
+
+size_t Table::plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept {
+  crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
+    entries_.find(keys + begin, end - begin, &found_[begin]);
+    entries_.visit_rows(&found_[begin], end - begin,
+                        [&](size_t i, float* row) { targets_[begin + i] = row; });
+  });
+  const Admission& admission = settings_.admission;
+  size_t arrivals = 0;
   for (size_t i = 0; i < count; ++i) {
-    if (found_[i] == Index::kAbsent) absent_[absent++] = i;
+    if (targets_[i] || (step && !admission.draws(keys[i], step->clock))) continue;
+    const uint32_t seen = entries_.count(found_[i]) + 1;
+    const bool admitted = !step || seen >= admission.min_count;
+    arrivals_[arrivals++] = {keys[i], static_cast<uint32_t>(i), admitted ? 0 : seen, found_[i],
+                             Entries::kAbsent};
   }
-  for (size_t n = 0; n < absent; ++n) {
-    if (n + kAhead < absent) index_.prefetch(keys[absent_[n + kAhead]]);
-    const uint64_t key = keys[absent_[n]];
-    const uint32_t row = rows_.take();
-    if (row == Slabs::kNone || !index_.insert(key, row)) {
-      if (row != Slabs::kNone) rows_.give(row);
-      while (n--) rows_.give(index_.erase(keys[absent_[n]]));
-      return false;
-    }
-    found_[absent_[n]] = row;
-    initialize(key, rows_.at<float>(row));
-  }
-  return true;
+  return arrivals;
 }
 
-void Table::initialize(uint64_t key, float* row) const noexcept {
-  kernels().initialize(&settings_.initializer, key, settings_.dim, reinterpret_cast<char*>(row));
-  std::fill(row + settings_.dim, row + row_floats_, settings_.optimizer.initial_accumulator);
+void Table::reset_slots(float* row) const noexcept {
+  std::fill_n(row + settings_.dim, row_floats_ - settings_.dim, 0.0f);
+  // Only Adagrad and GroupAdagrad have one that is not 0, and their accumulators come first.
+  if (settings_.optimizer.initial_accumulator != 0) {
+    std::fill_n(row + settings_.dim, settings_.dim, settings_.optimizer.initial_accumulator);
+  }
+}
+
+size_t Table::list_keys(size_t part, uint64_t* keys) const noexcept {
+  Entries::Id ids[Entries::kPartEntriesMax];
+  size_t kept = 0;
+  entries_.visit_rows(ids, entries_.list(part, keys, ids), [&](size_t i, const float* row) {
+    if (row) keys[kept++] = keys[i];
+  });
+  return kept;
 }
 
 Digest Table::digest() const noexcept {
   Digest digest;
   const RowPrefetcher prefetcher(row_floats_);
-  for (size_t segment = 0; segment < index_.segment_count(); ++segment) {
-    uint64_t keys[Index::kSegmentEntriesMax];
-    const float* rows[Index::kSegmentEntriesMax];
-    size_t count = 0;
-    index_.for_each(segment, [&](uint64_t key, uint32_t row) {
-      keys[count] = key;
-      rows[count++] = rows_.at<float>(row);
-    });
+  for (size_t part = 0; part < entries_.parts(); ++part) {
+    uint64_t keys[Entries::kPartEntriesMax];
+    Entries::Id ids[Entries::kPartEntriesMax];
+    const float* rows[Entries::kPartEntriesMax];
+    const size_t count = entries_.list(part, keys, ids);
+    entries_.visit_rows(ids, count, [&](size_t i, const float* row) { rows[i] = row; });
     for (size_t i = 0; i < count; ++i) {
       if (i + prefetcher.ahead < count) prefetcher.fetch(rows[i + prefetcher.ahead]);
-      digest.add(keys[i], rows[i], row_floats_);
+      if (rows[i]) {
+        digest.add(keys[i], rows[i], row_floats_);
+      } else if (const uint32_t seen = entries_.count(ids[i])) {
+        // NaN's bits, which keeps a counter apart from any row that a step or assign can give.
+        const uint32_t words[] = {UINT32_MAX, seen};
+        digest.add(keys[i], words, 2);
+      }
     }
   }
   return digest;

@@ -3,9 +3,9 @@
 #include "base/crew.hpp"
 #include "kernels/kernels.hpp"
 #include "merge/merge.hpp"
+#include "table/admission.hpp"
 #include "table/digest.hpp"
-#include "table/index.hpp"
-#include "table/slabs.hpp"
+#include "table/entries.hpp"
 
 namespace stepwire {
 
@@ -13,39 +13,58 @@ struct TableSettings {
   uint32_t dim;
   Optimizer optimizer;
   Initializer initializer;
+  Admission admission;
+  uint32_t evict_after;  // 0: never.
 };
 
-// Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of
-// its crew; others may call digest() as long as that one changes nothing.
+// Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of its crew;
+// others may call digest() as long as that one changes nothing.
 class Table {
  public:
-  // `crew` must outlive the table.
-  Table(const TableSettings& settings, Crew* crew) noexcept;
+  // `crew` and `budget` must outlive the table.
+  Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept;
 
   // Writes `dim` floats for each key to `out`, which need not be aligned. An absent key gives its
   // initial row or zeros.
   void pull(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept;
-  // False, with nothing changed, when memory is short.
-  [[nodiscard]] bool apply(const Merge& merge, const Step& step) noexcept;
 
-  size_t size() const noexcept { return rows_.size(); }
-  size_t bytes() const noexcept { return rows_.bytes() + index_.bytes(); }
+  // These two return false, with nothing changed, when memory is short.
+  [[nodiscard]] bool apply(const Merge& merge, const Step& step) noexcept;
+  // Makes each key's row new, with these weights. Without `replace` a live row stays as it is.
+  [[nodiscard]] bool assign(Rows rows, bool replace) noexcept;
+  // After a refusal: at least this many more bytes were needed.
+  size_t bytes_wanted() const noexcept { return bytes_wanted_; }
+  void erase(const uint64_t* keys, size_t count) noexcept;
+
+  size_t size() const noexcept { return entries_.live_rows(); }
+  size_t bytes() const noexcept { return entries_.bytes(); }
   Digest digest() const noexcept;
+
+  // While version() stays the same, so do the rows, and each is in exactly one part.
+  uint64_t version() const noexcept { return version_; }
+  size_t parts() const noexcept { return entries_.parts(); }
+  // Writes up to Entries::kPartEntriesMax keys, and returns how many.
+  size_t list_keys(size_t part, uint64_t* keys) const noexcept;
 
  private:
   void pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept;
-  bool create_absent(const uint64_t* keys, size_t count) noexcept;
-  void initialize(uint64_t key, float* row) const noexcept;
+  // Points targets_ at the row of each of these unique keys, or at null if it is to have none.
+  // `step` is null outside a step, where every key is admitted.
+  bool find_or_create(const uint64_t* keys, size_t count, const Step* step) noexcept;
+  size_t plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept;
+  void reset_slots(float* row) const noexcept;
 
   const TableSettings settings_;
   Crew* const crew_;
   const size_t row_floats_;
-  Index index_;
-  Slabs rows_;
+  Entries entries_;
+  uint64_t version_ = 0;
+  size_t bytes_wanted_ = 0;
 
-  // For the step being applied.
-  Array<uint32_t> found_;
-  Array<uint32_t> absent_;  // Positions in found_.
+  // For the change being made.
+  Array<Entries::Id> found_;
+  Array<Entries::Arrival> arrivals_;
+  size_t arrived_ = 0;
   Array<float*> targets_;
 };
 

@@ -2,11 +2,26 @@
 
 from stepwire._connect import connect
 from stepwire.client._client import Client
+from stepwire.client._dense import Dense, DenseSession
 from stepwire.client._session import PendingPull, PendingStep, Session
 from stepwire.client._table import Table
 from stepwire.server._limits import Limits
 from stepwire.server._server import Server
-from stepwire.store._settings import SGD, Adagrad, Adam, Constant, Normal, Uniform, Zeros
+from stepwire.store._plugins import get_include
+from stepwire.store._settings import (
+    SGD,
+    Adagrad,
+    Adam,
+    Constant,
+    GroupAdagrad,
+    GroupAdam,
+    MinCount,
+    Normal,
+    Probability,
+    RowwiseAdagrad,
+    Uniform,
+    Zeros,
+)
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
 
 __all__ = [
@@ -15,10 +30,17 @@ __all__ = [
     "Adam",
     "Client",
     "Constant",
+    "Dense",
+    "DenseSession",
+    "GroupAdagrad",
+    "GroupAdam",
     "Limits",
+    "MinCount",
     "Normal",
     "PendingPull",
     "PendingStep",
+    "Probability",
+    "RowwiseAdagrad",
     "Server",
     "Session",
     "SessionFailed",
@@ -28,4 +50,5 @@ __all__ = [
     "Uniform",
     "Zeros",
     "connect",
+    "get_include",
 ]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import logging
+import re
 import signal
 import time
 
@@ -19,6 +20,14 @@ def _limit(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", text.strip(), re.IGNORECASE)
+    if not match:
+        raise argparse.ArgumentTypeError("expected a size such as 8GiB, 500MB or 1000000")
+    number, prefix, binary = match.groups("")
+    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix.upper() or " "))
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "Runs one shard. Clients need the token in STEPWIRE_TOKEN, if it is set."
     parser.add_argument(
@@ -30,6 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for large steps (default: one a core, up to 4)"
+    )
+    parser.add_argument(
+        "--max-memory", type=_size, metavar="SIZE", help="for all tables together, such as 8GiB"
     )
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
@@ -53,6 +65,7 @@ def run(options: argparse.Namespace) -> None:
         contextlib.suppress(KeyboardInterrupt),
         Server(
             options.listen,
+            max_memory=options.max_memory,
             threads=options.threads,
             insecure=options.insecure,
             advertise=options.advertise,

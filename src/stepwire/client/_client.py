@@ -2,18 +2,23 @@
 
 import _thread
 import contextlib
+import secrets
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from numpy.typing import ArrayLike
+
 from stepwire.client._call import call_with_bytes
 from stepwire.client._cluster import Cluster
+from stepwire.client._dense import Dense, attach_dense, create_dense
 from stepwire.client._remote import RemoteTable
 from stepwire.client._table import Table
-from stepwire.store._settings import Initializer, Optimizer, Partition, TableSettings
+from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
 from stepwire.wire import _checks
 from stepwire.wire._codec import as_bytes, read_answer
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
+from stepwire.wire._messages import HandlerCall, encode_with
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -39,15 +44,23 @@ class Client:
         *,
         optimizer: Optimizer | None = None,
         initializer: Initializer | None = None,
+        admission: Admission | None = None,
+        evict_after: int | None = None,
         partition: Partition | None = None,
     ) -> Table:
         """With `dim`, creates the table, or attaches to one with equal settings (`lr` aside).
 
         With a name alone, attaches to the table as it is. The defaults are `SGD(lr=0.01)`,
-        `Normal(std=0.01, seed=0)` and `"hash"`.
+        `Normal(std=0.01, seed=0)`, a row for every key, no eviction, and `"hash"`.
         """
         _checks.label("the table's name", name)
-        options = {"optimizer": optimizer, "initializer": initializer, "partition": partition}
+        options = {
+            "optimizer": optimizer,
+            "initializer": initializer,
+            "admission": admission,
+            "evict_after": evict_after,
+            "partition": partition,
+        }
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         if dim is None and given:
             raise ValueError(f"{min(given)} needs dim as well; to attach, give the name alone")
@@ -55,21 +68,48 @@ class Client:
         self._found[name] = RemoteTable.find(self._cluster, name, settings)
         return Table(self._found[name])
 
+    def dense(
+        self, name: str, initial: ArrayLike | None = None, *, optimizer: Optimizer | None = None
+    ) -> Dense:
+        """A parameter that is pulled and committed whole. Without `initial`, attaches to one.
+
+        Every rank may give `initial`: values that the servers already have stay as they are.
+        """
+        _checks.label("the parameter's name", name)
+        if initial is not None:
+            return create_dense(self._cluster, name, initial, optimizer)
+        if optimizer is not None:
+            raise ValueError("optimizer needs initial as well; to attach, give the name alone")
+        return attach_dense(self._cluster, name)
+
+    def call(self, name: str, body: "Buffer" = b"", shard: int = 0) -> bytes:
+        """Runs one of a server's `handlers` on `body`, at most once, and returns its result."""
+        cluster = self._cluster
+        shard = _checks.integer("shard", shard, 0, len(cluster.urls) - 1)
+        bodies: list[bytes | None] = [None] * len(cluster.urls)
+        message = HandlerCall(_checks.label("the handler's name", name))
+        bodies[shard] = self._within_limit(encode_with(message, as_bytes(body)), shard)
+        call = call_with_bytes(Op.CALL, bodies, ticket=1 + secrets.randbits(63))
+        return cluster.finish(call, f"the call of {name!r}").reply(shard)
+
     def exchange(self, table: str, payload: "Buffer") -> int:
         """Sends one raw version 1 payload, and returns the last committed step, or -1."""
         cluster, body = self._cluster, bytes(as_bytes(payload))
         if len(cluster.urls) != 1:
             raise ValueError("exchange() needs a client of one shard, since a payload is not split")
-        if len(body) > (limit := cluster.welcomes[0].frame_bytes):
-            raise error(
-                Code.LIMIT_EXCEEDED,
-                f"the payload has {len(body):,} bytes, and the server's limit frame_bytes is "
-                f"{limit:,}; cut the step into more chunks",
-            )
         if _checks.label("the table's name", table) not in self._found:
             self._found[table] = RemoteTable.find(cluster, table, None)
-        call = call_with_bytes(Op.EXCHANGE, [body], self._found[table].ids)
+        call = call_with_bytes(Op.EXCHANGE, [self._within_limit(body, 0)], self._found[table].ids)
         return read_answer(cluster.finish(call, "an exchange").reply(0))
+
+    def _within_limit(self, body: bytes, shard: int) -> bytes:
+        if len(body) > (limit := self._cluster.welcomes[shard].frame_bytes):
+            raise error(
+                Code.LIMIT_EXCEEDED,
+                f"the request has {len(body):,} bytes, and the server's limit frame_bytes is "
+                f"{limit:,}; send it in parts, or raise the limit",
+            )
+        return body
 
     def close(self) -> None:
         """Ends the connections. An open session's rank is then absent, as if it had died."""

@@ -1,6 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stepwire.client._call import Call
 from stepwire.wire._messages import Terms, Welcome
 
@@ -12,3 +15,4 @@ class Route:
     def bare_payload(self, shard: int, kind: int, step: int) -> bytes: ...
     def pull(self, keys: Any, out: Any, op: int, step: int = 0, own_keys: bool = False) -> Call: ...
     def submit(self, keys: Any, grads: Any, step: int, learning_rate: float) -> Call: ...
+    def positions(self, keys: NDArray[np.uint64]) -> list[NDArray[np.uint32]]: ...

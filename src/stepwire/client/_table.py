@@ -1,10 +1,12 @@
 """A table, as its users see it."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwire.client import _contents
 from stepwire.client._call import call_with_bytes
 from stepwire.client._remote import RemoteTable
 from stepwire.client._session import Session
@@ -36,7 +38,7 @@ class Table:
         return min(status.clock for status in self._remote.status())
 
     def __len__(self) -> int:
-        return sum(status.rows for status in self._remote.status())
+        return sum(status.rows or 0 for status in _contents.status(self._remote))
 
     def __bool__(self) -> bool:
         return True  # Or `if table:` would ask the servers, and be false for a new table.
@@ -75,8 +77,26 @@ class Table:
             raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
         return self._cluster.finish(self._route.pull(keys, out, _PULLS[missing]), "a pull").rows
 
+    def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
+        """Sets rows, admitted or not, with fresh slots. Of a repeated key, the last row counts."""
+        _contents.assign(self._remote, keys, rows)
+
+    def delete(self, keys: ArrayLike) -> None:
+        """Forgets keys, with their slots and admission counts. Absent keys are passed over."""
+        _contents.delete(self._remote, keys)
+
+    def batches(
+        self, size: int | None = None
+    ) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
+        """Every key and row once, in no set order, up to `size` at a time (by default 16 MiB).
+
+        Raises `table_changed` if the table changes meanwhile.
+        """
+        size = (16 << 20) // (4 * self.dim) if size is None else _checks.integer("size", size, 1)
+        return _contents.batches(self._remote, self.pull, size)
+
     def digest(self) -> str:
-        """A hash of every key, row and optimizer slot, whatever their order or sharding."""
+        """A hash of every key, row, slot and admission count, whatever their order or sharding."""
         call = call_with_bytes(Op.DIGEST, [b""] * len(self._remote.ids), self._remote.ids)
         shares = self._cluster.replies(self._cluster.finish(call, "for a digest"), Digest)
         high, low = sum(share.high for share in shares), sum(share.low for share in shares)

@@ -1,26 +1,32 @@
 """The tables of one server, and which shard of them it holds."""
 
+import logging
 import secrets
+from collections.abc import Callable
 
 import msgspec
 
 from stepwire.coordinator._steps import Workspace
 from stepwire.server._dispatch import TABLE_POSITION_BITS
 from stepwire.server._table import ServedTable
-from stepwire.store._native import Helpers, NativeStore
 from stepwire.store._settings import TableSettings
+from stepwire.store._store import Store
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import TableRequest
+
+log = logging.getLogger("stepwire")
 
 _TABLES_MAX = 1 << 16
 
 
 class Catalog:
-    def __init__(self, workspace: Workspace, helpers: Helpers) -> None:
+    def __init__(
+        self, workspace: Workspace, open_store: Callable[[str, TableSettings], Store]
+    ) -> None:
         self.tables: list[ServedTable] = []
         self._by_name: dict[str, ServedTable] = {}
-        self._workspace, self._helpers = workspace, helpers
+        self._workspace, self._open_store = workspace, open_store
         self._place: tuple[int, int] | None = None  # Fixed by the first table.
 
     def find(self, request: TableRequest) -> ServedTable:
@@ -49,6 +55,15 @@ class Catalog:
             )
         return table
 
+    def close(self) -> None:
+        self._by_name.clear()
+        while self.tables:
+            table = self.tables.pop()
+            try:
+                table.store.close()
+            except Exception:
+                log.exception("the store failed to close table %r", table.steps.name)
+
     def _check_place(self, request: TableRequest) -> None:
         if request.shard >= request.shards:
             raise error(Code.BAD_REQUEST, f"there is no shard {request.shard} of {request.shards}")
@@ -69,7 +84,7 @@ class Catalog:
             request.name,
             settings,
             request.group,
-            NativeStore(request.name, settings, self._helpers),
+            self._open_store(request.name, settings),
             self._workspace,
         )
         self.tables.append(table)

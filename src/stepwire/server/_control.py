@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 
 from stepwire.server._catalog import Catalog
 from stepwire.server._connection import Connection
-from stepwire.server._loop import Loop
+from stepwire.server._contents import Contents
+from stepwire.server._handlers import Handlers
 from stepwire.server._request import Reply, Request
 from stepwire.server._table import ServedTable
+from stepwire.store._native import NativeStore
 from stepwire.wire import _messages as messages
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
@@ -18,8 +19,8 @@ _WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
 
 
 class Control:
-    def __init__(self, catalog: Catalog, loop: Loop, workers: Executor) -> None:
-        self._catalog, self._loop, self._workers = catalog, loop, workers
+    def __init__(self, catalog: Catalog, contents: Contents, handlers: Handlers) -> None:
+        self._catalog = catalog
         self._waiting_opens: dict[tuple[Connection, int], Request] = {}  # By their tickets.
         self._operations: dict[int, Callable[[Request], Reply]] = {
             Op.TABLE: self._table,
@@ -27,7 +28,11 @@ class Control:
             Op.LEAVE: self._leave,
             Op.ABORT: self._abort,
             Op.STATUS: self._status,
-            Op.DIGEST: self._digest,
+            Op.DIGEST: contents.digest,
+            Op.ASSIGN: contents.assign,
+            Op.DELETE: contents.delete,
+            Op.SCAN: contents.scan,
+            Op.CALL: handlers.call,
         }
 
     def handle(
@@ -102,20 +107,10 @@ class Control:
 
     def _status(self, request: Request) -> Reply:
         steps, store = request.table.steps, request.table.store
-        status = messages.Status(steps.clock, store.rows, store.bytes, steps.session)
+        status = messages.Status(steps.clock, steps.session)
+        if isinstance(store, NativeStore):
+            status.rows, status.bytes = store.rows, store.bytes
+            status.version, status.pages = store.version, store.pages
         if decode(request.body, messages.StatusRequest).ranks:
             status.awaited, status.unopened, status.unclosed = steps.ranks()
         return status
-
-    def _digest(self, request: Request) -> Reply:
-        """Reads the rows on another thread. Meanwhile only this table's steps wait."""
-        table = request.table
-
-        def finish(work: Future[tuple[int, int]]) -> None:
-            table.steps.resume()
-            request.respond(lambda: messages.Digest(*work.result()))
-
-        work = self._workers.submit(table.store.digest)
-        table.steps.pause()
-        work.add_done_callback(lambda work: self._loop.post(lambda: finish(work)))
-        return None

@@ -5,19 +5,22 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from stepwire.coordinator._steps import Workspace
 from stepwire.server._catalog import Catalog
+from stepwire.server._contents import Contents
 from stepwire.server._control import Control
 from stepwire.server._dispatch import Dispatcher
 from stepwire.server._greeter import Greeter
+from stepwire.server._handlers import Handler, Handlers, check_handlers
 from stepwire.server._limits import Limits
 from stepwire.server._loop import Loop
-from stepwire.store._native import Helpers, active_kernels
+from stepwire.store._native import NativeStorage, active_kernels
+from stepwire.store._plugins import plug_in
 from stepwire.transports._forks import close_in_children
 from stepwire.transports._handshake import answer_hello, find_token
 from stepwire.transports._registry import find_endpoint
@@ -42,6 +45,8 @@ class Server:
     A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
     `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core, up to 4.
+    `max_memory` caps the bytes of all tables together. `store` is your own storage in place of the
+    native table, and `handlers` are functions for `client.call`; see docs/linking.md.
     """
 
     urls: list[str]
@@ -51,6 +56,9 @@ class Server:
         self,
         urls: str | Iterable[str],
         *,
+        store: Any = None,
+        handlers: Mapping[str, Handler] | None = None,
+        max_memory: int | None = None,
         threads: int | None = None,
         token: str | None = None,
         insecure: bool = False,
@@ -67,6 +75,13 @@ class Server:
         if threads is None:
             threads = min(len(os.sched_getaffinity(0)), _THREADS_DEFAULT_MAX)
         threads = _checks.integer("threads", threads, 1, 256)
+        if max_memory is not None:
+            max_memory = _checks.integer("max_memory", max_memory, 1)
+            if store is not None:
+                raise ValueError("max_memory is for the native table; a store limits itself")
+        native = NativeStorage(max_memory)
+        open_store = native.open if store is None else plug_in(store)
+        functions = check_handlers({} if handlers is None else handlers)
         active_kernels()
 
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
@@ -84,14 +99,20 @@ class Server:
                     )
             self.urls = [listener.url for listener in listeners]
 
-            helpers = Helpers()
-            for _ in range(threads - 1):
-                _start(running, "helper", helpers.help, helpers.stop)
+            for _ in range(threads - 1 if store is None else 0):
+                _start(running, "helper", native.help, native.stop)
             workspace = Workspace(limits.held_bytes)
-            catalog, loop = Catalog(workspace, helpers), Loop(workspace, limits)
-            control = Control(catalog, loop, workers)
-            dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
-            _start(running, "loop", partial(loop.run, dispatcher, control.dropped), loop.stop)
+            catalog, loop = Catalog(workspace, open_store), Loop(workspace, limits)
+            calls = Handlers(functions, loop, limits.frame_bytes)
+            running.callback(calls.close)
+            control = Control(catalog, Contents(loop, workers), calls)
+
+            def serve() -> None:
+                dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
+                loop.run(dispatcher, control.dropped)
+                catalog.close()
+
+            _start(running, "loop", serve, loop.stop)
 
             welcome = Welcome(secrets.token_hex(16), limits.chunk_bytes, limits.frame_bytes)
             greeter = Greeter(

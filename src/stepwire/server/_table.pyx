@@ -23,12 +23,18 @@ cdef class ServedTable:
         self.store = store
         self.rows = ServedRows(store, settings.dim)
         self.steps = SeatedSteps(name, settings.dim, workspace, self.rows)
+        self.steps.clock = store.first_clock
         self.watchers = []
         self.parked.init(NULL)
 
     def settle(self):
         """Sends the replies that need wait no longer."""
         self.review_parked()
+
+    def finish_pulls(self):
+        """Call this before changing rows outside a step, so that pulls stay atomic."""
+        with nogil:
+            self.rows.finish_pulls()
 
     def watch(self, callback):
         """Calls `callback` once, when the session next changes."""

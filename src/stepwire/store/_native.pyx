@@ -1,19 +1,27 @@
 """The binding of the C++ table."""
 
-from libc.stdint cimport uint64_t
-
 cimport csrc.kernels as native
+cimport cython
+from libc.stdint cimport SIZE_MAX, uint64_t
+
 from csrc.base cimport Crew
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
-from csrc.merge cimport Merge
-from csrc.table cimport Digest, Table, TableSettings
+from csrc.merge cimport Merge, Rows
+from csrc.table cimport Admission, Budget, Digest, Table, TableSettings, kPartEntriesMax
 from stepwire.store._store cimport Store
 from stepwire.wire._codes cimport Code
 
 import hashlib
 import os
 
+import numpy as np
+
 from stepwire.store import _settings
+from stepwire.wire._errors import error
+
+cdef enum:
+    # Lists some 45,000 keys, which holds the loop for well under a millisecond.
+    PARTS_AT_ONCE = 16
 
 
 def supported_kernels():
@@ -57,18 +65,36 @@ cdef native.Optimizer native_optimizer(object given) except *:
     cdef OptimizerKind kind = <OptimizerKind><int>{
         _settings.SGD: <int>OptimizerKind.kSgd,
         _settings.Adagrad: <int>OptimizerKind.kAdagrad,
+        _settings.RowwiseAdagrad: <int>OptimizerKind.kRowwiseAdagrad,
         _settings.Adam: <int>OptimizerKind.kAdam,
+        _settings.GroupAdagrad: <int>OptimizerKind.kGroupAdagrad,
+        _settings.GroupAdam: <int>OptimizerKind.kGroupAdam,
     }[type(given)]
     beta1, beta2 = getattr(given, "betas", (0, 0))
-    return native.Optimizer(
-        kind, getattr(given, "initial_accumulator", 0), getattr(given, "eps", 0), beta1, beta2
-    )
+    initial, eps, l1, l2, l21 = [
+        getattr(given, name, 0) for name in ("initial_accumulator", "eps", "l1", "l2", "l21")
+    ]
+    return native.Optimizer(kind, initial, eps, beta1, beta2, l1, l2, l21)
 
 
-cdef class Helpers:
-    """Shares large pulls and steps among the threads that call help(), until stop()."""
+cdef Admission native_admission(str table, object given) except *:
+    if isinstance(given, _settings.Probability):
+        return Admission(1, given.p, seed_for(table, given.seed))
+    return Admission(getattr(given, "n", 1), 1, 0)
+
+
+cdef class NativeStorage:
+    """What one server's native tables share: `max_memory`, and the threads that call help()."""
 
     cdef Crew crew
+    cdef Budget budget
+
+    def __cinit__(self, max_memory):
+        if max_memory is not None:
+            self.budget.limit = max_memory
+
+    def open(self, str name, settings):
+        return NativeStore(name, settings, self)
 
     def help(self):
         with nogil:
@@ -78,18 +104,22 @@ cdef class Helpers:
         self.crew.stop()
 
 
+# The table gives its memory back to the budget, so the collector must not take that away first.
+@cython.no_gc_clear
 cdef class NativeStore(Store):
     cdef Table* table
-    cdef Helpers helpers
+    cdef NativeStorage storage
 
-    def __cinit__(self, str name, settings, Helpers helpers not None):
-        self.helpers = helpers
+    def __cinit__(self, str name, settings, NativeStorage storage not None):
+        self.storage = storage
         cdef TableSettings converted = TableSettings(
             settings.dim,
             native_optimizer(settings.optimizer),
             native_initializer(name, settings.initializer),
+            native_admission(name, settings.admission),
+            settings.evict_after or 0,
         )
-        self.table = new Table(converted, &helpers.crew)
+        self.table = new Table(converted, &storage.crew, &storage.budget)
 
     def __dealloc__(self):
         del self.table
@@ -104,11 +134,34 @@ cdef class NativeStore(Store):
         if self.table.apply(merge[0], step[0]):
             return Code.OK
         with gil:
-            self.failure = (
-                f"the server has no memory for more than the table's {self.rows:,} rows "
-                f"({self.bytes:,} bytes), so no row was changed; give it more, or add shards"
-            )
+            self.failure = self.explain_shortage()
         return Code.OUT_OF_MEMORY
+
+    cdef str explain_shortage(self):
+        cdef Budget* budget = &self.storage.budget
+        cdef size_t wanted = self.table.bytes_wanted()
+        held = f"its tables hold {budget.used:,} bytes, this one {self.rows:,} rows"
+        if budget.limit == SIZE_MAX:
+            shortage = f"the server's machine has no memory for more rows ({held})"
+        else:
+            # What stopped it, if not the rows, is the index's next 64 KiB.
+            wanted = max(wanted, budget.limit - budget.used + 1)
+            shortage = (
+                f"the server needs at least {wanted:,} more bytes for it, but {held}, and "
+                f"max_memory is {budget.limit:,}"
+            )
+        return f"{shortage}, so no row was changed; give it more, add shards, or set evict_after"
+
+    def assign(self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace):
+        cdef bint fitted
+        with nogil:
+            fitted = self.table.assign(Rows(&keys[0], &values[0, 0], keys.shape[0]), replace)
+        if not fitted:
+            raise error(Code.OUT_OF_MEMORY, f"cannot assign: {self.explain_shortage()}")
+
+    def delete(self, const uint64_t[::1] keys):
+        with nogil:
+            self.table.erase(&keys[0], keys.shape[0])
 
     @property
     def rows(self):
@@ -118,8 +171,27 @@ cdef class NativeStore(Store):
     def bytes(self):
         return self.table.bytes()
 
+    @property
+    def version(self):
+        """While this stays the same, so do the rows, and each is on exactly one page."""
+        return self.table.version()
+
+    @property
+    def pages(self):
+        return (self.table.parts() + PARTS_AT_ONCE - 1) // PARTS_AT_ONCE
+
+    def keys_on(self, size_t page):
+        keys = np.empty(PARTS_AT_ONCE * kPartEntriesMax, np.uint64)
+        cdef uint64_t[::1] view = keys
+        cdef size_t part, count = 0
+        cdef size_t first = min(page, self.table.parts()) * PARTS_AT_ONCE
+        with nogil:
+            for part in range(first, min(first + PARTS_AT_ONCE, self.table.parts())):
+                count += self.table.list_keys(part, &view[count])
+        return keys[:count]
+
     def digest(self):
-        """Two 64-bit sums. Any thread may call this, while no step is being applied."""
+        """Two 64-bit sums. Any thread may call this, while nothing changes the table."""
         cdef Digest digest
         with nogil:
             digest = self.table.digest()

@@ -11,6 +11,7 @@ from stepwire.wire import _checks
 from stepwire.wire._codec import DIM_MAX
 
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
+_EVICT_AFTER_MAX = 2**30  # The table keeps ages in 32 bits.
 
 
 class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -19,6 +20,11 @@ class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
 
     def _integer(self, name: str, *limits: int) -> None:
         force_setattr(self, name, _checks.integer(name, getattr(self, name), *limits))
+
+    def _not_negative(self, *others: str) -> None:
+        for name in self.__struct_fields__:
+            if name not in others:
+                self._number(name, 0)
 
 
 class SGD(_Setting, frozen=True):
@@ -30,34 +36,64 @@ class SGD(_Setting, frozen=True):
         self._number("lr", 0)
 
 
-class Adagrad(_Setting, frozen=True):
-    """As `torch.optim.Adagrad`."""
-
+class _Accumulating(_Setting, frozen=True):
     lr: float
     initial_accumulator: float = 0.0
     eps: float = 1e-10
 
     def __post_init__(self) -> None:
-        for name in ("lr", "initial_accumulator", "eps"):
-            self._number(name, 0)
+        self._not_negative()
         if max(self.eps, self.initial_accumulator) < _FLOAT32_TINY:
             raise ValueError("eps or initial_accumulator must be above 0, or 0/0 would ruin rows")
 
 
-class Adam(_Setting, frozen=True):
-    """As `torch.optim.SparseAdam`: rows that are absent from a step do not move."""
+class Adagrad(_Accumulating, frozen=True):
+    """As `torch.optim.Adagrad`."""
 
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
+
+class GroupAdagrad(_Accumulating, frozen=True):
+    """Adagrad with a sparse group lasso: `l1` zeroes single weights, and `l21` whole rows."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+    l21: float = 0.0
+
+
+class RowwiseAdagrad(_Setting, frozen=True):
+    """Adagrad with one accumulator for each row, as in FBGEMM."""
+
+    lr: float
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
         self._number("lr", 0)
         self._number("eps", _FLOAT32_TINY)
+
+
+class _WithMoments(_Setting, frozen=True):
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        self._not_negative("betas")
+        self._number("eps", _FLOAT32_TINY)
         betas = tuple(_checks.number("each of betas", beta, 0, 1) for beta in self.betas)
         if len(betas) != 2 or 1 in betas:
             raise ValueError(f"betas must be two numbers below 1, not {self.betas}")
         force_setattr(self, "betas", betas)
+
+
+class Adam(_WithMoments, frozen=True):
+    """As `torch.optim.SparseAdam`: rows that are absent from a step do not move."""
+
+
+class GroupAdam(_WithMoments, frozen=True):
+    """Adam with a sparse group lasso: `l1` zeroes single weights, and `l21` whole rows."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+    l21: float = 0.0
 
 
 class Zeros(_Setting, frozen=True):
@@ -98,9 +134,33 @@ class Normal(_Setting, frozen=True):
         self._integer("seed", 0, 2**64 - 1)
 
 
-Optimizer = SGD | Adagrad | Adam
+class MinCount(_Setting, frozen=True):
+    """A key gets its row in the `n`-th step that carries it, and trains from that step on."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        self._integer("n", 1, 2**31)
+
+
+class Probability(_Setting, frozen=True):
+    """A key without a row gets one with chance `p`, in each step that carries it."""
+
+    p: float
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._number("p", 0, 1)
+        self._integer("seed", 0, 2**64 - 1)
+        if self.p == 0:
+            raise ValueError("p must be above 0, or no key would ever get a row")
+
+
+Optimizer = SGD | Adagrad | RowwiseAdagrad | Adam | GroupAdagrad | GroupAdam
+Admission = MinCount | Probability
 Initializer = Zeros | Constant | Uniform | Normal
 Partition = Literal["hash", "mod"]
+DEFAULT_OPTIMIZER = SGD(lr=0.01)
 
 
 def _check_kind(name: str, value: object, union: Any) -> None:
@@ -111,14 +171,24 @@ def _check_kind(name: str, value: object, union: Any) -> None:
 
 class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
     dim: int
-    optimizer: Optimizer = SGD(lr=0.01)
+    optimizer: Optimizer = DEFAULT_OPTIMIZER
     initializer: Initializer = Normal()
     partition: Partition = "hash"
+    admission: Admission | None = None
+    evict_after: int | None = None
+    shape: tuple[int, ...] | None = None  # Of a dense parameter, whose pieces are rows 0, 1, ...
 
     def __post_init__(self) -> None:
         force_setattr(self, "dim", _checks.integer("dim", self.dim, 1, DIM_MAX))
         _check_kind("optimizer", self.optimizer, Optimizer)
         _check_kind("initializer", self.initializer, Initializer)
+        if self.admission is not None:
+            _check_kind("admission", self.admission, Admission)
+        if self.evict_after is not None:
+            steps = _checks.integer("evict_after", self.evict_after, 1, _EVICT_AFTER_MAX)
+            force_setattr(self, "evict_after", steps)
+        for size in self.shape or ():
+            _checks.integer("each size in a dense parameter's shape", size, 1)
         if self.partition not in ("hash", "mod"):
             raise ValueError(f"partition must be 'hash' or 'mod', not {self.partition!r}")
 

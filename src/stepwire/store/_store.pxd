@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from csrc.kernels cimport Step
 from csrc.merge cimport Merge
@@ -7,5 +7,6 @@ from stepwire.wire._codes cimport Code
 
 cdef class Store:
     cdef public str failure
+    cdef readonly int64_t first_clock
     cdef Code pull(self, const uint64_t* keys, size_t count, bint initial, char* out) noexcept nogil
     cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil

@@ -1,2 +1,4 @@
 class Store:
     failure: str | None
+    first_clock: int
+    def close(self) -> None: ...

@@ -8,7 +8,10 @@ from stepwire.wire._codes cimport Code
 
 
 cdef class Store:
-    """After a call that does not return OK, `failure` says why."""
+    """After a call that does not return OK, `failure` says why.
+
+    `first_clock` is how many steps the table had when it was opened.
+    """
 
     cdef Code pull(
         self, const uint64_t* keys, size_t count, bint initial, char* out
@@ -18,3 +21,6 @@ cdef class Store:
 
     cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil:
         return Code.UNSUPPORTED
+
+    def close(self):
+        """The server has stopped."""

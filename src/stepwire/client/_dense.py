@@ -1,0 +1,171 @@
+"""Dense parameters: an array cut into the rows of a table, and pulled and committed whole."""
+
+import math
+import time
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepwire.client import _contents
+from stepwire.client._cluster import Cluster
+from stepwire.client._remote import RemoteTable
+from stepwire.client._session import PendingStep, Session
+from stepwire.client._table import Table
+from stepwire.store import _settings
+from stepwire.store._settings import Optimizer, TableSettings
+from stepwire.wire._arrays import as_floats
+from stepwire.wire._codec import DIM_MAX
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+
+# Long enough that keys cost nothing, and short enough to spread a small layer over the shards.
+_PIECE_FLOATS = 1024
+# To these it matters which weights share a row.
+_BY_ROW = (_settings.RowwiseAdagrad, _settings.GroupAdagrad, _settings.GroupAdam)
+_UPLOAD_POLL_SECONDS = 0.05
+
+
+class _Cutting:
+    """Turns an array into rows, with zeros after its end, and back."""
+
+    def __init__(self, shape: tuple[int, ...], dim: int) -> None:
+        self.shape, self._size, self._dim = shape, math.prod(shape), dim
+        self.keys = np.arange(-(-self._size // dim), dtype=np.uint64)
+
+    def cut(self, name: str, values: ArrayLike) -> NDArray[np.float32]:
+        array = as_floats(values)
+        if array.shape != self.shape:
+            raise ValueError(f"{name} must have shape {self.shape}, not {array.shape}")
+        padding = -self._size % self._dim
+        return (np.pad(array.ravel(), (0, padding)) if padding else array).reshape(-1, self._dim)
+
+    def join(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return rows.ravel()[: self._size].reshape(self.shape)
+
+
+class DenseSession:
+    """As `Session`, with the whole array in place of keys and rows."""
+
+    def __init__(self, session: Session, cutting: _Cutting) -> None:
+        self._session, self._cutting = session, cutting
+
+    @property
+    def step(self) -> int:
+        return self._session.step
+
+    def pull(self) -> NDArray[np.float32]:
+        return self._cutting.join(self._session.pull(self._cutting.keys))
+
+    def commit(self, grad: ArrayLike, lr: float | None = None) -> int:
+        return self._session.commit(self._cutting.keys, self._cutting.cut("grad", grad), lr)
+
+    def submit(self, grad: ArrayLike, lr: float | None = None) -> PendingStep:
+        return self._session.submit(self._cutting.keys, self._cutting.cut("grad", grad), lr)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        cause: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.__exit__(kind, cause, traceback)
+
+
+class Dense:
+    """A float32 array on the servers. Get one from `Client.dense()`. It works as a `Table` does."""
+
+    def __init__(self, remote: RemoteTable, cutting: _Cutting) -> None:
+        self._table, self._cutting = Table(remote), cutting
+
+    @property
+    def name(self) -> str:
+        return self._table.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._cutting.shape
+
+    @property
+    def step(self) -> int:
+        return self._table.step
+
+    def session(
+        self, rank: int = 0, world: int = 1, reduce: Literal["mean", "sum"] = "mean", **options: Any
+    ) -> DenseSession:
+        """Takes the arguments of `Table.session`."""
+        return DenseSession(self._table.session(rank, world, reduce, **options), self._cutting)
+
+    def pull(self) -> NDArray[np.float32]:
+        return self._cutting.join(self._table.pull(self._cutting.keys))
+
+    def assign(self, values: ArrayLike) -> None:
+        self._table.assign(self._cutting.keys, self._cutting.cut("values", values))
+
+    def digest(self) -> str:
+        return self._table.digest()
+
+    def abort(self) -> None:
+        self._table.abort()
+
+    def __repr__(self) -> str:
+        return f"<Dense {self.name!r}: shape {self.shape}>"
+
+
+def _row_length(shape: tuple[int, ...], optimizer: Optimizer | None) -> int:
+    if not isinstance(optimizer, _BY_ROW):
+        return min(math.prod(shape), _PIECE_FLOATS)
+    length = math.prod(shape[1:] or shape)
+    if length > DIM_MAX:
+        raise ValueError(
+            f"{type(optimizer).__name__} works on rows of up to {DIM_MAX:,} values, but shape "
+            f"{shape} has rows of {length:,}; reshape it, or choose another optimizer"
+        )
+    return length
+
+
+def create_dense(
+    cluster: Cluster, name: str, initial: ArrayLike, optimizer: Optimizer | None
+) -> Dense:
+    array = as_floats(initial)
+    if not array.size:
+        raise ValueError(f"a dense parameter needs some values, but its shape is {array.shape}")
+    if not np.isfinite(array).all():
+        raise error(Code.NOT_FINITE, f"the initial values of {name!r} are not all finite")
+    settings = TableSettings(
+        _row_length(array.shape, optimizer),
+        _settings.DEFAULT_OPTIMIZER if optimizer is None else optimizer,
+        _settings.Zeros(),
+        partition="mod",
+        shape=array.shape,
+    )
+    cutting = _Cutting(array.shape, settings.dim)
+    remote = RemoteTable.find(cluster, name, settings)
+    if len(Table(remote)) < len(cutting.keys):
+        # Never over a row that is there: a rank that starts late must not undo the others' steps.
+        _contents.assign(remote, cutting.keys, cutting.cut("initial", array), replace=False)
+    return Dense(remote, cutting)
+
+
+def attach_dense(cluster: Cluster, name: str) -> Dense:
+    remote = RemoteTable.find(cluster, name, None)
+    if remote.settings.shape is None:
+        raise error(Code.CONFIG_MISMATCH, f"{name!r} is not dense; use client.table({name!r})")
+    cutting = _Cutting(remote.settings.shape, remote.settings.dim)
+    deadline = time.monotonic() + cluster.timeout
+    while (rows := len(Table(remote))) < len(cutting.keys):
+        if time.monotonic() > deadline:
+            raise error(
+                Code.TIMEOUT,
+                f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {len(cutting.keys):,} "
+                "pieces, so its creator has stopped half-way; give the initial array to finish it",
+            )
+        time.sleep(_UPLOAD_POLL_SECONDS)
+    return Dense(remote, cutting)

@@ -1,0 +1,110 @@
+"""Runs the user's functions for `client.call`, on other threads, at most once for each call."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from stepwire.server._loop import Loop
+from stepwire.server._request import Reply, Request
+from stepwire.wire import _checks
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._messages import HandlerCall, decode_with
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+log = logging.getLogger("stepwire")
+
+Handler = Callable[[bytes], "Buffer | None"]
+Outcome = bytes | StepwireError
+
+_THREADS = 4
+_RUNNING_MAX = 1024
+# A client whose connection fails sends its call again, and gets the outcome that was kept.
+_REMEMBERED_CALLS_MAX = 1 << 16
+_REMEMBERED_BYTES_MAX = 64 << 20
+
+
+def check_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
+    if not isinstance(handlers, Mapping) or not all(map(callable, handlers.values())):
+        raise TypeError(f"handlers must map names to functions, not {handlers!r}")
+    return {_checks.label("a handler's name", name): each for name, each in handlers.items()}
+
+
+class Handlers:
+    """A call is known by the ticket in its frame."""
+
+    def __init__(self, functions: dict[str, Handler], loop: Loop, reply_bytes_max: int) -> None:
+        self._functions, self._loop, self._reply_bytes_max = functions, loop, reply_bytes_max
+        self._threads = ThreadPoolExecutor(_THREADS, "stepwire-handler")
+        self._running: dict[int, Request] = {}  # The newest copy of each call.
+        self._finished: OrderedDict[int, None] = OrderedDict()
+        self._outcomes: OrderedDict[int, Outcome] = OrderedDict()
+        self._outcome_bytes = 0
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def call(self, request: Request) -> Reply:
+        message, argument = decode_with(request.body, HandlerCall)
+        ticket = request.ticket
+        if message.name not in self._functions:
+            raise error(
+                Code.UNSUPPORTED,
+                f"the server has no handler {message.name!r}; it has {sorted(self._functions)}",
+            )
+        if not ticket:
+            raise error(Code.BAD_REQUEST, "a call needs a ticket in its frame")
+        if ticket in self._finished:
+            return self._outcome(ticket)
+        if ticket not in self._running:
+            if len(self._running) >= _RUNNING_MAX:
+                raise error(Code.LIMIT_EXCEEDED, f"{_RUNNING_MAX:,} calls are waiting already")
+            work = self._threads.submit(self._run, message.name, argument)
+            work.add_done_callback(lambda _: self._loop.post(lambda: self._finish(ticket, work)))
+        self._running[ticket] = request
+        return None
+
+    def _run(self, name: str, argument: bytes) -> Outcome:
+        try:
+            returned = self._functions[name](argument)
+            reply = b"" if returned is None else bytes(memoryview(returned))
+        except BaseException as failure:
+            log.exception("handler %r failed", name)
+            return error(Code.HANDLER_FAILED, f"handler {name!r} failed: {failure!r}")
+        if len(reply) > self._reply_bytes_max:
+            return error(
+                Code.LIMIT_EXCEEDED,
+                f"handler {name!r} returned {len(reply):,} bytes, and the server's limit "
+                f"frame_bytes is {self._reply_bytes_max:,}",
+            )
+        return reply
+
+    def _finish(self, ticket: int, work: Future[Outcome]) -> None:
+        self._finished[ticket], self._outcomes[ticket] = None, work.result()
+        self._outcome_bytes += _size(work.result())
+        self._running.pop(ticket).respond(lambda: self._outcome(ticket))
+        if len(self._finished) > _REMEMBERED_CALLS_MAX:
+            self._finished.popitem(last=False)
+        while self._outcome_bytes > _REMEMBERED_BYTES_MAX:
+            self._outcome_bytes -= _size(self._outcomes.popitem(last=False)[1])
+
+    def _outcome(self, ticket: int) -> bytes:
+        outcome = self._outcomes.get(ticket)
+        if outcome is None:
+            raise error(
+                Code.HANDLER_FAILED,
+                "the handler has run, but its reply was lost with the connection and not kept",
+            )
+        if isinstance(outcome, StepwireError):
+            raise outcome
+        return outcome
+
+
+def _size(outcome: Outcome) -> int:
+    """With enough overhead that no more outcomes than calls are kept."""
+    overhead = _REMEMBERED_BYTES_MAX // _REMEMBERED_CALLS_MAX
+    return overhead + len(outcome if isinstance(outcome, bytes) else outcome.message)

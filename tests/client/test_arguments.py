@@ -1,0 +1,181 @@
+"""What callers may pass, and what they hear when they may not."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import stepwire as sw
+from tests.support.reference import assert_same_bits
+from tests.support.sites import raises
+
+GRADS = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.fixture
+def table(client):
+    return client.table("items", 4, optimizer=sw.SGD(1), initializer=sw.Zeros())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [-1, 0, 1],
+        (2**64 - 1, 0, 1),
+        range(-1, 2),
+        [np.int8(-1), np.uint64(0), 1],
+        np.int8([-1, 0, 1]),
+        np.array([-1, 0, 1], ">i8"),
+        np.array([-1, 9, 0, 9, 1])[::2],
+        np.array([-1, 0, 1], object),
+        np.frombuffer(b"x" + np.int64([-1, 0, 1]).tobytes(), np.int64, offset=1),
+        torch.tensor([-1, 0, 1], dtype=torch.int32),
+        pd.Series([-1, 0, 1], index=[5, 6, 7]),
+    ],
+    ids=lambda keys: type(keys).__name__,
+)
+def test_keys_of_any_integer_type(table, keys):
+    with table.session() as session:
+        session.commit(keys, GRADS)
+    assert_same_bits(table.pull(np.array([-1, 0, 1])), 0 - GRADS)
+
+
+@pytest.mark.parametrize(
+    "grads",
+    [
+        GRADS.tolist(),
+        GRADS.astype(int).tolist(),
+        GRADS.astype(np.float16),
+        GRADS.astype(">f4"),
+        np.asfortranarray(GRADS, np.float64),
+        np.repeat(GRADS, 2, axis=1)[:, ::2],
+        torch.tensor(GRADS, requires_grad=True),
+        torch.tensor(GRADS, dtype=torch.bfloat16),
+        torch.tensor(GRADS.T.copy()).T,
+    ],
+    ids=lambda grads: type(grads).__name__,
+)
+def test_gradients_of_any_float_type_and_layout(table, grads):
+    with table.session() as session:
+        session.commit([1, 2, 3], grads)
+    assert_same_bits(table.pull([1, 2, 3]), 0 - GRADS)
+
+
+def test_strings_are_hashed_with_xxh3(table):
+    words = ["", "naïve", "a"]
+    with table.session() as session:
+        session.commit(words, GRADS)
+    encoded = [word.encode() for word in words]
+    for keys in (
+        encoded,
+        np.array(words),
+        np.array(encoded),
+        np.array(words, object),
+        pd.Series(words),
+    ):
+        assert_same_bits(table.pull(keys), 0 - GRADS)
+    assert_same_bits(table.pull([0x2D06800538D394C2, "naïve", 0xE6C632B61E964E1F]), 0 - GRADS)
+    assert table.pull("a").shape == (4,)
+    assert table.pull([["a"], ["b"]]).shape == (2, 1, 4)
+    assert not table.pull(["a\0", "A", 1]).any()
+    table.delete("a")
+    assert len(table) == 2
+
+
+def test_rows_take_the_shape_of_the_keys_and_go_to_out(table):
+    table.assign([1, 2, 3], GRADS)
+    assert_same_bits(table.pull([[3, 1], [1, 2]]), GRADS[[[2, 0], [0, 1]]])
+    assert_same_bits(table.pull(2), GRADS[1])
+    out, tensor = np.empty((3, 4), np.float32), torch.empty(3, 4)
+    assert table.pull([1, 2, 3], out=out) is out
+    table.pull([1, 2, 3], out=tensor)
+    assert_same_bits(out, GRADS)
+    assert_same_bits(tensor.numpy(), GRADS)
+
+
+def test_a_wrong_argument_sends_nothing_and_uses_no_step(table):
+    read_only = np.frombuffer(bytes(48), np.float32).reshape(3, 4)
+    with table.session() as session:
+        for failure, says, act in [
+            (TypeError, "float64", lambda: session.commit(np.ones(3), GRADS)),
+            (TypeError, "not float", lambda: session.commit([1, 2, 3.0], GRADS)),
+            (TypeError, "not bool", lambda: session.commit([True, False, True], GRADS)),
+            (TypeError, "NoneType", lambda: session.commit(["a", None, "b"], GRADS)),
+            (TypeError, "not list", lambda: session.pull([[1], [2, 3]])),
+            (ValueError, "64 bits", lambda: session.commit([1, 2, 2**64], GRADS)),
+            (TypeError, "int64", lambda: session.commit([1, 2, 3], GRADS.astype(np.int64))),
+            (TypeError, "complex", lambda: session.commit([1, 2, 3], GRADS * 1j)),
+            (ValueError, r"\(3, 4\), .* not \(4, 3\)", lambda: session.commit([1, 2, 3], GRADS.T)),
+            (ValueError, "shape", lambda: session.commit([], GRADS)),
+            (ValueError, "lr", lambda: session.commit([1, 2, 3], GRADS, lr=-1)),
+            (ValueError, "float32", lambda: session.pull([1, 2, 3], out=np.ones((3, 4)))),
+            (ValueError, "shape", lambda: session.pull([1, 2], out=GRADS.copy())),
+            (ValueError, "writable", lambda: session.pull([1, 2, 3], out=read_only)),
+            (TypeError, "list", lambda: session.pull([1], out=[[0.0] * 4])),
+            (ValueError, "missing", lambda: table.pull([1], missing="nan")),
+            (ValueError, "rank", lambda: table.session(2, 2)),
+            (ValueError, "world", lambda: table.session(0, 65_537)),
+            (TypeError, "rank", lambda: table.session("0")),
+            (ValueError, "reduce", lambda: table.session(reduce="max")),
+            (ValueError, "timeout", lambda: table.session(timeout=-1)),
+        ]:
+            with pytest.raises(failure, match=says):
+                act()
+        assert (session.step, table.step, len(table)) == (0, 0, 0)
+        assert session.commit([1, 2, 3], GRADS) == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dim": 0},
+        {"dim": 65_537},
+        {"dim": 4.0},
+        {"dim": 4, "optimizer": "adam"},
+        {"dim": 4, "optimizer": sw.Adam},
+        {"dim": 4, "initializer": 0.1},
+        {"dim": 4, "admission": 3},
+        {"dim": 4, "evict_after": 0},
+        {"dim": 4, "partition": "range"},
+        {"dim": 4, "capacity": 10},
+        {"optimizer": sw.Adam()},
+    ],
+    ids=repr,
+)
+def test_unknown_or_impossible_settings_create_no_table(client, settings):
+    with pytest.raises((ValueError, TypeError), match=list(settings)[-1]):
+        client.table("items", **settings)
+    with raises("unknown_table"):
+        client.table("items")
+
+
+def test_equal_settings_attach_and_each_handle_keeps_its_own_rate(client, table):
+    again = client.table("items", 4, optimizer=sw.SGD(2), initializer=sw.Zeros())
+    for handle in (again, client.table("items")):
+        with handle.session() as session:
+            session.commit([1, 2, 3], GRADS)
+    assert_same_bits(table.pull([1, 2, 3]), 0 - 3 * GRADS)
+    with raises("config_mismatch", "dim=4, not 5; optimizer=SGD.*, not Adam"):
+        client.table("items", 5, optimizer=sw.Adam(), initializer=sw.Zeros())
+
+
+def test_any_text_is_a_name(client):
+    names = ["../x", "a\nb", "{0} %s", "表", "\0", "x" * 255]
+    assert [client.table(name, 1).name for name in names] == names
+    for name in ("", "x" * 256, "\ud800"):
+        with pytest.raises(ValueError, match=r"name|surrogate"):
+            client.table(name, 1)
+
+
+def test_what_passes_a_limit_is_refused_before_it_is_sent():
+    limits = sw.Limits(chunk_bytes=128, frame_bytes=1 << 16)
+    with sw.Server("tcp://127.0.0.1:0", limits=limits) as server, sw.connect(server.urls) as client:
+        table = client.table("items", 17)
+        with table.session() as session:
+            with raises("limit_exceeded", "132 bytes, .* is 128"):
+                session.commit([1], np.ones((1, 17)))
+            with raises("limit_exceeded", "9,000 keys .* takes 8,185"):
+                session.pull(np.arange(9000))
+            assert len(session.pull(np.arange(8185))) == 8185
+        with raises("limit_exceeded", "70,000 bytes"):
+            client.exchange("items", bytes(70_000))
