@@ -1,0 +1,1 @@
+"""rdma://HOST:PORT, on libibverbs."""

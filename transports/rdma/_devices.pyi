@@ -1,0 +1,3 @@
+from stepwire.transports.rdma._gids import Port
+
+def list_ports() -> list[Port]: ...

@@ -1,0 +1,189 @@
+#include "queue_pair.hpp"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+namespace stepwire {
+namespace {
+
+// 4.096 us * 2^16 is 0.27 s, so a peer that has gone is an error after about 2 s.
+constexpr uint8_t kAckTimeoutPower = 16;
+// On soft-RoCE, 7 means for ever.
+constexpr uint8_t kRetries = 6;
+constexpr uint8_t kHopLimit = 64;
+
+int last_error() noexcept { return errno ? errno : EIO; }
+
+ibv_context* open_device(const char* name) noexcept {
+  ibv_device** const devices = ibv_get_device_list(nullptr);
+  if (!devices) return nullptr;
+  ibv_device** device = devices;
+  while (*device && std::strcmp(ibv_get_device_name(*device), name)) ++device;
+  ibv_context* const context = *device ? ibv_open_device(*device) : nullptr;
+  const int cause = *device ? errno : ENODEV;
+  ibv_free_device_list(devices);
+  errno = cause;
+  return context;
+}
+
+}  // namespace
+
+int QueuePair::open(const char* device, uint8_t port, uint8_t gid_index) noexcept {
+  port_ = port;
+  gid_index_ = gid_index;
+  if (!(context_ = open_device(device))) return last_error();
+  if (!(domain_ = ibv_alloc_pd(context_))) return last_error();
+  if (!(channel_ = ibv_create_comp_channel(context_))) return last_error();
+  if (fcntl(channel_->fd, F_SETFL, O_NONBLOCK)) return last_error();
+  // A failure completes every request, signalled or not.
+  completions_ = ibv_create_cq(context_, kSlots + kReceives, nullptr, channel_, 0);
+  if (!completions_) return last_error();
+  if (const int cause = create_queue()) return cause;
+
+  ibv_qp_attr state{};
+  state.qp_state = IBV_QPS_INIT;
+  state.port_num = port;
+  state.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  const int fields = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+  if (const int cause = ibv_modify_qp(queue_, &state, fields)) return cause;
+  return post_receives(kReceives);
+}
+
+int QueuePair::create_queue() noexcept {
+  // Verbs has no way to ask how much a device can send inline, other than to try.
+  for (const uint32_t inline_bytes : {256, 64, 0}) {
+    ibv_qp_init_attr wanted{};
+    wanted.qp_type = IBV_QPT_RC;
+    wanted.send_cq = wanted.recv_cq = completions_;
+    wanted.cap = {.max_send_wr = kSlots,
+                  .max_recv_wr = kReceives,
+                  .max_send_sge = 1,
+                  .max_recv_sge = 1,
+                  .max_inline_data = inline_bytes};
+    inline_bytes_ = inline_bytes;
+    if ((queue_ = ibv_create_qp(domain_, &wanted))) return 0;
+  }
+  return last_error();
+}
+
+int QueuePair::connect(const QueuePeer& peer, uint32_t first_packet) noexcept {
+  ibv_qp_attr state{};
+  state.qp_state = IBV_QPS_RTR;
+  state.path_mtu = static_cast<ibv_mtu>(std::bit_width(peer.mtu_bytes / 256));
+  state.dest_qp_num = peer.number;
+  state.rq_psn = peer.first_packet;
+  state.ah_attr.port_num = port_;
+  state.ah_attr.dlid = peer.lid;
+  if (!peer.lid) {
+    state.ah_attr.is_global = 1;
+    state.ah_attr.grh.sgid_index = gid_index_;
+    state.ah_attr.grh.hop_limit = kHopLimit;
+    std::memcpy(state.ah_attr.grh.dgid.raw, peer.gid, sizeof(peer.gid));
+  }
+  const int to_receive = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                         IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  if (const int cause = ibv_modify_qp(queue_, &state, to_receive)) return cause;
+
+  state.qp_state = IBV_QPS_RTS;
+  state.sq_psn = first_packet;
+  state.timeout = kAckTimeoutPower;
+  state.retry_cnt = kRetries;
+  state.rnr_retry = 0;  // We write only to receives that the peer has said are there.
+  const int to_send = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                      IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+  return ibv_modify_qp(queue_, &state, to_send);
+}
+
+void QueuePair::stop() noexcept {
+  if (queue_) ibv_destroy_qp(std::exchange(queue_, nullptr));
+}
+
+void QueuePair::close() noexcept {
+  stop();
+  if (completions_) ibv_destroy_cq(std::exchange(completions_, nullptr));
+  if (channel_) ibv_destroy_comp_channel(std::exchange(channel_, nullptr));
+  if (domain_) ibv_dealloc_pd(std::exchange(domain_, nullptr));
+  if (context_) ibv_close_device(std::exchange(context_, nullptr));
+}
+
+void QueuePair::abandon() noexcept {
+  if (channel_) ::close(channel_->fd);
+  if (context_) {
+    ::close(context_->async_fd);
+    ::close(context_->cmd_fd);
+  }
+  queue_ = nullptr;
+  completions_ = nullptr;
+  channel_ = nullptr;
+  domain_ = nullptr;
+  context_ = nullptr;
+}
+
+int QueuePair::write(ibv_sge source, uint64_t address, uint32_t key, uint32_t immediate) noexcept {
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  request.imm_data = htobe32(immediate);
+  request.wr.rdma.remote_addr = address;
+  request.wr.rdma.rkey = key;
+  if (source.length) {
+    request.sg_list = &source;
+    request.num_sge = 1;
+    // The bytes then go to the device with the request, which saves it fetching them.
+    if (source.length <= inline_bytes_) request.send_flags = IBV_SEND_INLINE;
+  }
+  return post(request);
+}
+
+int QueuePair::drain() noexcept {
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_RDMA_WRITE;  // With no immediate, it needs no receive.
+  request.send_flags = IBV_SEND_SIGNALED;
+  return post(request);
+}
+
+int QueuePair::post(ibv_send_wr& request) noexcept {
+  request.wr_id = ++posted_;
+  if (posted_ % kSignalEvery == 0) request.send_flags |= IBV_SEND_SIGNALED;
+  ibv_send_wr* refused;
+  return ibv_post_send(queue_, &request, &refused);
+}
+
+int QueuePair::post_receives(uint32_t count) noexcept {
+  ibv_recv_wr requests[kReceives];
+  for (uint32_t i = 0; i < count; ++i) {
+    requests[i] = {};
+    if (i) requests[i - 1].next = &requests[i];
+  }
+  ibv_recv_wr* refused;
+  return count ? ibv_post_recv(queue_, requests, &refused) : 0;
+}
+
+int QueuePair::poll(ibv_wc* completions, int count) noexcept {
+  const int found = ibv_poll_cq(completions_, count, completions);
+  for (int i = 0; i < found; ++i) {
+    if (completions[i].wr_id) completed_ = completions[i].wr_id;  // A receive's is 0.
+  }
+  return found;
+}
+
+int QueuePair::arm() noexcept {
+  return std::exchange(armed_, true) ? 0 : ibv_req_notify_cq(completions_, 0);
+}
+
+bool QueuePair::take_event() noexcept {
+  ibv_cq* source;
+  void* unused;
+  if (!armed_ || ibv_get_cq_event(channel_, &source, &unused)) return false;
+  ibv_ack_cq_events(source, 1);  // Or ibv_destroy_cq would wait for ever.
+  armed_ = false;
+  return true;
+}
+
+}  // namespace stepwire
