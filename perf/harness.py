@@ -1,12 +1,14 @@
 """What every contender shares: batches, timing, the check of the result, and its processes."""
 
+import contextlib
 import json
 import multiprocessing
 import multiprocessing.connection
 import socket
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -76,6 +78,18 @@ def assert_close(got: Rows, want: Rows) -> None:
 
 def report(seconds: list[float]) -> None:
     print(json.dumps(seconds), flush=True)
+
+
+@contextlib.contextmanager
+def serving(listen: str) -> Iterator[tuple[int, str]]:
+    """Runs `stepwire serve` with its default settings. Gives its process id and its URL."""
+    command = [sys.executable, "-m", "stepwire", "serve", "--listen", listen]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            yield server.pid, server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
 
 
 def free_port() -> int:

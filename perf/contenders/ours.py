@@ -1,6 +1,5 @@
 """stepwire, through its public API, against `stepwire serve`. Arguments: WORKLOAD URL."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -9,19 +8,16 @@ import stepwire as sw
 from perf import harness
 from perf.workloads import WORKLOADS, scatter
 
-_FILL_ROWS = 1 << 17
+
+def open_table(client: sw.Client, name: str) -> sw.Table:
+    return client.table(name, WORKLOADS[name].dim, optimizer=sw.SGD(harness.LR))
 
 
 def fill(name: str, url: str) -> None:
-    """Gives every key the row that the peers start from: 0 - 1 * -row."""
-    workload = WORKLOADS[name]
-    rows = harness.initial_table(workload)
+    """Gives every key the row that the peers start from."""
+    rows = harness.initial_table(WORKLOADS[name])
     with sw.connect(url) as client:
-        table = client.table(name, workload.dim, optimizer=sw.SGD(1), initializer=sw.Zeros())
-        with table.session() as session:
-            for start in range(0, len(rows), _FILL_ROWS):
-                part = rows[start : start + _FILL_ROWS]
-                session.commit(scatter(np.arange(start, start + len(part))), -part)
+        open_table(client, name).assign(scatter(np.arange(len(rows))), rows)
 
 
 def train(name: str, url: str, rank: int) -> None:
@@ -29,9 +25,7 @@ def train(name: str, url: str, rank: int) -> None:
     keys = [scatter(batch) for batch in harness.batches(workload, rank)]
     grads = workload.grads(rank)
     with sw.connect(url) as client:
-        table = client.table(
-            name, workload.dim, optimizer=sw.SGD(harness.LR), initializer=sw.Zeros()
-        )
+        table = open_table(client, name)
         with table.session(rank, workload.world) as session:
 
             def step(batch: int) -> None:
@@ -47,15 +41,9 @@ def train(name: str, url: str, rank: int) -> None:
 
 
 def main(name: str, listen: str) -> None:
-    command = [sys.executable, "-m", "stepwire", "serve", "--listen", listen]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            url = server.stdout.readline().split()[-1]
-            fill(name, url)
-            harness.launch(*[(train, name, url, rank) for rank in range(WORKLOADS[name].world)])
-        finally:
-            server.terminate()
+    with harness.serving(listen) as (_, url):
+        fill(name, url)
+        harness.launch(*[(train, name, url, rank) for rank in range(WORKLOADS[name].world)])
 
 
 if __name__ == "__main__":
