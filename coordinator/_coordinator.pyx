@@ -19,6 +19,14 @@ from stepwire.wire._codec import as_bytes
 from stepwire.wire._errors import error
 
 
+cdef str describe(object raised):
+    # An exception that left call() would be printed, and the failed step would count as applied.
+    try:
+        return str(repr(raised))
+    except BaseException:
+        return type(raised).__name__
+
+
 cdef class CallbackSink(Sink):
     cdef str table
     cdef object callback
@@ -39,7 +47,7 @@ cdef class CallbackSink(Sink):
             self.callback(self.table, keys, grads, to_python(header))
         except BaseException as raised:
             self.raised = raised
-            self.failure = repr(raised)
+            self.failure = describe(raised)
             return Code.APPLY_FAILED
         return Code.OK
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from stepwire.wire import Header
 from stepwire.wire._codes import Code
 
@@ -15,6 +17,7 @@ class Refusal:
     config: Header | None
     dim: int
     opened: bool
+    live: bool
     committed: int
     cause: str | None
     key: int
@@ -57,7 +60,10 @@ class Refusal:
                     "a retry must send the same bytes"
                 )
             case Code.NOT_FINITE:
-                return f"{sender} has a NaN or infinite gradient for key {self.key}; not kept"
+                return (
+                    f"{sender} has a NaN or infinite gradient for key {self.key}, so its chunk was "
+                    "not kept; clip the gradients, or leave that row out"
+                )
             case Code.LIMIT_EXCEEDED:
                 return (
                     f"{sender} would take the chunks held for one step past "
@@ -70,7 +76,7 @@ class Refusal:
                     "more; check that no two processes use the same rank"
                 )
             case Code.OUT_OF_MEMORY:
-                return f"there is not enough memory to hold {sender}"
+                return f"there is not enough memory to hold {sender}; use smaller steps"
         raise AssertionError(f"the coordinator never answers {code}")
 
     def _mismatch(self) -> str:
@@ -78,11 +84,19 @@ class Refusal:
         if config is None or (self.dim and header.dim != self.dim):
             return f"its dim is {self.dim}, but rank {header.rank} sent dim {header.dim}"
         differences = [
-            f"{name} {getattr(header, name):.9g} where the session has {getattr(config, name):.9g}"
+            f"{name} {_show(getattr(header, name))} where the session has "
+            f"{_show(getattr(config, name))}"
             for name in ("world", "dim", "learning_rate", "divisor")
             if getattr(header, name) != getattr(config, name)
         ]
         if header.session == config.session and differences:
             return f"rank {header.rank} sent {', and '.join(differences)}; the ranks must agree"
+        if not self.live:
+            return f"its last session has failed; a submit for step 0 starts {header.session}"
         kind = "opened" if self.opened else "raw"
         return f"it is taken by {kind} session {config.session}; close or abort that one first"
+
+
+def _show(value: float) -> str:
+    """A learning rate of 0.1 as 0.1, and not as the 0.100000001 that float32 makes of it."""
+    return str(np.float32(value) if isinstance(value, float) else value)

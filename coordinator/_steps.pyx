@@ -268,6 +268,7 @@ cdef class Steps:
             config=to_python(&self.config) if self.config.session else None,
             dim=self.dim,
             opened=self.opened,
+            live=self.is_live(),
             committed=self.committed,
             cause=self.causes[past - self.retired] if past and past.failed else None,
             key=self.refused_key,

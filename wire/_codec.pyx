@@ -115,9 +115,13 @@ cdef object to_python(const Commit* header):
 
 
 cdef Commit from_python(object header) except *:
+    if not isinstance(header, Header):
+        raise TypeError(f"header must be a stepwire.wire.Header, not {type(header).__name__}")
     cdef dict fields = {name: getattr(header, name) for name in Header.__slots__}
     for name, value in fields.items():
         if name != "learning_rate":
+            if not hasattr(value, "__index__"):
+                raise TypeError(f"the header's {name} must be an integer, not {value!r}")
             fields[name] = operator.index(value)
     try:
         return fields

@@ -24,6 +24,9 @@ class StepwireError(Exception):
     def __str__(self) -> str:
         return f"{self.message} [{self.code}]"
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.code!r}, {self.message!r})"  # The message can grow.
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors cross process pools; what is in flight cannot follow them.
         state = {name: value for name, value in vars(self).items() if name != "pending"}
