@@ -35,7 +35,8 @@ class Cluster:
         self.urls = list(urls)
         self.timeout = timeout
         self.id = 1 + secrets.randbits(62)
-        self.seats: weakref.WeakSet[SeatHolder] = weakref.WeakSet()
+        # By their tickets.
+        self.seats: weakref.WeakValueDictionary[int, SeatHolder] = weakref.WeakValueDictionary()
         self._endpoints = [find_endpoint(url) for url in urls]
         self._token = token
         self._welcomes: dict[int, Welcome] = {}
@@ -74,16 +75,17 @@ class Cluster:
         """Waits for a call that is given up if it takes too long. Raises unless it succeeds."""
         timeout = self.timeout if timeout is None else timeout
         try:
-            if not self.wait(call, time.monotonic() + timeout):
-                raise self.unreachable(call, what, timeout) or error(
-                    Code.TIMEOUT,
-                    f"{self.name(call.unanswered()[0])} did not answer {what} within {timeout:g} "
-                    "s; it may be stopped or overloaded, or need a longer timeout",
-                )
+            self.wait(call, time.monotonic() + timeout)
         finally:
-            self.driver.cancel(call)
+            self.driver.cancel(call)  # From here on, no other thread can bring an answer.
         if call.refused_by >= 0:
             raise self.refusal(call)
+        if unanswered := call.unanswered():
+            raise self.unreachable(call, what, timeout) or error(
+                Code.TIMEOUT,
+                f"{self.name(unanswered[0])} did not answer {what} within {timeout:g} s; it may be "
+                "stopped or overloaded, or need a longer timeout",
+            )
         return call
 
     def call(
@@ -153,6 +155,8 @@ class Cluster:
                     self._dial(shard, min(max(left, _DIAL_SECONDS_MIN), _DIAL_SECONDS_MAX))
                 except OSError as trouble:
                     self._troubles[shard] = trouble.strerror or str(trouble)
+                    if time.monotonic() >= deadline:
+                        return  # Or each silent shard would add its own attempt to the wait.
                 except StepwireError as refusal:
                     refusal.message = f"cannot connect to {self.urls[shard]}: {refusal.message}"
                     raise
@@ -164,8 +168,9 @@ class Cluster:
         link = Link(self._endpoints[shard].dial(seconds))
         try:
             self._welcomes[shard] = say_hello(link, self._token, end - time.monotonic())
-            for seat in list(self.seats):
-                seat.resume(shard, link)
+            for reference in self.seats.valuerefs():  # A copy, as other threads open and close.
+                if (seat := reference()) is not None:
+                    seat.resume(shard, link)
         except BaseException:
             link.stream.close()
             raise

@@ -32,6 +32,8 @@ cdef extern from "Python.h" nogil:
 cdef enum:
     # A signal that goes to another thread does not interrupt our sleep, so we look this often.
     SLICE_NS = 100_000_000
+    # With fewer calls in flight than this, it is not worth looking for abandoned ones.
+    SWEEP_CALLS_MIN = 16
 
 cpdef enum class Outcome(int):
     REACHED = 0
@@ -50,6 +52,7 @@ cdef class Driver:
     cdef tuple channels
     cdef size_t count
     cdef set in_flight  # Keeps alive the calls whose memory the channels point into.
+    cdef Py_ssize_t sweep_at
     cdef Monitor monitor
     cdef Spinner spinner
     cdef Array[pollfd] polled
@@ -63,6 +66,7 @@ cdef class Driver:
         self.channels = tuple(Channel() for _ in range(shards))
         self.count = shards
         self.in_flight = set()
+        self.sweep_at = SWEEP_CALLS_MIN
         if not self.polled.reserve(shards + 1):
             raise MemoryError
         self.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -79,6 +83,8 @@ cdef class Driver:
         if call.done:
             return 0
         self.check_usable()
+        if len(self.in_flight) >= self.sweep_at:
+            self.sweep()
         self.in_flight.add(call)
         while True:
             with nogil:
@@ -102,7 +108,10 @@ cdef class Driver:
             return
         with nogil:
             self.monitor.lock()
+            call.has_reached(Stage.ANSWERED)  # Notes a refusal that no waiter has seen yet.
             self.finish(call)
+            self.nudge()  # Another thread may be waiting for this call.
+            self.monitor.notify_all()
             self.monitor.unlock()
         self.in_flight.discard(call)
 
@@ -166,6 +175,19 @@ cdef class Driver:
         self.closed = self.forked = True
         self.monitor.forget_other_threads()
         self.close_bell()
+
+    cdef sweep(self):
+        """Lets go of the calls that were answered while nobody waited for them."""
+        cdef Call call
+        for call in list(self.in_flight):
+            with nogil:
+                self.monitor.lock()
+                if call.has_reached(Stage.ANSWERED):
+                    self.finish(call)
+                self.monitor.unlock()
+            if call.done:
+                self.in_flight.discard(call)
+        self.sweep_at = SWEEP_CALLS_MIN + 2 * len(self.in_flight)
 
     cdef void close_bell(self) noexcept nogil:
         if self.bell >= 0:

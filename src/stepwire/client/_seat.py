@@ -18,6 +18,10 @@ from stepwire.wire._errors import StepTimeout, StepwireError, error
 # For what is done on the way to raising an error, which a dead server must not hold up.
 _COURTESY_SECONDS = 1.0
 _RANKS_NAMED_MAX = 16
+# We only send a step after the one before it was acknowledged, so these mean a server fell behind.
+_AMNESIA_CODES = ("unknown_session", "out_of_order", "uncommitted_close")
+
+_Missing = Callable[[messages.Status], list[int]]
 
 
 class Seat:
@@ -35,12 +39,13 @@ class Seat:
         self._sessions = [shard.session for shard in opened]
         self.route = table.route()
         self.route.take_seat(self._sessions, self._ticket, rank, terms)
-        self._cluster.seats.add(self)
+        self._cluster.seats[self._ticket] = self
 
     def _open(self, request: messages.Open, timeout: float) -> list[messages.Opened]:
         call = self._cluster.call(Op.OPEN, request, self._table.ids, self._ticket)
-        what = f"rank {self._rank}'s open, which follows its close of the last session,"
-        self._finish(call, what, timeout, lambda status: status.unclosed, "close")
+        what = f"rank {self._rank}'s open"
+        deadline = time.monotonic() + timeout
+        self._finish(call, what, deadline, timeout, lambda status: status.unclosed, "close")
         return self._cluster.replies(call, messages.Opened)
 
     def _choose_step(self, clocks: list[int], step: int | None) -> int:
@@ -56,16 +61,16 @@ class Seat:
         query = self.route.bare_payload(shard, Kind.QUERY, 0)
         link.send(Op.COMMIT, query, table=self._table.ids[shard], ticket=self._ticket)
 
-    def close(self, step: int, timeout: float) -> None:
+    def close(self, step: int, deadline: float, timeout: float) -> None:
         shards = range(len(self._sessions))
         payloads: list[bytes | None] = [
             self.route.bare_payload(s, Kind.CLOSE, step) for s in shards
         ]
         call = call_with_bytes(Op.COMMIT, payloads, self._table.ids, self._ticket)
-        self._cluster.seats.discard(self)
+        self._cluster.seats.pop(self._ticket, None)
         try:
             what = f"rank {self._rank}'s close"
-            self._finish(call, what, timeout, lambda status: status.unopened, "open")
+            self._finish(call, what, deadline, timeout, lambda status: status.unopened, "open")
         except BaseException:
             self.leave()
             raise
@@ -76,38 +81,55 @@ class Seat:
 
     def leave(self) -> None:
         """Gives the seat up as a lost connection would, without ending the session."""
-        self._tell(Op.LEAVE, messages.Leave(self._rank))
+        self._tell(Op.LEAVE, [messages.Leave(self._rank)] * len(self._table.ids))
 
-    def _tell(self, op: Op, message: Struct | Sequence[Struct]) -> None:
-        """Reaches the shards that it can. The others see the connection end."""
-        self._cluster.seats.discard(self)
-        call = self._cluster.call(op, message, self._table.ids, self._ticket)
+    def _tell(self, op: Op, each: Sequence[Struct]) -> None:
+        """One call for each shard, so that a dead or refusing one keeps none from hearing.
+
+        What cannot go out soon stays in line, and goes out when the client is next used.
+        """
+        self._cluster.seats.pop(self._ticket, None)
+        calls = [self._ask(shard, op, message) for shard, message in enumerate(each)]
+        deadline = time.monotonic() + _COURTESY_SECONDS
         with contextlib.suppress(StepwireError):
-            self._cluster.finish(call, "a farewell", _COURTESY_SECONDS)
+            for call in calls:
+                self._cluster.driver.start(call)
+            for call in calls:
+                if not self._cluster.wait(call, deadline):
+                    break
 
     def _finish(
-        self,
-        call: Call,
-        what: str,
-        timeout: float,
-        missing: Callable[[messages.Status], list[int]],
-        verb: str,
+        self, call: Call, what: str, deadline: float, timeout: float, missing: _Missing, verb: str
     ) -> None:
+        late = None
         try:
-            if not self._cluster.wait(call, time.monotonic() + timeout):
-                raise self.overdue(call, what, timeout, missing, verb)
+            if not self._cluster.wait(call, deadline):
+                late = self.overdue(call, what, timeout, missing, verb)
         finally:
             self._cluster.driver.cancel(call)
         if call.refused_by >= 0:
-            raise self._cluster.refusal(call)
+            raise self.refusal(call)
+        if late is not None and call.unanswered():
+            raise late
+
+    def refusal(self, call: Call) -> StepwireError:
+        """The error for a refused call, in the terms of an opened session."""
+        failure = self._cluster.refusal(call)
+        if failure.code in _AMNESIA_CODES:
+            return error(
+                Code.STATE_LOST,
+                f"the server has lost a session or step that it acknowledged: {failure.message}",
+            )
+        if failure.code == "session_ended":  # It ends when every seat is closed, ours too.
+            return error(
+                Code.FENCED,
+                f"table {self._table.name!r}: a newer session has taken rank {self._rank}'s seat "
+                "and closed it; check that no two processes use the same rank",
+            )
+        return failure
 
     def overdue(
-        self,
-        call: Call,
-        what: str,
-        timeout: float,
-        missing: Callable[[messages.Status], list[int]] = lambda status: status.awaited,
-        verb: str = "submit",
+        self, call: Call, what: str, timeout: float, missing: _Missing, verb: str
     ) -> StepwireError:
         """The error for a wait that ran out, naming the ranks that its shard is waiting for."""
         what = f"table {self._table.name!r}: {what}"
@@ -129,10 +151,13 @@ class Seat:
         failure.missing = ranks
         return failure
 
-    def _status(self, shard: int) -> messages.Status | None:
+    def _ask(self, shard: int, op: Op, message: Struct) -> Call:
         requests: list[Struct | None] = [None] * len(self._table.ids)
-        requests[shard] = messages.StatusRequest(ranks=True)
-        call = self._cluster.call(Op.STATUS, requests, self._table.ids)
+        requests[shard] = message
+        return self._cluster.call(op, requests, self._table.ids, self._ticket)
+
+    def _status(self, shard: int) -> messages.Status | None:
+        call = self._ask(shard, Op.STATUS, messages.StatusRequest(ranks=True))
         try:
             self._cluster.finish(call, "who is awaited", _COURTESY_SECONDS)
         except StepwireError:

@@ -1,0 +1,129 @@
+"""Sessions whose connections and shards fail."""
+
+import contextlib
+import select
+import socket
+
+import numpy as np
+
+import stepwire as sw
+from tests.client.shards import KEYS, Shards, grads, seat, status, statuses, totals
+from tests.support.peers import Relay
+from tests.support.sites import ServerProcess, fresh_url, raises, until
+
+
+def relayed(shards):
+    """A relay before the last shard, and a client that goes through it."""
+    relay = shards.enter_context(contextlib.closing(Relay(shards.urls[-1])))
+    return relay, shards.connect([*shards.urls[:-1], relay.url])
+
+
+def test_a_step_whose_answer_was_lost_is_applied_once(shards):
+    relay, client = relayed(shards)
+    table = shards.table(client)
+    with seat(table, 0, 1) as session:
+        for step in range(3):
+            relay.cut_after("down", 0)
+            assert session.commit(KEYS, grads(2**step)) == step
+    assert (relay.cuts, totals(table)) == (3, {7})
+
+
+def test_a_prefetch_that_is_sent_again_sees_no_later_step(shards):
+    relay, client = relayed(shards)
+    with seat(shards.table(client), 0, 1) as session:
+        relay.cut_after("down", 40)
+        before = session.prefetch(KEYS)
+        session.commit(KEYS, grads(1))
+        assert (relay.cuts, totals(before.wait())) == (1, {0})
+
+
+def test_a_resume_never_takes_a_seat_back(shards):
+    relay, client = relayed(shards)
+    old_table, table = shards.table(client), shards.table()
+    old, other = seat(old_table, 0), seat(table, 1)
+    new = seat(shards.table(), 0)
+    pending = new.submit(KEYS, grads(1))
+    relay.cut_after("up", 0)
+    assert old_table.step == 0
+    with raises("fenced"):
+        old.commit(KEYS, grads(64))
+    other.commit(KEYS, grads(2))
+    assert (relay.cuts, pending.wait(), totals(table)) == (1, 0, {3})
+
+
+def test_any_mended_call_resumes_the_seat(shards):
+    relay, client = relayed(shards)
+    table = shards.table(client)
+    session = seat(table, 0, 1)
+    relay.cut_after("up", 0)
+    assert (table.step, relay.cuts) == (0, 1)
+    with raises("config_mismatch"):
+        seat(shards.table(), 0, 1, job="another")
+    assert session.commit(KEYS, grads(1)) == 0
+
+
+def test_a_successor_brings_shards_that_are_one_step_apart_level():
+    with Shards(3) as shards:
+        relay, client = relayed(shards)
+        table = shards.table()
+        survivor, victim = seat(table, 0), seat(shards.table(client), 1, timeout=0.5)
+        pending = survivor.submit(KEYS, grads(1))
+        relay.close()
+        with raises("unreachable", "shard 2"):
+            victim.commit(KEYS, grads(2))
+        client.close()
+        until(lambda: [each.clock for each in statuses(table)] == [1, 1, 0])
+        with raises("timeout", "shard 2 .* rank 1"):
+            pending.wait(0.2)
+        assert (totals(table), table.step) == ({3, 0}, 0)
+
+        successor = seat(shards.table(), 1)
+        assert successor.commit(KEYS, grads(2)) == pending.wait() == 0
+        survivor.submit(KEYS, grads(4))
+        assert successor.commit(KEYS, grads(8)) == 1
+        assert totals(table) == {15}
+
+
+def test_an_abort_reaches_the_shards_that_are_left():
+    with Shards(2) as shards:
+        session = seat(shards.table(), 0, timeout=0.3)
+        table = shards.table()
+        assert status(table, 1).session is not None
+        shards.servers[0].close()
+        with raises("unreachable", "shard 0"), session:
+            session.commit(KEYS, grads(1))
+        until(lambda: status(table, 1).session is None)
+
+
+def test_an_abort_that_cannot_go_out_yet_stays_in_line():
+    with ServerProcess(fresh_url("shm")) as server, Shards(0) as shards:
+        table = shards.table(shards.connect(server.url + "?ring_bytes=65536"))
+        session = seat(table, 0, timeout=0.3)
+        other = seat(shards.table(shards.connect(server.url)), 1)
+        rows = 100_000
+        with server.frozen(), raises("timeout", "does not answer"), session:
+            session.commit(np.arange(rows), np.ones((rows, 2)))
+        assert table.step == 0
+        with raises("session_failed", "rank 0 aborted it: StepTimeout"):
+            other.pull(KEYS)
+
+
+def test_a_restarted_shard_is_state_lost(shards):
+    table = shards.table()
+    committing, closing = seat(table, 0, 1), seat(shards.table(name="users"), 0, 1)
+    committing.commit(KEYS, grads(1))
+    shards.servers[-1].close()
+    shards.enter_context(sw.Server(shards.servers[-1].urls, threads=1))
+    for _ in range(2):
+        with raises("state_lost", "restarted"):
+            committing.commit(KEYS, grads(2))
+    with raises("state_lost"):
+        closing.close()
+
+
+def test_silent_shards_get_one_attempt_between_them_once_the_time_is_up():
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
+        with raises("unreachable", "did not answer the hello"):
+            sw.connect([f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in silent], 0)
+        assert select.select(silent, [], [], 0)[0] == silent[:1]
