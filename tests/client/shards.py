@@ -7,7 +7,7 @@ import numpy as np
 import stepwire as sw
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Status, StatusRequest, decode
-from tests.support.sites import PATIENCE, fresh_url, until
+from tests.support.sites import PATIENCE, fresh_url, raises, until
 
 KEYS = np.arange(30)  # Enough for each shard to have some.
 
@@ -23,6 +23,17 @@ def totals(rows):
 
 def seat(table, rank, world=2, **options):
     return table.session(rank, world, "sum", **options)
+
+
+@contextlib.contextmanager
+def times_out(session, match=None, code="timeout", seconds=0.02):
+    """Shortens the timeout for this block alone, so that a slow machine fails no other call."""
+    session._timeout = seconds
+    with raises(code, match) as caught:
+        try:
+            yield caught
+        finally:
+            session._timeout = PATIENCE
 
 
 class Shards(contextlib.ExitStack):

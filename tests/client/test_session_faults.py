@@ -7,7 +7,7 @@ import socket
 import numpy as np
 
 import stepwire as sw
-from tests.client.shards import KEYS, Shards, grads, seat, status, statuses, totals
+from tests.client.shards import KEYS, Shards, grads, seat, status, statuses, times_out, totals
 from tests.support.peers import Relay
 from tests.support.sites import ServerProcess, fresh_url, raises, until
 
@@ -66,16 +66,16 @@ def test_a_successor_brings_shards_that_are_one_step_apart_level():
     with Shards(3) as shards:
         relay, client = relayed(shards)
         table = shards.table()
-        survivor, victim = seat(table, 0), seat(shards.table(client), 1, timeout=0.5)
+        survivor, victim = seat(table, 0), seat(shards.table(client), 1)
         pending = survivor.submit(KEYS, grads(1))
         relay.close()
-        with raises("unreachable", "shard 2"):
+        with times_out(victim, "shard 2", "unreachable", 0.2):
             victim.commit(KEYS, grads(2))
         client.close()
         until(lambda: [each.clock for each in statuses(table)] == [1, 1, 0])
-        with raises("timeout", "shard 2 .* rank 1"):
-            pending.wait(0.2)
         assert (totals(table), table.step) == ({3, 0}, 0)
+        with raises("timeout", "shard 2 .* rank 1"):
+            pending.wait(0)
 
         successor = seat(shards.table(), 1)
         assert successor.commit(KEYS, grads(2)) == pending.wait() == 0
@@ -86,11 +86,11 @@ def test_a_successor_brings_shards_that_are_one_step_apart_level():
 
 def test_an_abort_reaches_the_shards_that_are_left():
     with Shards(2) as shards:
-        session = seat(shards.table(), 0, timeout=0.3)
+        session = seat(shards.table(), 0)
         table = shards.table()
         assert status(table, 1).session is not None
         shards.servers[0].close()
-        with raises("unreachable", "shard 0"), session:
+        with times_out(session, "shard 0", "unreachable", 0.2), session:
             session.commit(KEYS, grads(1))
         until(lambda: status(table, 1).session is None)
 
@@ -98,10 +98,10 @@ def test_an_abort_reaches_the_shards_that_are_left():
 def test_an_abort_that_cannot_go_out_yet_stays_in_line():
     with ServerProcess(fresh_url("shm")) as server, Shards(0) as shards:
         table = shards.table(shards.connect(server.url + "?ring_bytes=65536"))
-        session = seat(table, 0, timeout=0.3)
+        session = seat(table, 0)
         other = seat(shards.table(shards.connect(server.url)), 1)
         rows = 100_000
-        with server.frozen(), raises("timeout", "does not answer"), session:
+        with server.frozen(), times_out(session, "does not answer"), session:
             session.commit(np.arange(rows), np.ones((rows, 2)))
         assert table.step == 0
         with raises("session_failed", "rank 0 aborted it: StepTimeout"):

@@ -5,7 +5,16 @@ import pytest
 
 import stepwire as sw
 from stepwire.wire import Header, Kind, pack
-from tests.client.shards import KEYS, Shards, grads, seat, totals, until_awaited, until_unclosed
+from tests.client.shards import (
+    KEYS,
+    Shards,
+    grads,
+    seat,
+    times_out,
+    totals,
+    until_awaited,
+    until_unclosed,
+)
 from tests.support.sites import PATIENCE, in_thread, raises
 
 
@@ -154,9 +163,9 @@ def test_a_close_completes_a_step(shards):
 
 def test_a_close_waits_for_the_pending_step(shards):
     table = shards.table()
-    first, second = seat(table, 0, timeout=0.02), seat(shards.table(), 1)
+    first, second = seat(table, 0), seat(shards.table(), 1)
     first.submit(KEYS, grads(1))
-    with raises("timeout", "step 0") as caught:
+    with times_out(first, "step 0") as caught:
         first.close()
     second.commit(KEYS, grads(2))
     assert caught.value.pending.wait(PATIENCE) == 0
@@ -165,8 +174,8 @@ def test_a_close_waits_for_the_pending_step(shards):
 
 def test_a_close_waits_until_every_seat_has_been_taken(shards):
     table = shards.table()
-    first = seat(table, 0, 3, timeout=0.3)
-    with raises("timeout", "close .* waiting for ranks 1, 2 to open") as caught:
+    first = seat(table, 0, 3)
+    with times_out(first, "close .* waiting for ranks 1, 2 to open") as caught:
         first.close()
     assert caught.value.missing == [1, 2]
     closing = in_thread(seat(shards.table(), 1, 3).close)
@@ -259,8 +268,8 @@ def test_a_submit_refused_by_one_shard_aborts_them_all(count):
 
 def test_a_timeout_keeps_the_step(shards):
     table = shards.table()
-    first = seat(table, 0, 3, timeout=0.02)
-    with raises("timeout", r"step 0 .* shard 0 \(shm://.* ranks 1, 2 to submit") as caught:
+    first = seat(table, 0, 3)
+    with times_out(first, r"step 0 .* shard 0 \(shm://.* ranks 1, 2 to submit") as caught:
         first.commit(KEYS, grads(1))
     assert isinstance(caught.value, TimeoutError)
     assert caught.value.missing == [1, 2]
@@ -269,6 +278,7 @@ def test_a_timeout_keeps_the_step(shards):
             again(KEYS, grads(1))
         assert refused.value.pending is caught.value.pending
     seat(table, 2, 3).submit(KEYS, grads(2))
+    until_awaited(table, [1])
     with raises("timeout", "rank 1 to submit"):
         caught.value.pending.wait(0)
     seat(table, 1, 3).commit(KEYS, grads(4))
@@ -281,9 +291,9 @@ def test_a_timeout_keeps_the_step(shards):
 
 def test_a_timeout_before_a_batch_is_sent_says_so(shards):
     table = shards.table()
-    first, second = seat(table, 0, timeout=0.02), seat(table, 1)
+    first, second = seat(table, 0), seat(table, 1)
     first.submit(KEYS, grads(1))
-    with raises("timeout", "batch for step 1 has not been sent") as caught:
+    with times_out(first, "batch for step 1 has not been sent") as caught:
         first.submit(KEYS, grads(2))
     assert (first.step, caught.value.pending.step) == (1, 0)
     second.commit(KEYS, grads(4))
@@ -293,11 +303,16 @@ def test_a_timeout_before_a_batch_is_sent_says_so(shards):
     assert totals(table) == {15}
 
 
+def test_an_answer_that_comes_while_asking_who_is_awaited_counts(client):
+    session = client.table("items", 2).session()
+    assert [session.submit(KEYS, grads(1)).wait(0) for _ in range(100)] == list(range(100))
+
+
 def test_a_pull_that_timed_out_can_be_asked_again(shards):
     table, out = shards.table(), np.full((len(KEYS), 2), -1, np.float32)
-    first, second = seat(table, 0, timeout=0.2), seat(table, 1)
+    first, second = seat(table, 0), seat(table, 1)
     first.submit(KEYS, grads(1))
-    with raises("timeout", "rank 1"):
+    with times_out(first, "rank 1"):
         first.pull(KEYS, out)
     with raises("step_pending"):
         first.submit(KEYS, grads(64))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.client.shards import KEYS, grads, seat, totals, until_awaited
+from tests.client.shards import KEYS, grads, seat, times_out, totals, until_awaited
 from tests.support.peers import Relay
 from tests.support.sites import PATIENCE, in_thread, raises, until
 
@@ -116,8 +116,9 @@ def test_an_abort_ends_another_threads_wait(shards):
 
 
 def test_a_timeout_pickles_without_its_step(shards):
-    with raises("timeout") as caught:
-        seat(shards.table(), 0, timeout=0.02).commit(KEYS, grads(1))
+    session = seat(shards.table(), 0)
+    with times_out(session) as caught:
+        session.commit(KEYS, grads(1))
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (type(copy), str(copy)) == (sw.StepTimeout, str(caught.value))
     assert (copy.missing, copy.pending) == ([1], None)
