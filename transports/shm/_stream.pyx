@@ -5,10 +5,10 @@ tells of a dead peer, so one descriptor serves for both.
 """
 
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, EPROTO, errno
-from libc.string cimport memcpy
 from posix.uio cimport iovec
 
 from csrc.ring cimport RingSegment, kControlBytes
+from stepwire.transports._parts cimport copy, total_bytes
 from stepwire.transports._socket_stream cimport SocketStream
 from stepwire.transports._stream cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN
 
@@ -28,27 +28,6 @@ RING_SIZES = [1 << power for power in range(16, 31)]
 
 def segment_bytes(ring_bytes):
     return kControlBytes + 2 * ring_bytes
-
-
-cdef size_t total_bytes(const iovec* parts, int count) noexcept nogil:
-    cdef size_t total = 0
-    cdef int i
-    for i in range(count):
-        total += parts[i].iov_len
-    return total
-
-
-cdef void copy(const iovec* parts, char* ring, size_t size, bint into_ring) noexcept nogil:
-    cdef size_t piece
-    while size:
-        piece = min(size, parts.iov_len)
-        if piece and into_ring:
-            memcpy(ring, parts.iov_base, piece)
-        elif piece:
-            memcpy(parts.iov_base, ring, piece)
-        ring += piece
-        size -= piece
-        parts += 1
 
 
 cdef class ShmStream(SocketStream):

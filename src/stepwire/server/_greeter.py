@@ -94,6 +94,8 @@ class Greeter:
         try:
             next(greeting.conversation)
             while not (events := greeting.link.events()):
+                if time.monotonic() > greeting.deadline:
+                    raise TimeoutError("its stream never sleeps, and the hello is overdue")
                 next(greeting.conversation)
             self._poll.modify(fd, events)
         except StopIteration:

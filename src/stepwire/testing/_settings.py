@@ -4,6 +4,7 @@ import os
 
 from stepwire.transports._urls import list_urls
 
+URLS_DEFAULT = ["local://", "shm://test", "tcp://127.0.0.1:0"]
 LIGHT = os.environ.get("STEPWIRE_TEST_LIGHT", "") not in ("", "0")
 # Only a test that has gone wrong waits this long.
 PATIENCE = 300 if LIGHT else 60
@@ -12,9 +13,7 @@ BRIEF = 3 if LIGHT else 1
 
 
 def urls_under_test() -> list[str]:
-    return list_urls(
-        os.environ.get("STEPWIRE_TEST_URLS") or "local://,shm://test,tcp://127.0.0.1:0"
-    )
+    return list_urls(os.environ.get("STEPWIRE_TEST_URLS") or URLS_DEFAULT)
 
 
 def sized(full: int, light: int) -> int:

@@ -6,6 +6,11 @@ import pytest
 
 from stepwire.testing._settings import urls_under_test
 from stepwire.testing._sites import Site
+from stepwire.transports._registry import takes_gil
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "without_gil: not for transports written in Python")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -14,6 +19,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if fixture == "remote":
             urls = [url for url in urls if not url.startswith("local://")]
         metafunc.parametrize(fixture, urls, indirect=True, ids=lambda url: url.partition(":")[0])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    deselected = [
+        item
+        for item in items
+        if isinstance(item, pytest.Function)
+        and item.get_closest_marker("without_gil")
+        and takes_gil(str(item.callspec.params["remote"]))
+    ]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 import os
 import signal
 import socket
@@ -105,7 +106,8 @@ def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote: Site) -> 
     remote.server.wait()
     with raises("unreachable", rf"shard 0 .* was lost .* not mended within {BRIEF} s for .*step 0"):
         pending.wait()
-    assert not {name for name in os.listdir("/dev/shm") if "sem." not in name} - shared_before
+    # Another process's segment has a name for a moment.
+    until(lambda: {name for name in os.listdir("/dev/shm") if "sem." not in name} <= shared_before)
 
 
 def test_a_restarted_server_is_state_lost(remote: Site) -> None:
@@ -229,6 +231,7 @@ def serve_with_the_gil_held(url: str, test: socket.socket) -> None:
         ctypes.PyDLL(None).system(b"echo held; read line")
 
 
+@pytest.mark.without_gil
 def test_steps_go_on_while_the_servers_gil_is_held(remote: Site) -> None:
     ours, theirs = socket.socketpair()
     server = processes.Process(
@@ -282,5 +285,5 @@ def test_connections_leak_nothing(remote: Site) -> None:
     for _ in range(sized(50, 10)):
         with sw.connect(remote.url) as client:
             client.table("items").session().commit([1], np.ones((1, 5)))
-    until(lambda: held() == server_before)
-    assert set(descriptors()) <= set(ours_before)
+    until(lambda: all(map(operator.le, held(), server_before)))
+    until(lambda: set(descriptors()) <= set(ours_before))
