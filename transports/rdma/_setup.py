@@ -109,7 +109,6 @@ class SetUp:
         self._stream.start(ring.address, ring.rkey)
 
     def _answer_or_refuse(self) -> Iterator[None]:
-        """A refusal is sent to the client, then raised as an OSError."""
         try:
             yield from self._answer()
         except (OSError, StepwireError) as cause:
@@ -122,7 +121,6 @@ class SetUp:
             # As a reply to the hello, it is understood by a client that has dialled tcp:// too.
             body = f"on the server, {message}".encode()[:_BODY_BYTES_MAX]
             self._link.send(Op.HELLO, body, status=status)
-            raise ConnectionAbortedError from None
 
     def _expect(self, op: int, kind: type[Message]) -> Generator[None, None, Message]:
         while (message := self._receive(op, kind)) is None:

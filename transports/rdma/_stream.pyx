@@ -91,7 +91,7 @@ cdef class RdmaStream(Stream):
     # The steps of the set-up, in order. They raise OSError.
 
     def set_up_when_read(self, setting_up):
-        """For a server. Each read advances the generator, until that has called start()."""
+        """For a server. Reads advance the generator, which refuses by ending before start()."""
         self.setting_up, self.is_server = setting_up, True
 
     def open(self, str device not None, uint8_t port, uint8_t gid_index):
@@ -142,11 +142,11 @@ cdef class RdmaStream(Stream):
 
     cdef void advance_set_up(self) noexcept with gil:
         try:
-            next(self.setting_up, None)
-        except OSError:
-            self.phase = FAILED
-        if self.phase != SETTING_UP:
+            next(self.setting_up)
+        except StopIteration:
             self.setting_up = None
+            if self.phase == SETTING_UP:
+                self.phase = FAILED
 
     cdef Py_ssize_t read(self, const iovec* parts, int count) noexcept nogil:
         if self.phase == SETTING_UP:

@@ -59,7 +59,6 @@ void RemoteRings::aim(uint64_t address, uint32_t key) noexcept {
 ssize_t RemoteRings::read(const iovec* parts, int count) noexcept {
   const bool seen_all = poll();
   const size_t available = reader_.available();
-  if (reader_.corrupt()) end(EPROTO);
   const size_t size = for_each_part(parts, count, available, [&](void* part, size_t at, size_t n) {
     std::memcpy(part, reader_.cursor() + at, n);
   });
@@ -98,16 +97,14 @@ size_t RemoteRings::room(size_t wanted) noexcept {
     poll();
     return_credits();
   }
-  const size_t bytes = known();
-  if (writer_.corrupt()) end(EPROTO);
-  return bytes;
+  return known();
 }
 
 bool RemoteRings::prepare_sleep(bool writing) noexcept {
   if (!listen()) return false;
   return_credits();
   const bool can_write = writing && room(1);
-  return !can_write && !reader_.available() && !reader_.corrupt() && !ended_;
+  return !can_write && !reader_.available() && !ended_;
 }
 
 bool RemoteRings::listen() noexcept {
@@ -123,6 +120,10 @@ bool RemoteRings::has_delivered() noexcept {
     end(queue.drain());
   }
   return ended_ || queue.is_drained();
+}
+
+bool RemoteRings::is_possible(const RingControl& cursors) const noexcept {
+  return cursors.written - cursors.consumed <= ring_bytes_;
 }
 
 // False if completions may be left.
@@ -148,10 +149,12 @@ void RemoteRings::take(const ibv_wc& completion) noexcept {
   heard_ = true;
   ++owed_receives_;
   peer_receives_ += credits >> kByteCreditBits;
-  if (peer_receives_ > QueuePair::kReceives) end(EPROTO);
-  // The ring's ends check these two.
   move_on(outgoing_cursors_.consumed, credits & ((1u << kByteCreditBits) - 1));
   move_on(incoming_cursors_.written, completion.byte_len);
+  if (peer_receives_ > QueuePair::kReceives || !is_possible(outgoing_cursors_) ||
+      !is_possible(incoming_cursors_)) {
+    end(EPROTO);
+  }
 }
 
 // Credits ride on data. They get a write of their own only when the peer may be running short.

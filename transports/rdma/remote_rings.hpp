@@ -47,6 +47,7 @@ class RemoteRings {
  private:
   bool poll() noexcept;
   void take(const ibv_wc& completion) noexcept;
+  bool is_possible(const RingControl& cursors) const noexcept;
   size_t room(size_t wanted) noexcept;
   void return_credits() noexcept;
   void post(size_t size) noexcept;
