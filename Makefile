@@ -10,8 +10,12 @@ NATIVE = $(shell find csrc transports examples -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: test lint demo bench format install clean
 
-test: lint .venv/torch
-	$(BIN)/pytest $(ARGS)
+# The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
+# cannot be had, the RDMA test says so.
+test:
+	@ci/softroce-packages --install || true
+	@$(MAKE) --no-print-directory lint .venv/torch
+	$(BIN)/pytest -rfEs $(ARGS)
 
 lint: install-test
 	$(BIN)/ruff check .
