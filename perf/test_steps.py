@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 
@@ -12,6 +13,9 @@ from perf import harness
 from perf.workloads import WORKLOADS
 
 OURS = {"shm": f"shm://bench-{os.getpid()}", "tcp": "tcp://127.0.0.1:0"}
+# To add rdma://, give a URL to listen on, such as rdma://10.0.0.1:0.
+if rdma_url := os.environ.get("STEPWIRE_BENCH_RDMA"):
+    OURS["rdma"] = rdma_url
 PEERS = ["gloo", "torch_rpc", "grpc_streams"]
 # gloo has no server, so with one rank it would send nothing.
 CASES = [
@@ -40,6 +44,8 @@ def run(name: str, contender: str) -> list[float]:
     environment = os.environ | harness.ENVIRONMENT
     if contender in OURS:
         arguments = ["perf.contenders.ours", name, OURS[contender]]
+        if contender == "rdma":  # Its address is not loopback.
+            environment["STEPWIRE_TOKEN"] = secrets.token_hex()
     else:
         arguments = [f"perf.contenders.{contender}", name]
         environment |= harness.PEER_ENVIRONMENT
