@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import secrets
+import threading
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -33,7 +34,8 @@ class Client:
         owned.callback(cluster.driver.close)
         # Tables and sessions hold the cluster, so it lasts for as long as any of them is in use.
         # The collector can run on a local server's own thread, which could not wait for itself.
-        self._collected = weakref.finalize(cluster, _thread.start_new_thread, owned.close, ())
+        closer = threading.Thread(target=owned.close, name="stepwire-closer", daemon=True)
+        self._collected = weakref.finalize(cluster, _thread.start_new_thread, closer.start, ())
         self._collected.atexit = False
         self._owned = owned
 

@@ -21,7 +21,7 @@ from stepwire.wire._messages import Terms
 
 _PULL_SESSION = int(Op.PULL_SESSION)
 # A pull refused for one of these says nothing against the session.
-_PASSING_CODES = ("limit_exceeded", "out_of_memory", "store_failed")
+_PASSING_CODES = ("limit_exceeded", "out_of_memory")
 # Later calls repeat these. Any other becomes session_failed, or a loop that skips the batches
 # that are not_finite would skip all the rest.
 _LASTING_CODES = ("fenced", "state_lost")
