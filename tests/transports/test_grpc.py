@@ -58,7 +58,7 @@ except sw.StepwireError as error:
     print(error)
 """)
     assert output.startswith("0\n")
-    assert output.endswith("pip install 'stepwire[grpc]' [transport_unavailable]\n")
+    assert output.endswith("pip install grpcio [transport_unavailable]\n")
 
 
 @pytest.mark.parametrize(

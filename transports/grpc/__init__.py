@@ -6,7 +6,7 @@ from stepwire import StepwireError
 
 if importlib.util.find_spec("grpc") is None:
     raise StepwireError(
-        "transport_unavailable", "grpc:// and grpcs:// need grpcio: pip install 'stepwire[grpc]'"
+        "transport_unavailable", "grpc:// and grpcs:// need grpcio: pip install grpcio"
     )
 
 from stepwire.transports.grpc._transport import GrpcTransport

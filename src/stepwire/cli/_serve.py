@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="URL",
-        help="shm://NAME or tcp://HOST:PORT (port 0 picks a free one); may be repeated",
+        help="such as shm://NAME or tcp://HOST:PORT (port 0 picks a free one); may be repeated",
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for large steps (default: one a core, up to 4)"
