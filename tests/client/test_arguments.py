@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import stepwire as sw
-from tests.support.reference import assert_same_bits
+from stepwire.testing._reference import assert_same_bits
 from tests.support.sites import raises
 
 GRADS = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -7,8 +7,8 @@ import socket
 import numpy as np
 
 import stepwire as sw
+from stepwire.testing._peers import Relay
 from tests.client.shards import KEYS, Shards, grads, seat, status, statuses, times_out, totals
-from tests.support.peers import Relay
 from tests.support.sites import ServerProcess, fresh_url, raises, until
 
 

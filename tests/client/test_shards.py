@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.testing._reference import assert_same_bits, batch
 from tests.store.test_same_bits import OPTIMIZERS
-from tests.support.reference import assert_same_bits, batch
 from tests.support.sites import fresh_url, raises
 
 

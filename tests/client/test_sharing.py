@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.testing._peers import Relay
 from tests.client.shards import KEYS, grads, seat, times_out, totals, until_awaited
-from tests.support.peers import Relay
 from tests.support.sites import PATIENCE, in_thread, raises, until
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from stepwire.testing._reference import merge
 from stepwire.wire import Kind
-from tests.support.reference import merge
 
 
 @dataclass

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from stepwire.coordinator import Coordinator
+from stepwire.testing._reference import assert_same_bits, batch, merge
 from stepwire.wire import Header, Kind, pack
-from tests.support.reference import assert_same_bits, batch, merge
 from tests.support.sites import PATIENCE, in_thread, raises
 
 STEP_0 = pack(Header(session=1, dim=1), [7], [[1.0]])

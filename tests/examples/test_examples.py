@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.support.reference import assert_same_bits, batch, merge
+from stepwire.testing._reference import assert_same_bits, batch, merge
 from tests.support.sites import fresh_url, raises
 
 ROOT = Path(__file__).parents[2]

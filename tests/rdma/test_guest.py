@@ -31,6 +31,7 @@ def test_on_soft_roce(capfd):
     command = [ROOT / "ci/softroce-run", sys.executable, "-m", "pytest", "-p", "pytest_timeout"]
     command += ["--timeout=300", "--confcutdir=tests/rdma/guest", "-rs", "--tb=short"]
     command += ["--pyargs", "stepwire.testing", "tests/rdma/guest"]
+    command += ["tests/server/test_conformance.py"]
     status = subprocess.run(command, cwd=ROOT, env=os.environ | settings).returncode
     output, errors = capfd.readouterr()
     if status == 125 and "cannot download" in errors:

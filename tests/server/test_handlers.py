@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import stepwire as sw
-from tests.support.peers import Relay
+from stepwire.testing._peers import Relay
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises
 
 

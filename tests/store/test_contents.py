@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.support.reference import assert_same_bits
+from stepwire.testing._reference import assert_same_bits
 from tests.support.sites import fresh_url, in_thread, raises
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import stepwire as sw
-from tests.support.reference import assert_same_bits, batch, merge
+from stepwire.testing._reference import assert_same_bits, batch, merge
 
 DIM, KEYS = 19, np.arange(50)
 

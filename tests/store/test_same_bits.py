@@ -9,7 +9,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.store._native import supported_kernels
-from tests.support.reference import batch
+from stepwire.testing._reference import batch
 from tests.support.sites import Site
 
 OPTIMIZERS = [

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import serialization
 
 import stepwire as sw
 import stepwire.transports.grpc
+from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
 from tests.support.certificates import issue, tls_url
-from tests.support.reference import assert_rows, expected_rows, make_table, train
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, unavailable, until
 
 URL = "grpc://127.0.0.1:0"

@@ -11,8 +11,8 @@ import threading
 import pytest
 
 import stepwire as sw
-from tests.support.peers import RawPeer
-from tests.support.reference import assert_rows, batch, expected_rows, make_table, train
+from stepwire.testing._peers import RawPeer
+from stepwire.testing._reference import assert_rows, batch, expected_rows, make_table, train
 from tests.support.sites import PATIENCE, fresh_url, raises, until
 
 

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import stepwire as sw
-from tests.support.reference import assert_rows, expected_rows, make_table, train
+from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
 from tests.support.sites import PATIENCE, Site, unavailable
 
 

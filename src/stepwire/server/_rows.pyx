@@ -12,9 +12,10 @@ from stepwire.wire._codes cimport Code, Op
 
 cdef enum:
     # Small pieces let the reader copy one while we gather the next, but a socket pays for each.
-    RING_PIECE_BYTES_MIN = 32 << 10
-    SOCKET_PIECE_BYTES_MIN = 255 << 10
-    # Large ones can be shared with the helper threads. This much still stays in their caches.
+    RING_PIECE_BYTES = 32 << 10
+    SOCKET_PIECE_BYTES = 255 << 10
+    # A long pull goes in pieces that the helper threads can share, yet keep in their caches.
+    LONG_PULL_BYTES = 256 << 10
     PIECE_BYTES_MAX = 512 << 10
 
 
@@ -47,11 +48,12 @@ cdef class ServedRows(Sink):
     cdef bint send_piece(self, Connection connection, Request* request) noexcept nogil:
         """Sends one frame of rows. True if that ends the request, which is then released."""
         cdef size_t row_bytes = self.dim * sizeof(float)
-        cdef size_t piece_bytes = SOCKET_PIECE_BYTES_MIN
+        cdef size_t piece_bytes = SOCKET_PIECE_BYTES
         if connection.link.stream.in_memory:
-            piece_bytes = RING_PIECE_BYTES_MIN
-        piece_bytes = max(piece_bytes, request.rows_left * row_bytes // 8)
-        piece_bytes = min(piece_bytes, <size_t>PIECE_BYTES_MAX)
+            piece_bytes = RING_PIECE_BYTES
+        if request.rows_left * row_bytes > LONG_PULL_BYTES:
+            piece_bytes = max(piece_bytes, request.rows_left * row_bytes // 2)
+            piece_bytes = min(piece_bytes, <size_t>PIECE_BYTES_MAX)
         cdef size_t rows = min(request.rows_left, max(piece_bytes // row_bytes, <size_t>1))
         cdef Frame frame = Frame(rows * row_bytes, request.frame.op, 0, request.frame.request, 0, 0)
         cdef char* out = NULL

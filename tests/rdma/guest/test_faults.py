@@ -12,9 +12,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._peers import RawPeer, frame
-from stepwire.wire._codes import Op
-from tests.rdma.guest.fabric import CONNECTION_BYTES, bytes_from_rxe1, pinned_bytes, run
-from tests.support.reference import (
+from stepwire.testing._reference import (
     assert_rows,
     assert_same_bits,
     batch,
@@ -22,6 +20,8 @@ from tests.support.reference import (
     make_table,
     train,
 )
+from stepwire.wire._codes import Op
+from tests.rdma.guest.fabric import CONNECTION_BYTES, bytes_from_rxe1, pinned_bytes, run
 from tests.support.sites import PATIENCE, in_thread, processes, raises, until
 
 

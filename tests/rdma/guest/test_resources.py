@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.testing._reference import make_table
 from tests.rdma.guest.fabric import (
     CONNECTION_BYTES,
     LISTEN,
@@ -18,7 +19,6 @@ from tests.rdma.guest.fabric import (
     pinned_bytes,
     verbs_objects,
 )
-from tests.support.reference import make_table
 from tests.support.sites import PATIENCE, processes, raises, until
 
 

@@ -6,9 +6,9 @@ import socket
 
 import stepwire as sw
 from stepwire.testing._peers import FRAME, frame
+from stepwire.testing._reference import make_table
 from stepwire.wire._codes import Code
 from tests.rdma.guest.fabric import LISTEN, bytes_from_rxe1, pinned_bytes
-from tests.support.reference import make_table
 from tests.support.sites import PATIENCE, fresh_url, raises
 
 OFFER = {

@@ -8,9 +8,15 @@ import numpy as np
 
 import stepwire as sw
 from stepwire.testing._peers import sleep_on
+from stepwire.testing._reference import (
+    assert_rows,
+    assert_same_bits,
+    expected_rows,
+    make_table,
+    train,
+)
 from stepwire.transports._registry import find_endpoint
 from tests.rdma.guest.fabric import LISTEN, bytes_from_rxe1, from_rxe1
-from tests.support.reference import assert_rows, assert_same_bits, expected_rows, make_table, train
 from tests.support.sites import PATIENCE, fresh_url, in_thread, until
 
 
