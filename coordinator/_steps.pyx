@@ -159,7 +159,7 @@ cdef class Steps:
 
         cdef Rows rows
         rows.keys = keys_of(chunk.bytes())
-        rows.grads = grads_of(chunk.bytes(), header.rows)
+        rows.grads = <float*>grads_of(chunk.bytes(), header.rows)
         rows.count = header.rows
         if not self.held.keep(header.rank, header.chunk, header.chunks, chunk, rows):
             return Code.OUT_OF_MEMORY

@@ -5,7 +5,7 @@ from csrc.base cimport Buffer, BufferPool
 cdef extern from "merge/merge.hpp" namespace "stepwire" nogil:
     cdef struct Rows:
         const uint64_t* keys
-        const float* grads
+        float* grads
         size_t count
 
     cdef enum class MergeResult:

@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from csrc.base cimport Crew
 from csrc.kernels cimport Initializer, Optimizer, Step
-from csrc.merge cimport Merge, Rows
+from csrc.merge cimport Merge
 
 cdef extern from "table/table.hpp" namespace "stepwire" nogil:
     const size_t kPartEntriesMax "stepwire::Entries::kPartEntriesMax"
@@ -29,7 +29,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         Table(const TableSettings& settings, Crew* crew, Budget* budget) except +
         void pull(const uint64_t* keys, size_t count, bint initial, char* out) noexcept
         bint apply(const Merge& merge, const Step& step) noexcept
-        bint assign(Rows rows, bint replace) noexcept
+        bint assign(const uint64_t* keys, const float* weights, size_t count, bint replace) noexcept
         size_t bytes_wanted() noexcept
         void erase(const uint64_t* keys, size_t count) noexcept
         size_t size() noexcept

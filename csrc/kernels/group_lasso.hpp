@@ -37,6 +37,7 @@ struct GroupLasso {
 };
 
 struct GroupAdagrad {
+  static constexpr OptimizerKind kKind = OptimizerKind::kGroupAdagrad;
   Adagrad plain;
   GroupLasso lasso;
 
@@ -61,6 +62,7 @@ struct GroupAdagrad {
 };
 
 struct GroupAdam {
+  static constexpr OptimizerKind kKind = OptimizerKind::kGroupAdam;
   Adam plain;
   GroupLasso lasso;
 

@@ -7,8 +7,8 @@ namespace stepwire {
 
 // A gradient for a key that the step has carried before.
 struct Repeat {
+  float* sum;  // The key's first gradient.
   const float* term;
-  size_t key;  // Its position among the step's unique keys.
 };
 
 struct Kernels {
@@ -17,9 +17,8 @@ struct Kernels {
   size_t (*first_not_finite)(const float* values, size_t count) noexcept;
   // Copies rows to consecutive places in `out`, which need not be aligned. Passes over null rows.
   void (*gather)(const float* const* rows, size_t count, uint32_t dim, char* out) noexcept;
-  // Adds each term to its key's sum, in order. Returns how many floats of `scratch` now hold sums.
-  size_t (*add_repeats)(const Repeat* repeats, size_t count, uint32_t dim, const float** sums,
-                        float* scratch) noexcept;
+  // Adds each term to its sum, in order. False if a sum is then not finite.
+  bool (*add_repeats)(const Repeat* repeats, size_t count, uint32_t dim) noexcept;
   void (*write_means)(const float* const* sums, size_t count, uint32_t dim, float divisor,
                       float* out) noexcept;
   void (*initialize)(const Initializer* how, uint64_t key, uint32_t dim, char* out) noexcept;

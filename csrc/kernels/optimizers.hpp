@@ -37,6 +37,7 @@ inline double sum_of_squares(size_t count, Value value) noexcept {
 }
 
 struct Sgd {
+  static constexpr OptimizerKind kKind = OptimizerKind::kSgd;
   float rate, divisor;
 
   Sgd(const Optimizer&, const Step& step) noexcept
@@ -48,6 +49,7 @@ struct Sgd {
 };
 
 struct Adagrad {
+  static constexpr OptimizerKind kKind = OptimizerKind::kAdagrad;
   float rate, divisor, eps;
 
   Adagrad(const Optimizer& how, const Step& step) noexcept
@@ -65,6 +67,7 @@ struct Adagrad {
 };
 
 struct RowwiseAdagrad : Adagrad {
+  static constexpr OptimizerKind kKind = OptimizerKind::kRowwiseAdagrad;
   using Adagrad::Adagrad;
 
   void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
@@ -76,6 +79,7 @@ struct RowwiseAdagrad : Adagrad {
 };
 
 struct Adam {
+  static constexpr OptimizerKind kKind = OptimizerKind::kAdam;
   float rate, divisor, eps, beta1, beta2, rest1, rest2;
 
   Adam(const Optimizer& how, const Step& step) noexcept

@@ -1,24 +1,31 @@
 #pragma once
 
+#include "base/prefetch.hpp"
 #include "kernels/group_lasso.hpp"
 #include "kernels/optimizers.hpp"
-#include "kernels/prefetch.hpp"
+#include "kernels/widths.hpp"
 
 namespace stepwire::kernel {
 
+template <class Rule>
+inline void update_by(const Rule rule, float* const* rows, const float* const* sums, size_t count,
+                      uint32_t given_dim) noexcept {
+  with_width(given_dim, [=](auto dim) {
+    const size_t floats = floats_per_row(Rule::kKind, dim);
+    const auto fetch = [=](size_t i) {
+      if (rows[i]) [[likely]]
+        prefetch_row(rows[i], floats);
+    };
+    with_prefetch(count, floats, fetch, [=](size_t i) {
+      if (rows[i]) [[likely]]
+        rule(rows[i], sums[i], dim);
+    });
+  });
+}
+
 inline void update(const Optimizer* how, const Step* step, float* const* rows,
                    const float* const* sums, size_t count, uint32_t dim) noexcept {
-  const RowPrefetcher row_prefetcher(floats_per_row(how->kind, dim)), sum_prefetcher(dim);
-  const auto run = [&](const auto rule) {
-    const size_t ahead = std::min(row_prefetcher.ahead, count);
-    for (size_t i = 0; i < count + ahead; ++i) {
-      if (i < count && rows[i]) {
-        row_prefetcher.fetch(rows[i]);
-        sum_prefetcher.fetch(sums[i]);
-      }
-      if (i >= ahead && rows[i - ahead]) rule(rows[i - ahead], sums[i - ahead], dim);
-    }
-  };
+  const auto run = [=](const auto rule) { update_by(rule, rows, sums, count, dim); };
   switch (how->kind) {
     case OptimizerKind::kSgd:
       return run(Sgd(*how, *step));

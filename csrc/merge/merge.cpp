@@ -5,62 +5,89 @@
 #include "base/float_mode.hpp"
 
 namespace stepwire {
+namespace {
+
+int slot_bits(size_t rows) noexcept { return std::bit_width(rows + rows / 2) | (rows == 0); }
+
+}  // namespace
 
 MergeResult Merge::run(std::span<const Rows> chunks, uint32_t dim) noexcept {
-  if (!find_repeats(chunks, dim) || !scratch_.reserve(std::min(repeat_count_, size_) * dim)) {
-    return MergeResult::kNoMemory;
-  }
-  const StandardFloats standard;
-  const size_t floats =
-      kernels().add_repeats(repeats_.data(), repeat_count_, dim, sums_.data(), scratch_.data());
-  // Every term was finite, so only the keys with several can have overflowed.
-  const bool finite = kernels().first_not_finite(scratch_.data(), floats) == floats;
-  return finite ? MergeResult::kMerged : MergeResult::kOverflow;
-}
-
-bool Merge::keep_last(Rows rows, uint32_t dim) noexcept {
-  if (!find_repeats({&rows, 1}, dim)) return false;
-  for (size_t i = 0; i < repeat_count_; ++i) sums_[repeats_[i].key] = repeats_[i].term;
-  return true;
-}
-
-bool Merge::find_repeats(std::span<const Rows> chunks, uint32_t dim) noexcept {
-  constexpr size_t kAhead = 16;
   size_t rows = 0;
   for (const Rows& chunk : chunks) rows += chunk.count;
-  const size_t slot_count = std::bit_ceil(2 * rows + 2);
-  if (rows >= UINT32_MAX || !slots_.reserve(slot_count) || !keys_.reserve(rows) ||
-      !sums_.reserve(rows) || !repeats_.reserve(rows)) {
-    return false;
+  if (!reserve(rows) || !grads_.reserve(rows) || !repeats_.reserve(rows)) {
+    return MergeResult::kNoMemory;
   }
-  uint32_t* const slots = slots_.data();
   uint64_t* const keys = keys_.data();
+  float** const grads = grads_.data();
+  for (size_t row = 0; const Rows chunk : chunks) {
+    std::copy_n(chunk.keys, chunk.count, keys + row);
+    for (size_t i = 0; i < chunk.count; ++i) grads[row++] = chunk.grads + i * dim;
+  }
+  find_firsts(rows);
+
+  const uint32_t* const firsts = firsts_.data();
   const float** const sums = sums_.data();
   Repeat* const repeats = repeats_.data();
-  const size_t mask = slot_count - 1;
-  const auto home = [mask, salt = salt_](uint64_t key) { return mix64(key ^ salt) & mask; };
-  std::memset(slots, 0, slot_count * sizeof(uint32_t));
-
-  size_t unique = 0, repeated = 0;
-  for (const Rows chunk : chunks) {
-    for (size_t i = 0; i < chunk.count; ++i) {
-      if (i + kAhead < chunk.count) __builtin_prefetch(slots + home(chunk.keys[i + kAhead]));
-      const uint64_t key = chunk.keys[i];
-      size_t at = home(key);
-      while (slots[at] && keys[slots[at] - 1] != key) at = (at + 1) & mask;
-      if (slots[at]) {
-        repeats[repeated++] = {chunk.grads + i * dim, slots[at] - size_t{1}};
-      } else {
-        keys[unique] = key;
-        sums[unique] = chunk.grads + i * dim;
-        slots[at] = ++unique;
-      }
-    }
+  size_t unique = 0;
+  for (size_t row = 0; row < rows; ++row) {
+    // Whether a key repeats cannot be predicted, so each row is written as both, and kept as one.
+    keys[unique] = keys[row];
+    sums[unique] = grads[row];
+    repeats[row - unique] = {grads[firsts[row]], grads[row]};
+    unique += firsts[row] == row;
   }
   dim_ = dim;
   size_ = unique;
-  repeat_count_ = repeated;
+  const StandardFloats standard;
+  // Every term was finite, so only the keys with several can overflow.
+  const bool finite = kernels().add_repeats(repeats, rows - unique, dim);
+  return finite ? MergeResult::kMerged : MergeResult::kOverflow;
+}
+
+bool Merge::keep_last(const uint64_t* keys, const float* rows, size_t count,
+                      uint32_t dim) noexcept {
+  if (!reserve(count)) return false;
+  std::copy_n(keys, count, keys_.data());
+  find_firsts(count);
+  for (size_t row = 0; row < count; ++row) sums_[firsts_[row]] = rows + row * dim;
+  dim_ = dim;
+  size_ = 0;
+  for (size_t row = 0; row < count; ++row) {
+    if (firsts_[row] != row) continue;
+    keys_[size_] = keys_[row];
+    sums_[size_++] = sums_[row];
+  }
   return true;
+}
+
+bool Merge::reserve(size_t rows) noexcept {
+  return rows < UINT32_MAX && keys_.reserve(rows) && sums_.reserve(rows) && firsts_.reserve(rows) &&
+         slots_.reserve(size_t{1} << slot_bits(rows)) && unsettled_.reserve(rows);
+}
+
+// The rows write their numbers into a hash table, last row first, so each slot ends with the first
+// row that leads to it. That settles every row with the same key as that one. The others go round
+// again with another hash. It takes no branch that depends on a key, and no clearing.
+void Merge::find_firsts(size_t rows) noexcept {
+  const uint64_t* const keys = keys_.data();
+  uint32_t* const firsts = firsts_.data();
+  uint32_t* const slots = slots_.data();
+  uint32_t* const unsettled = unsettled_.data();
+  const auto settle = [&](size_t count, auto row_at) {
+    const uint64_t factor = mix64(salt_ += kGolden64) | 1;
+    const int shift = 64 - slot_bits(count);
+    for (size_t i = count; i--;) slots[keys[row_at(i)] * factor >> shift] = row_at(i);
+    for (size_t i = 0; i < count; ++i) firsts[row_at(i)] = slots[keys[row_at(i)] * factor >> shift];
+    size_t left = 0;
+    for (size_t i = 0; i < count; ++i) {
+      const size_t row = row_at(i);
+      unsettled[left] = row;
+      left += keys[firsts[row]] != keys[row];
+    }
+    return left;
+  };
+  size_t left = settle(rows, [](size_t i) { return i; });
+  while (left) left = settle(left, [unsettled](size_t i) { return unsettled[i]; });
 }
 
 void Merge::write_means(uint32_t divisor, float* out) const noexcept {

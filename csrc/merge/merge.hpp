@@ -11,20 +11,22 @@ namespace stepwire {
 // Borrowed keys, with a gradient for each.
 struct Rows {
   const uint64_t* keys;
-  const float* grads;
+  float* grads;
   size_t count;
 };
 
 enum class MergeResult { kMerged, kOverflow, kNoMemory };
 
 // A step's unique keys, in order of first appearance, each with the sum of its gradients.
-// The sum of a key that occurs once is not copied: it is read from its chunk, so the chunks must
-// outlive the use of the result. Memory is kept from one step to the next.
+// A key's sum is made in place of its first gradient, so the chunks change, and must outlive the
+// use of the result. Memory is kept from one step to the next.
 class Merge {
  public:
   MergeResult run(std::span<const Rows> chunks, uint32_t dim) noexcept;
-  // As run(), but a key's last row stands in place of a sum. False when memory is short.
-  [[nodiscard]] bool keep_last(Rows rows, uint32_t dim) noexcept;
+  // As run(), but a key's last row stands for its sum, and no row changes. False when memory is
+  // short.
+  [[nodiscard]] bool keep_last(const uint64_t* keys, const float* rows, size_t count,
+                               uint32_t dim) noexcept;
 
   size_t size() const noexcept { return size_; }
   const uint64_t* keys() const noexcept { return keys_.data(); }
@@ -36,17 +38,19 @@ class Merge {
   uint64_t overflowed_key() const noexcept;
 
  private:
-  bool find_repeats(std::span<const Rows> chunks, uint32_t dim) noexcept;
+  bool reserve(size_t rows) noexcept;
+  void find_firsts(size_t rows) noexcept;
 
-  const uint64_t salt_ = fresh_salt();
+  uint64_t salt_ = fresh_salt();
   uint32_t dim_ = 0;
   size_t size_ = 0;
-  size_t repeat_count_ = 0;
-  Array<uint32_t> slots_;  // Open addressing: 0, or one more than a position in keys_.
-  Array<uint64_t> keys_;
+  Array<uint64_t> keys_;  // Every row's at first, and then the unique ones.
   Array<const float*> sums_;
+  Array<uint32_t> firsts_;  // For each row, the first row that has its key.
+  Array<float*> grads_;     // For each row.
   Array<Repeat> repeats_;
-  Array<float> scratch_;
+  Array<uint32_t> slots_;
+  Array<uint32_t> unsettled_;
 };
 
 }  // namespace stepwire

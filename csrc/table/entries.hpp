@@ -89,7 +89,7 @@ class Entries {
   }
   bool expired(Id id) const noexcept { return evicts_ && row_census_.expired(*stamp(id)); }
   void prefetch(Id id) const noexcept {
-    if (id != kAbsent && (evicts_ || !is_row(id))) __builtin_prefetch(stamp(id));
+    if (id != kAbsent && (evicts_ || !is_row(id))) stepwire::prefetch(stamp(id));
   }
   Census& census(Id id) noexcept { return is_row(id) ? row_census_ : counter_census_; }
   bool has_garbage() const noexcept {

@@ -12,34 +12,35 @@ void Index::find(const uint64_t* keys, size_t count, uint32_t* values) const noe
   }
 }
 
-// In rounds: each looks at one bucket for every key that is still unsettled. No branch depends on
-// what a bucket holds, so a wrong guess never throws away the loads in flight.
+// In passes, so that no branch and no store's address waits for a bucket: either would keep the CPU
+// from having many buckets on their way at once.
 void Index::find_batch(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
-  constexpr size_t kAhead = 32;
-  const Bucket* buckets[kBatch + kAhead];
-  uint16_t positions[kBatch];
+  const Bucket* buckets[kBatch];
+  for (size_t i = 0; i < count; ++i) buckets[i] = locate(keys[i]).home();
+  const auto fetch = [&](size_t i) { stepwire::prefetch(buckets[i]); };
+  with_prefetch(count, sizeof(Bucket) / sizeof(float), fetch,
+                [&](size_t i) { values[i] = buckets[i]->value_of(keys[i]); });
+
+  uint16_t open[kBatch];  // The keys that may yet be in a later bucket.
+  size_t open_count = 0;
   for (size_t i = 0; i < count; ++i) {
-    buckets[i] = locate(keys[i]).home();
-    positions[i] = i;
-    if (i < kAhead) __builtin_prefetch(buckets[i]);
+    open[open_count] = i;
+    open_count += values[i] == kAbsent;
   }
-  std::fill_n(buckets + count, kAhead, buckets[0]);
   // Bounded, since after many erasures every bucket may have been passed by some entry.
-  for (size_t round = 0; count && round < kSegmentBuckets; ++round) {
-    size_t unsettled = 0;
-    for (size_t i = 0; i < count; ++i) {
-      __builtin_prefetch(buckets[i + kAhead]);
-      const Bucket* bucket = buckets[i];
-      const size_t position = positions[i];
-      const size_t place = bucket->place_of(keys[position]);
-      const uint32_t miss = place >= bucket->used;
-      values[position] = bucket->values[std::min(place, kBucketEntries - 1)] | -miss;
-      buckets[unsettled] = after(bucket);
-      positions[unsettled] = position;
-      unsettled += miss & (bucket->passed != 0);
+  for (size_t round = 1; open_count && round < kSegmentBuckets; ++round) {
+    size_t going_on = 0;
+    for (const size_t i : std::span(open, open_count)) {
+      if (!buckets[i]->passed) continue;
+      stepwire::prefetch(buckets[i] = after(buckets[i]));
+      open[going_on++] = i;
     }
-    count = unsettled;
-    for (size_t i = 0; i < std::min(count, kAhead); ++i) __builtin_prefetch(buckets[i]);
+    for (const size_t i : std::span(open, going_on)) values[i] = buckets[i]->value_of(keys[i]);
+    open_count = 0;
+    for (const size_t i : std::span(open, going_on)) {
+      open[open_count] = i;
+      open_count += values[i] == kAbsent;
+    }
   }
 }
 
@@ -84,6 +85,7 @@ uint32_t Index::erase(uint64_t key) noexcept {
     --bucket.used;
     bucket.keys[place] = bucket.keys[bucket.used];
     bucket.values[place] = bucket.values[bucket.used];
+    bucket.values[bucket.used] = kAbsent;
     --at.segment->entries;
     return value;
   }
@@ -101,8 +103,7 @@ Index::Segment* Index::add_segment(uint32_t depth) noexcept {
   const uint32_t number = segments_.take();
   if (number == Slabs::kNone) return nullptr;
   Segment* segment = segments_.at<Segment>(number);
-  std::memset(segment, 0, sizeof(Segment));
-  segment->depth = depth;
+  segment->clear(depth);
   return segment;
 }
 
@@ -122,8 +123,7 @@ bool Index::split(uint64_t key) noexcept {
   std::fill_n(directory_.data() + first + half, half, upper);
 
   const Segment before = *full;
-  std::memset(full, 0, sizeof(Segment));
-  full->depth = depth;
+  full->clear(depth);
   for (const Bucket& bucket : before.buckets) {
     for (size_t i = 0; i < bucket.used; ++i)
       place(locate(bucket.keys[i]), bucket.keys[i], bucket.values[i]);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/hash.hpp"
+#include "base/prefetch.hpp"
 #include "table/slabs.hpp"
 
 namespace stepwire {
@@ -26,7 +27,7 @@ class Index {
   uint32_t replace(uint64_t key, uint32_t value) noexcept;
   uint32_t erase(uint64_t key) noexcept;
   void prefetch(uint64_t key) const noexcept {
-    if (segment_count()) __builtin_prefetch(locate(key).home());
+    if (segment_count()) stepwire::prefetch(locate(key).home());
   }
 
   size_t bytes() const noexcept { return segments_.bytes(); }
@@ -41,11 +42,11 @@ class Index {
               uint32_t* values) const noexcept;
 
  private:
-  static constexpr size_t kBatch = 512;
+  static constexpr size_t kBatch = 2048;
 
   struct alignas(kCacheLineBytes) Bucket {
     uint64_t keys[kBucketEntries];
-    uint32_t values[kBucketEntries];
+    uint32_t values[kBucketEntries];  // kAbsent from `used` on.
     uint16_t used;
     uint16_t passed;  // Entries that found it full and went on. Lookups stop where there are none.
 
@@ -55,11 +56,27 @@ class Index {
       for (size_t i = 0; i < kBucketEntries; ++i) matches |= unsigned{keys[i] == key} << i;
       return __builtin_ctz(matches);
     }
+    // Without a branch, as which entry matches cannot be predicted.
+    uint32_t value_of(uint64_t key) const noexcept {
+      uint32_t value = kAbsent;
+      for (size_t i = kBucketEntries; i--;) {
+        const uint32_t candidate = values[i];
+        value = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : value;
+        asm("" : "+r"(value));  // Or the compiler makes a branch of the last choice after all.
+      }
+      return value;
+    }
   };
   struct Segment {
     Bucket buckets[kSegmentBuckets];
     uint32_t entries;
     uint32_t depth;  // How many leading bits of their route its keys share.
+
+    void clear(uint32_t new_depth) noexcept {
+      std::ranges::fill(buckets, Bucket{{}, {kAbsent, kAbsent, kAbsent, kAbsent, kAbsent}, 0, 0});
+      entries = 0;
+      depth = new_depth;
+    }
   };
   static_assert(sizeof(Bucket) == kCacheLineBytes && sizeof(Segment) == 64 << 10);
 

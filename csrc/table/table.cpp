@@ -1,12 +1,12 @@
 #include "table/table.hpp"
 
 #include "base/float_mode.hpp"
-#include "kernels/prefetch.hpp"
+#include "base/prefetch.hpp"
 
 namespace stepwire {
 namespace {
 
-constexpr size_t kBatchKeys = 512;
+constexpr size_t kBatchKeys = 2048;
 
 // How many rows make a piece of work worth handing to another thread: some tens of microseconds.
 size_t piece_rows(size_t floats) noexcept {
@@ -68,10 +68,11 @@ bool Table::apply(const Merge& merge, const Step& step) noexcept {
   return true;
 }
 
-bool Table::assign(Rows rows, bool replace) noexcept {
+bool Table::assign(const uint64_t* keys, const float* weights, size_t count,
+                   bool replace) noexcept {
   Merge unique;
   bytes_wanted_ = 0;
-  if (!unique.keep_last(rows, settings_.dim)) return false;
+  if (!unique.keep_last(keys, weights, count, settings_.dim)) return false;
   if (!find_or_create(unique.keys(), unique.size(), nullptr)) return false;
   for (size_t n = 0; n < (replace ? unique.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals_[n].position;
@@ -144,15 +145,14 @@ size_t Table::list_keys(size_t part, uint64_t* keys) const noexcept {
 
 Digest Table::digest() const noexcept {
   Digest digest;
-  const RowPrefetcher prefetcher(row_floats_);
   for (size_t part = 0; part < entries_.parts(); ++part) {
     uint64_t keys[Entries::kPartEntriesMax];
     Entries::Id ids[Entries::kPartEntriesMax];
     const float* rows[Entries::kPartEntriesMax];
     const size_t count = entries_.list(part, keys, ids);
     entries_.visit_rows(ids, count, [&](size_t i, const float* row) { rows[i] = row; });
-    for (size_t i = 0; i < count; ++i) {
-      if (i + prefetcher.ahead < count) prefetcher.fetch(rows[i + prefetcher.ahead]);
+    const auto fetch = [&](size_t i) { prefetch_row(rows[i], row_floats_); };
+    with_prefetch(count, row_floats_, fetch, [&](size_t i) {
       if (rows[i]) {
         digest.add(keys[i], rows[i], row_floats_);
       } else if (const uint32_t seen = entries_.count(ids[i])) {
@@ -160,7 +160,7 @@ Digest Table::digest() const noexcept {
         const uint32_t words[] = {UINT32_MAX, seen};
         digest.add(keys[i], words, 2);
       }
-    }
+    });
   }
   return digest;
 }

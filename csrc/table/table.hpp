@@ -31,7 +31,8 @@ class Table {
   // These two return false, with nothing changed, when memory is short.
   [[nodiscard]] bool apply(const Merge& merge, const Step& step) noexcept;
   // Makes each key's row new, with these weights. Without `replace` a live row stays as it is.
-  [[nodiscard]] bool assign(Rows rows, bool replace) noexcept;
+  [[nodiscard]] bool assign(const uint64_t* keys, const float* weights, size_t count,
+                            bool replace) noexcept;
   // After a refusal: at least this many more bytes were needed.
   size_t bytes_wanted() const noexcept { return bytes_wanted_; }
   void erase(const uint64_t* keys, size_t count) noexcept;

@@ -6,7 +6,7 @@ from libc.stdint cimport SIZE_MAX, uint64_t
 
 from csrc.base cimport Crew
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
-from csrc.merge cimport Merge, Rows
+from csrc.merge cimport Merge
 from csrc.table cimport Admission, Budget, Digest, Table, TableSettings, kPartEntriesMax
 from stepwire.store._store cimport Store
 from stepwire.wire._codes cimport Code
@@ -155,7 +155,7 @@ cdef class NativeStore(Store):
     def assign(self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace):
         cdef bint fitted
         with nogil:
-            fitted = self.table.assign(Rows(&keys[0], &values[0, 0], keys.shape[0]), replace)
+            fitted = self.table.assign(&keys[0], &values[0, 0], keys.shape[0], replace)
         if not fitted:
             raise error(Code.OUT_OF_MEMORY, f"cannot assign: {self.explain_shortage()}")
 

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/array.hpp"
+
+namespace stepwire {
+
+inline void prefetch(const void* address) noexcept {
+  __builtin_prefetch(address);
+  // GCC takes a function that only prefetches for one without effect, and drops the calls to it.
+  asm volatile("" : :);
+}
+
+inline void prefetch_row(const float* row, size_t floats) noexcept {
+  constexpr size_t kRowBytesMax = 1024;  // Beyond this the hardware follows by itself.
+  const size_t bytes = std::min(floats * sizeof(float), kRowBytesMax);
+  const char* start = reinterpret_cast<const char*>(row);
+#pragma GCC unroll 16
+  for (size_t at = 0; at < bytes; at += kCacheLineBytes) prefetch(start + at);
+  // Asking twice for a line costs as much as a second line. Rows of these sizes either all reach
+  // into one more or none do, so the test is predictable; for other sizes it would not be.
+  const bool regular = bytes % kCacheLineBytes == 0 || (bytes & (bytes - 1)) == 0;
+  const size_t offset = reinterpret_cast<uintptr_t>(row) % kCacheLineBytes;
+  if (!regular || offset + (bytes - 1) % kCacheLineBytes >= kCacheLineBytes) {
+    prefetch(start + bytes - 1);
+  }
+}
+
+// Calls use(i) for 0..count in order, each some time after fetch(i), which asks for a row of
+// `floats`. It keeps about as many cache lines in flight as a core can have.
+template <class Fetch, class Use>
+inline void with_prefetch(size_t count, size_t floats, Fetch fetch, Use use) noexcept {
+  constexpr size_t kInFlightFloats = 1024;
+  const size_t ahead = std::min(std::clamp<size_t>(kInFlightFloats / floats, 2, 64), count);
+  for (size_t i = 0; i < ahead; ++i) fetch(i);
+  for (size_t i = ahead; i < count; ++i) {
+    fetch(i);
+    use(i - ahead);
+  }
+  for (size_t i = count - ahead; i < count; ++i) use(i);
+}
+
+}  // namespace stepwire
