@@ -7,7 +7,7 @@
 namespace stepwire {
 namespace {
 
-int slot_bits(size_t rows) noexcept { return std::bit_width(rows + rows / 2) | (rows == 0); }
+int slot_bits(size_t rows) noexcept { return std::bit_width(rows | 1); }
 
 }  // namespace
 
@@ -67,7 +67,7 @@ bool Merge::reserve(size_t rows) noexcept {
 
 // The rows write their numbers into a hash table, last row first, so each slot ends with the first
 // row that leads to it. That settles every row with the same key as that one. The others go round
-// again with another hash. It takes no branch that depends on a key, and no clearing.
+// again with another hash. It takes no branch that depends on a key.
 void Merge::find_firsts(size_t rows) noexcept {
   const uint64_t* const keys = keys_.data();
   uint32_t* const firsts = firsts_.data();
@@ -86,6 +86,8 @@ void Merge::find_firsts(size_t rows) noexcept {
     }
     return left;
   };
+  // Not for the zeros: in order is the quickest way to bring the table into the cache.
+  std::memset(slots, 0, sizeof(uint32_t) << slot_bits(rows));
   size_t left = settle(rows, [](size_t i) { return i; });
   while (left) left = settle(left, [unsettled](size_t i) { return unsettled[i]; });
 }

@@ -119,7 +119,7 @@ bool Index::split(uint64_t key) noexcept {
   Segment* const upper = add_segment(depth);
   if (!upper) return false;
   const size_t half = size_t{1} << (depth_ - depth);
-  const size_t first = (route(hash(key)) >> (32 - depth_)) & ~(2 * half - 1);
+  const size_t first = directory_place(hash(key)) & ~(2 * half - 1);
   std::fill_n(directory_.data() + first + half, half, upper);
 
   const Segment before = *full;

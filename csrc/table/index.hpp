@@ -60,9 +60,9 @@ class Index {
     uint32_t value_of(uint64_t key) const noexcept {
       uint32_t value = kAbsent;
       for (size_t i = kBucketEntries; i--;) {
-        const uint32_t candidate = values[i];
+        uint32_t candidate = values[i];
+        asm("" : "+r"(candidate));  // Loaded either way, or the compiler would branch around it.
         value = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : value;
-        asm("" : "+r"(value));  // Or the compiler makes a branch of the last choice after all.
       }
       return value;
     }
@@ -88,16 +88,21 @@ class Index {
     void advance() noexcept { bucket = bucket + 1 == kSegmentBuckets ? 0 : bucket + 1; }
   };
 
-  // 32 bits that choose the segment. They are bent to be twice as dense at one end as at the
+  // 63 bits that choose the segment. They are bent to be twice as dense at one end as at the
   // other: with even bits all segments would fill, and split, during the same few steps.
   static uint64_t route(uint64_t hash) noexcept {
     const uint64_t x = hash >> 32;
-    return (2 * x + (x * x >> 32)) / 3;
+    return (2 * x + (x * x >> 32)) * ((uint64_t{1} << 31) / 3);
   }
-  uint64_t hash(uint64_t key) const noexcept { return mix64(key ^ salt_); }
+  size_t directory_place(uint64_t hash) const noexcept { return route(hash) >> (63 - depth_); }
+  // Shorter than mix64, and enough for the upper bits of each half, which are all that we use.
+  uint64_t hash(uint64_t key) const noexcept {
+    const unsigned __int128 product = static_cast<unsigned __int128>(key ^ salt_) * kGolden64;
+    return (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) * kGolden64;
+  }
   Location locate(uint64_t key) const noexcept {
     const uint64_t h = hash(key);
-    return {directory_[route(h) >> (32 - depth_)], (h & UINT32_MAX) * kSegmentBuckets >> 32};
+    return {directory_[directory_place(h)], (h & UINT32_MAX) * kSegmentBuckets >> 32};
   }
 
   // Segments lie on multiples of their size, so a bucket's address tells whether it is the last.
