@@ -37,6 +37,8 @@ cdef extern from "base/spinner.hpp" namespace "stepwire" nogil:
     int64_t now_ns() noexcept
 
     cdef cppclass Spinner:
+        @staticmethod
+        Spinner patient() noexcept
         bint spin(int64_t now) noexcept
         void found_work(int64_t now) noexcept
 

@@ -27,7 +27,10 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
 
     cdef cppclass Table:
         Table(const TableSettings& settings, Crew* crew, Budget* budget) except +
-        void pull(const uint64_t* keys, size_t count, bint initial, char* out) noexcept
+        void locate(const uint64_t* keys, size_t count, bint for_step, uint32_t* ids) noexcept
+        void gather(
+            const uint64_t* keys, const uint32_t* ids, size_t count, bint initial, char* out
+        ) noexcept
         bint apply(const Merge& merge, const Step& step) noexcept
         bint assign(const uint64_t* keys, const float* weights, size_t count, bint replace) noexcept
         size_t bytes_wanted() noexcept

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/float_mode.hpp"
 #include "base/spinner.hpp"
@@ -22,6 +23,7 @@ void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) noexcept 
 }  // namespace
 
 void Crew::run(const Job& job) noexcept {
+  keep_helpers_away();
   const int64_t pieces = (job.count + job.piece - 1) / job.piece;
   job_ = job;
   unfinished_.store(pieces, std::memory_order_relaxed);
@@ -34,6 +36,24 @@ void Crew::run(const Job& job) noexcept {
   while (unfinished_.load(std::memory_order_acquire)) sched_yield();
 }
 
+// In a virtual machine the kernel takes a halted core for a busy one, and so wakes a helper on the
+// owner's own core, where it is of no use.
+void Crew::keep_helpers_away() noexcept {
+  const int core = sched_getcpu();
+  const uint32_t helpers = helpers_.load(std::memory_order_acquire);
+  if (core == avoided_core_ && helpers == placed_helpers_) return;
+  avoided_core_ = core;
+  placed_helpers_ = helpers;
+  cpu_set_t others;
+  if (core < 0 || sched_getaffinity(0, sizeof(others), &others)) return;
+  if (CPU_COUNT(&others) > 1) CPU_CLR(core, &others);
+  const std::lock_guard lock(joining_);
+  // A refusal only costs speed.
+  for (const Helper* helper = first_helper_; helper; helper = helper->next) {
+    sched_setaffinity(helper->thread, sizeof(others), &others);
+  }
+}
+
 void Crew::take_pieces() noexcept {
   for (int64_t left; (left = untaken_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
     const size_t begin = (left - 1) * job_.piece;
@@ -44,8 +64,13 @@ void Crew::take_pieces() noexcept {
 
 void Crew::help() noexcept {
   const StandardFloats standard;
-  Spinner spinner;
-  ++helpers_;
+  Spinner spinner = Spinner::patient();
+  Helper self{gettid(), nullptr};
+  {
+    const std::lock_guard lock(joining_);
+    self.next = std::exchange(first_helper_, &self);
+    ++helpers_;
+  }
   for (uint32_t seen = round_; !stopped_;) {
     if (round_ != seen) {
       seen = round_;
@@ -55,6 +80,8 @@ void Crew::help() noexcept {
       futex(round_, FUTEX_WAIT_PRIVATE, seen);
     }
   }
+  const std::lock_guard lock(joining_);
+  first_helper_ = nullptr;  // All of them are leaving.
   --helpers_;
 }
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 
 namespace stepwire {
 
@@ -32,6 +33,12 @@ class Crew {
     void (*work)(const void* context, size_t begin, size_t end) noexcept;
   };
 
+  struct Helper {
+    int thread;
+    const Helper* next;
+  };
+
+  void keep_helpers_away() noexcept;
   void run(const Job& job) noexcept;
   void take_pieces() noexcept;
 
@@ -41,6 +48,10 @@ class Crew {
   std::atomic<uint32_t> round_{0};
   std::atomic<uint32_t> helpers_{0};
   std::atomic<bool> stopped_{false};
+  std::mutex joining_;
+  const Helper* first_helper_ = nullptr;
+  int avoided_core_ = -1;
+  uint32_t placed_helpers_ = 0;
 };
 
 }  // namespace stepwire

@@ -16,6 +16,14 @@ inline int64_t now_ns() noexcept {
 // Decides how long a waiter polls before it sleeps: longer while that pays, less when it does not.
 class Spinner {
  public:
+  // For a server's threads. The pauses within a large step are this long, and a core that has
+  // halted in one comes back late.
+  static Spinner patient() noexcept {
+    Spinner spinner;
+    spinner.budget_max_ns_ = 2'000'000;
+    return spinner;
+  }
+
   // Call when there is nothing to do. True: poll again. False: sleep.
   bool spin(int64_t now) noexcept {
     if (!since_ns_) since_ns_ = now;
@@ -33,16 +41,15 @@ class Spinner {
   // Call when the wait is over, whether it ended spinning or asleep.
   void found_work(int64_t now) noexcept {
     if (!since_ns_) return;
-    const bool was_short = now - since_ns_ < kBudgetMaxNs;
+    const bool was_short = now - since_ns_ < budget_max_ns_;
     budget_ns_ =
-        std::clamp(was_short ? budget_ns_ * 2 : budget_ns_ / 2, kBudgetMinNs, kBudgetMaxNs);
+        std::clamp(was_short ? budget_ns_ * 2 : budget_ns_ / 2, kBudgetMinNs, budget_max_ns_);
     since_ns_ = 0;
   }
 
  private:
   static constexpr int64_t kBusyNs = 3'000;  // A small request's round trip fits in this.
   static constexpr int64_t kBudgetMinNs = 10'000;
-  static constexpr int64_t kBudgetMaxNs = 200'000;  // A few times the cost of a sleep and a wake.
 
   static void relax() noexcept {
 #if defined(__x86_64__)
@@ -53,7 +60,8 @@ class Spinner {
   }
 
   int64_t since_ns_ = 0;
-  int64_t budget_ns_ = kBudgetMaxNs;
+  int64_t budget_max_ns_ = 200'000;  // A few times the cost of a sleep and a wake.
+  int64_t budget_ns_ = budget_max_ns_;
 };
 
 }  // namespace stepwire

@@ -14,7 +14,8 @@ int slot_bits(size_t rows) noexcept { return std::bit_width(rows | 1); }
 MergeResult Merge::run(std::span<const Rows> chunks, uint32_t dim) noexcept {
   size_t rows = 0;
   for (const Rows& chunk : chunks) rows += chunk.count;
-  if (!reserve(rows) || !grads_.reserve(rows) || !repeats_.reserve(rows)) {
+  if (!reserve(rows) || !grads_.reserve(rows) || !repeats_.reserve(rows) ||
+      !origins_.reserve(rows)) {
     return MergeResult::kNoMemory;
   }
   uint64_t* const keys = keys_.data();
@@ -28,16 +29,19 @@ MergeResult Merge::run(std::span<const Rows> chunks, uint32_t dim) noexcept {
   const uint32_t* const firsts = firsts_.data();
   const float** const sums = sums_.data();
   Repeat* const repeats = repeats_.data();
+  uint32_t* const origins = origins_.data();
   size_t unique = 0;
   for (size_t row = 0; row < rows; ++row) {
     // Whether a key repeats cannot be predicted, so each row is written as both, and kept as one.
     keys[unique] = keys[row];
     sums[unique] = grads[row];
+    origins[unique] = row;
     repeats[row - unique] = {grads[firsts[row]], grads[row]};
     unique += firsts[row] == row;
   }
   dim_ = dim;
   size_ = unique;
+  chunks_ = chunks;
   const StandardFloats standard;
   // Every term was finite, so only the keys with several can overflow.
   const bool finite = kernels().add_repeats(repeats, rows - unique, dim);

@@ -30,6 +30,9 @@ class Merge {
 
   size_t size() const noexcept { return size_; }
   const uint64_t* keys() const noexcept { return keys_.data(); }
+  // After run(): its chunks, and the row where each key first appears, counted over all of them.
+  std::span<const Rows> chunks() const noexcept { return chunks_; }
+  const uint32_t* origins() const noexcept { return origins_.data(); }
   // Not yet divided, and -0.0 may stand for +0.0.
   const float* const* sums() const noexcept { return sums_.data(); }
   // The merged gradients as one array, for a store that wants them so.
@@ -46,6 +49,8 @@ class Merge {
   size_t size_ = 0;
   Array<uint64_t> keys_;  // Every row's at first, and then the unique ones.
   Array<const float*> sums_;
+  std::span<const Rows> chunks_;
+  Array<uint32_t> origins_;
   Array<uint32_t> firsts_;  // For each row, the first row that has its key.
   Array<float*> grads_;     // For each row.
   Array<Repeat> repeats_;

@@ -36,6 +36,12 @@ class Entries {
   template <class Visit>
   void visit_rows(const Id* ids, size_t count, Visit visit) const noexcept {
     constexpr size_t kAhead = 16;
+    if (!evicts_) {
+      const Slabs::Map rows = rows_.map();
+      for (size_t i = 0; i < count; ++i)
+        visit(i, is_row(ids[i]) ? rows.at<float>(ids[i]) : nullptr);
+      return;
+    }
     for (size_t i = 0; i < count; ++i) {
       if (i + kAhead < count) prefetch(ids[i + kAhead]);
       visit(i, is_row(ids[i]) && !expired(ids[i]) ? row(ids[i]) : nullptr);

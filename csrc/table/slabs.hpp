@@ -23,9 +23,21 @@ class Slabs {
   uint32_t take() noexcept;
   void give(uint32_t item) noexcept;
 
+  // Where the items are, until the next take(). A loop can keep it in registers.
+  struct Map {
+    char* const* slabs;
+    size_t item_bytes;
+    uint32_t shift, mask;
+
+    template <class T>
+    T* at(uint32_t item) const noexcept {
+      return reinterpret_cast<T*>(slabs[item >> shift] + (item & mask) * item_bytes);
+    }
+  };
+  Map map() const noexcept { return {slabs_.data(), item_bytes_, shift_, mask_}; }
   template <class T>
   T* at(uint32_t item) const noexcept {
-    return reinterpret_cast<T*>(slabs_[item >> shift_] + (item & mask_) * item_bytes_);
+    return map().at<T>(item);
   }
   size_t size() const noexcept { return size_; }
   // Items that were given back still count: they stay resident, for the next take().

@@ -10,7 +10,7 @@ constexpr size_t kBatchKeys = 2048;
 
 // How many rows make a piece of work worth handing to another thread: some tens of microseconds.
 size_t piece_rows(size_t floats) noexcept {
-  return std::clamp<size_t>(32768 / floats, 1, kBatchKeys);
+  return std::clamp<size_t>(16384 / floats, 1, kBatchKeys);
 }
 
 }  // namespace
@@ -21,22 +21,30 @@ Table::Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept
       row_floats_(floats_per_row(settings.optimizer.kind, settings.dim)),
       entries_(row_floats_, settings.evict_after, budget) {}
 
-void Table::pull(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
+void Table::locate(const uint64_t* keys, size_t count, bool for_step, Entries::Id* ids) noexcept {
+  crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
+    entries_.find(keys + begin, end - begin, ids + begin);
+  });
+  if (for_step) lookups_.remember(keys, ids, count);
+}
+
+void Table::gather(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
+                   char* out) const noexcept {
   const StandardFloats standard;
   const size_t row_bytes = settings_.dim * sizeof(float);
   crew_->share(count, piece_rows(settings_.dim), [&](size_t begin, size_t end) {
     for (; begin < end; begin += kBatchKeys) {
-      pull_batch(keys + begin, std::min(kBatchKeys, end - begin), initial, out + begin * row_bytes);
+      gather_batch(keys + begin, ids + begin, std::min(kBatchKeys, end - begin), initial,
+                   out + begin * row_bytes);
     }
   });
 }
 
-void Table::pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept {
+void Table::gather_batch(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
+                         char* out) const noexcept {
   const size_t row_bytes = settings_.dim * sizeof(float);
-  Entries::Id found[kBatchKeys];
   const float* rows[kBatchKeys];
-  entries_.find(keys, count, found);
-  entries_.visit_rows(found, count, [&](size_t i, const float* row) {
+  entries_.visit_rows(ids, count, [&](size_t i, const float* row) {
     if ((rows[i] = row)) return;
     if (initial) {
       kernels().initialize(&settings_.initializer, keys[i], settings_.dim, out + i * row_bytes);
@@ -49,7 +57,7 @@ void Table::pull_batch(const uint64_t* keys, size_t count, bool initial, char* o
 
 bool Table::apply(const Merge& merge, const Step& step) noexcept {
   const StandardFloats standard;
-  if (!find_or_create(merge.keys(), merge.size(), &step)) return false;
+  if (!find_or_create(merge, &step)) return false;
   // The keys are unique, so each row is some one thread's, and the bits do not depend on whose.
   crew_->share(arrived_, piece_rows(row_floats_), [&](size_t begin, size_t end) {
     for (const Entries::Arrival& arrival : std::span(&arrivals_[begin], end - begin)) {
@@ -73,7 +81,7 @@ bool Table::assign(const uint64_t* keys, const float* weights, size_t count,
   Merge unique;
   bytes_wanted_ = 0;
   if (!unique.keep_last(keys, weights, count, settings_.dim)) return false;
-  if (!find_or_create(unique.keys(), unique.size(), nullptr)) return false;
+  if (!find_or_create(unique, nullptr)) return false;
   for (size_t n = 0; n < (replace ? unique.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals_[n].position;
     std::copy_n(unique.sums()[i], settings_.dim, targets_[i]);
@@ -84,15 +92,22 @@ bool Table::assign(const uint64_t* keys, const float* weights, size_t count,
 
 void Table::erase(const uint64_t* keys, size_t count) noexcept {
   version_ += count != 0;
+  lookups_.forget();
   for (size_t i = 0; i < count; ++i) entries_.erase(keys[i]);
 }
 
-bool Table::find_or_create(const uint64_t* keys, size_t count, const Step* step) noexcept {
+bool Table::find_or_create(const Merge& merge, const Step* step) noexcept {
+  const size_t count = merge.size();
+  const Entries::Id* recalled = lookups_.recall(merge.chunks());
+  lookups_.forget();
   version_ += count || entries_.evicts();  // Even a refused change can move entries between parts.
   bytes_wanted_ = 0;
   if (!found_.reserve(count) || !arrivals_.reserve(count) || !targets_.reserve(count)) return false;
   std::span<Entries::Arrival> arrivals;
-  while (!entries_.reserve(arrivals = {arrivals_.data(), plan_arrivals(keys, count, step)})) {
+  for (;; recalled = nullptr) {
+    find_targets(merge, recalled);
+    arrivals = {arrivals_.data(), plan_arrivals(merge.keys(), count, step)};
+    if (entries_.reserve(arrivals)) break;
     if (entries_.reclaim_all()) continue;
     bytes_wanted_ = entries_.bytes_needed(arrivals);
     return false;
@@ -108,12 +123,41 @@ bool Table::find_or_create(const uint64_t* keys, size_t count, const Step* step)
   return true;
 }
 
-size_t Table::plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept {
-  crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
-    entries_.find(keys + begin, end - begin, &found_[begin]);
-    entries_.visit_rows(&found_[begin], end - begin,
-                        [&](size_t i, float* row) { targets_[begin + i] = row; });
+void Table::find_targets(const Merge& merge, const Entries::Id* recalled) noexcept {
+  crew_->share(merge.size(), kBatchKeys, [&](size_t begin, size_t end) {
+    Entries::Id* const found = found_.data();
+    float** const targets = &targets_[begin];
+    if (recalled) {
+      const uint32_t* const origins = merge.origins();
+      for (size_t i = begin; i < end; ++i) found[i] = recalled[origins[i]];
+      find_rest(merge.keys() + begin, end - begin, found + begin);
+    } else {
+      entries_.find(merge.keys() + begin, end - begin, found + begin);
+    }
+    entries_.visit_rows(found + begin, end - begin,
+                        [=](size_t i, float* row) { targets[i] = row; });
   });
+}
+
+// Looks up the keys whose id is kAbsent so far.
+void Table::find_rest(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept {
+  for (size_t next = 0; next < count;) {
+    uint64_t wanted[kBatchKeys];
+    uint32_t positions[kBatchKeys];
+    size_t size = 0;
+    for (; next < count && size < kBatchKeys; ++next) {
+      if (ids[next] != Entries::kAbsent) continue;
+      wanted[size] = keys[next];
+      positions[size++] = next;
+    }
+    if (!size) return;
+    Entries::Id found[kBatchKeys];
+    entries_.find(wanted, size, found);
+    for (size_t i = 0; i < size; ++i) ids[positions[i]] = found[i];
+  }
+}
+
+size_t Table::plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept {
   const Admission& admission = settings_.admission;
   size_t arrivals = 0;
   for (size_t i = 0; i < count; ++i) {

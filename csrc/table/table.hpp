@@ -6,6 +6,7 @@
 #include "table/admission.hpp"
 #include "table/digest.hpp"
 #include "table/entries.hpp"
+#include "table/lookups.hpp"
 
 namespace stepwire {
 
@@ -24,9 +25,13 @@ class Table {
   // `crew` and `budget` must outlive the table.
   Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept;
 
+  // A pull, in two halves. The ids hold until the table changes. `for_step`: a step is likely to
+  // carry these keys next.
+  void locate(const uint64_t* keys, size_t count, bool for_step, Entries::Id* ids) noexcept;
   // Writes `dim` floats for each key to `out`, which need not be aligned. An absent key gives its
   // initial row or zeros.
-  void pull(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept;
+  void gather(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
+              char* out) const noexcept;
 
   // These two return false, with nothing changed, when memory is short.
   [[nodiscard]] bool apply(const Merge& merge, const Step& step) noexcept;
@@ -48,10 +53,13 @@ class Table {
   size_t list_keys(size_t part, uint64_t* keys) const noexcept;
 
  private:
-  void pull_batch(const uint64_t* keys, size_t count, bool initial, char* out) const noexcept;
+  void gather_batch(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
+                    char* out) const noexcept;
   // Points targets_ at the row of each of these unique keys, or at null if it is to have none.
   // `step` is null outside a step, where every key is admitted.
-  bool find_or_create(const uint64_t* keys, size_t count, const Step* step) noexcept;
+  bool find_or_create(const Merge& merge, const Step* step) noexcept;
+  void find_targets(const Merge& merge, const Entries::Id* recalled) noexcept;
+  void find_rest(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept;
   size_t plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept;
   void reset_slots(float* row) const noexcept;
 
@@ -59,6 +67,7 @@ class Table {
   Crew* const crew_;
   const size_t row_floats_;
   Entries entries_;
+  Lookups lookups_;
   uint64_t version_ = 0;
   size_t bytes_wanted_ = 0;
 

@@ -1,5 +1,5 @@
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from csrc.base cimport Buffer, Node
 from stepwire.coordinator._steps cimport Workspace
@@ -19,6 +19,8 @@ ctypedef struct Request:
     Commit header
     const uint64_t* keys
     size_t rows_left
+    uint32_t* places  # Of the next `located` keys, in the room that follows this struct.
+    size_t located
 
 
 cdef class Connection:
@@ -47,6 +49,6 @@ cdef class Connection:
     cdef void answer(self, Frame frame, int64_t committed) noexcept nogil
     cdef void refuse(self, Frame frame, Code code, str message) noexcept
     cdef void break_off(self, str fault) noexcept
-    cdef Request* hold(self, const Frame* frame, Buffer** body) noexcept nogil
+    cdef Request* hold(self, const Frame* frame, Buffer** body, size_t room) noexcept nogil
     cdef void release(self, Request* request) noexcept nogil
     cdef void release_all(self) noexcept nogil

@@ -69,12 +69,15 @@ cdef class Connection:
         self.link.failure = ECONNABORTED
         self.rouse()
 
-    cdef Request* hold(self, const Frame* frame, Buffer** body) noexcept nogil:
-        """Keeps a request for later, with `body` if given. NULL: it has been refused instead."""
-        cdef size_t size = sizeof(Request) + (body[0].capacity if body else 0)
+    cdef Request* hold(self, const Frame* frame, Buffer** body, size_t room) noexcept nogil:
+        """Keeps a request for later, with `body` if given, and `room` spare bytes after it.
+
+        NULL: it has been refused instead.
+        """
+        cdef size_t size = sizeof(Request) + room + (body[0].capacity if body else 0)
         cdef Buffer* memory = NULL
         if self.backlog_bytes + size <= self.backlog_bytes_max:
-            memory = self.workspace.pool.take(sizeof(Request))
+            memory = self.workspace.pool.take(sizeof(Request) + room)
         if not memory:
             with gil:
                 self.refuse(
@@ -98,7 +101,7 @@ cdef class Connection:
     cdef void release(self, Request* request) noexcept nogil:
         request.by_table.leave()
         request.by_connection.leave()
-        self.backlog_bytes -= sizeof(Request) + (request.body.capacity if request.body else 0)
+        self.backlog_bytes -= request.memory.size + (request.body.capacity if request.body else 0)
         self.workspace.pool.give(request.body)
         self.workspace.pool.give(request.memory)
 

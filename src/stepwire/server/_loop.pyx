@@ -129,7 +129,7 @@ cdef class Loop:
         return epoll_ctl(self.epoll_fd, operation, fd, &event)
 
     cdef void serve_until_stopped(self) noexcept nogil:
-        cdef Spinner spinner
+        cdef Spinner spinner = Spinner.patient()
         cdef int64_t now = now_ns()
         cdef int64_t polled = now, ticked = now
         cdef bint busy, sleepy

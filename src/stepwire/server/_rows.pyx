@@ -1,13 +1,15 @@
 """A table's store as the loop uses it: rows stream out as fast as each reader takes them."""
 
-from libc.stdint cimport int64_t, uint16_t, uint32_t
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
+from csrc.base cimport Buffer
 from csrc.kernels cimport Step
 from csrc.merge cimport Merge
 from stepwire.coordinator._steps cimport Sink
 from stepwire.server._connection cimport Connection, Request
 from stepwire.store._store cimport Store
-from stepwire.wire._codec cimport Commit, Frame
+from stepwire.wire._codec cimport KEY_BYTES, Commit, Frame
 from stepwire.wire._codes cimport Code, Op
 
 cdef enum:
@@ -17,6 +19,8 @@ cdef enum:
     # A long pull goes in pieces that the helper threads can share, yet keep in their caches.
     LONG_PULL_BYTES = 256 << 10
     PIECE_BYTES_MAX = 512 << 10
+    # Keys are looked up this many at a time, which holds the loop for a millisecond or two.
+    LOCATED_KEYS_MAX = 128 << 10
 
 
 cdef class ServedRows(Sink):
@@ -40,6 +44,19 @@ cdef class ServedRows(Sink):
                 self.failure = self.store.failure
         return code
 
+    cdef Request* hold_pull(
+        self, Connection connection, const Frame* frame, Buffer** body, size_t prefix
+    ) noexcept nogil:
+        """Takes a pull whose keys follow `prefix` bytes. NULL: it has been refused instead."""
+        cdef size_t keys = (body[0].size - prefix) // KEY_BYTES
+        cdef size_t room = min(keys, <size_t>LOCATED_KEYS_MAX) * sizeof(uint32_t)
+        cdef Request* request = connection.hold(frame, body, room)
+        if request:
+            request.rows = <PyObject*>self
+            request.keys = <const uint64_t*>(request.body.bytes() + prefix)
+            request.rows_left, request.located = keys, 0
+        return request
+
     cdef void start_pull(self, Connection connection, Request* request) noexcept nogil:
         self.streaming.append(&request.by_table)
         connection.streaming.append(&request.by_connection)
@@ -54,18 +71,24 @@ cdef class ServedRows(Sink):
         if request.rows_left * row_bytes > LONG_PULL_BYTES:
             piece_bytes = max(piece_bytes, request.rows_left * row_bytes // 2)
             piece_bytes = min(piece_bytes, <size_t>PIECE_BYTES_MAX)
-        cdef size_t rows = min(request.rows_left, max(piece_bytes // row_bytes, <size_t>1))
+        if not request.located:
+            locate(self.store, request)
+        cdef size_t rows = min(request.located, max(piece_bytes // row_bytes, <size_t>1))
         cdef Frame frame = Frame(rows * row_bytes, request.frame.op, 0, request.frame.request, 0, 0)
         cdef char* out = NULL
         cdef Code code
         if not connection.link.failure:
             out = connection.link.claim(frame.length)
         if out:
-            code = self.store.pull(request.keys, rows, frame.op != <uint16_t>Op.PULL, out)
+            code = self.store.gather(
+                request.keys, request.places, rows, frame.op != <uint16_t>Op.PULL, out
+            )
             if code == Code.OK:
                 connection.link.post(&frame)
                 request.keys += rows
+                request.places += rows
                 request.rows_left -= rows
+                request.located -= rows
                 if request.rows_left:
                     return False
             else:
@@ -79,6 +102,13 @@ cdef class ServedRows(Sink):
         while not self.streaming.alone():
             request = <Request*>self.streaming.first()
             finish_pull(self, <Connection>request.connection, request)
+
+
+cdef void locate(Store store, Request* request) noexcept nogil:
+    cdef bint for_step = request.frame.op == <uint16_t>Op.PULL_SESSION
+    request.places = <uint32_t*>(request + 1)
+    request.located = min(request.rows_left, <size_t>LOCATED_KEYS_MAX)
+    store.locate(request.keys, request.located, for_step, request.places)
 
 
 cdef void finish_pull(ServedRows rows, Connection connection, Request* request) noexcept nogil:

@@ -1,6 +1,5 @@
 """One table on the data path: payloads go to its steps, and replies wait here for other ranks."""
 
-from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint16_t, uint64_t
 
 from csrc.base cimport Buffer, Node
@@ -59,7 +58,7 @@ cdef class ServedTable:
             code = self.steps.exchange(&header, body, &committed)
 
         if code == Code.WAIT:
-            request = connection.hold(frame, NULL)
+            request = connection.hold(frame, NULL, 0)
             if request:
                 request.header = header
                 self.park(connection, request)
@@ -86,12 +85,9 @@ cdef class ServedTable:
                     frame[0], Code.BAD_SIZE, f"keys take 8 bytes each, but a pull has {key_bytes}"
                 )
             return
-        cdef Request* request = connection.hold(frame, body)
+        cdef Request* request = self.rows.hold_pull(connection, frame, body, prefix)
         if not request:
             return
-        request.rows = <PyObject*>self.rows
-        request.keys = <const uint64_t*>(request.body.bytes() + prefix)
-        request.rows_left = key_bytes // KEY_BYTES
         if not prefix:
             self.rows.start_pull(connection, request)
             return

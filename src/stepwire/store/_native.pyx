@@ -2,7 +2,7 @@
 
 cimport csrc.kernels as native
 cimport cython
-from libc.stdint cimport SIZE_MAX, uint64_t
+from libc.stdint cimport SIZE_MAX, uint32_t, uint64_t
 
 from csrc.base cimport Crew
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
@@ -124,10 +124,15 @@ cdef class NativeStore(Store):
     def __dealloc__(self):
         del self.table
 
-    cdef Code pull(
-        self, const uint64_t* keys, size_t count, bint initial, char* out
+    cdef void locate(
+        self, const uint64_t* keys, size_t count, bint for_step, uint32_t* places
     ) noexcept nogil:
-        self.table.pull(keys, count, initial, out)
+        self.table.locate(keys, count, for_step, places)
+
+    cdef Code gather(
+        self, const uint64_t* keys, const uint32_t* places, size_t count, bint initial, char* out
+    ) noexcept nogil:
+        self.table.gather(keys, places, count, initial, out)
         return Code.OK
 
     cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil:
