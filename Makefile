@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
-NATIVE = $(shell find csrc transports examples -name '*.[ch]pp' -o -name '*.h')
+NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: test lint demo bench format install clean
 

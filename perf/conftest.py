@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from perf.harness import Report
 from perf.test_steps import PEERS
 
 Results = dict[str, dict[str, list[float]]]
@@ -12,6 +13,15 @@ _RESULTS = pytest.StashKey[Results]()
 @pytest.fixture
 def results(request: pytest.FixtureRequest) -> Results:
     return request.config.stash.setdefault(_RESULTS, {})
+
+
+@pytest.fixture
+def report(capsys: pytest.CaptureFixture[str]) -> Report:
+    def write(line: str) -> None:
+        with capsys.disabled():
+            print(f"\n{line}", end=" ")
+
+    return write
 
 
 @pytest.hookimpl(trylast=True)

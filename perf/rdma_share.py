@@ -15,7 +15,7 @@ import time
 
 import stepwire as sw
 from perf import harness
-from perf.workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS
 from stepwire.transports.rdma._devices import list_ports
 from stepwire.transports.rdma._gids import Overrides, choose_gid
 from stepwire.transports.rdma._memlock import RING_BYTES_DEFAULT

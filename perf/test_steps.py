@@ -10,7 +10,7 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from perf import harness
-from perf.workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS
 
 OURS = {"shm": f"shm://bench-{os.getpid()}", "tcp": "tcp://127.0.0.1:0"}
 # To add rdma://, give a URL to listen on, such as rdma://10.0.0.1:0.
@@ -21,7 +21,7 @@ PEERS = ["gloo", "torch_rpc", "grpc_streams"]
 CASES = [
     (name, contender)
     for name, workload in WORKLOADS.items()
-    for contender in (*OURS, *PEERS)
+    for contender in (*OURS, *PEERS, "floor")
     if contender != "gloo" or workload.world > 1
 ]
 
@@ -64,6 +64,6 @@ def test_step(
     contender: str,
 ) -> None:
     seconds = results.setdefault(name, {})[contender] = run(name, contender)
-    assert len(seconds) == harness.STEPS[name]
+    assert len(seconds) == WORKLOADS[name].steps
     benchmark.group, steps = name, iter(seconds)
     benchmark.pedantic(lambda: Replay.advance(next(steps)), rounds=len(seconds))

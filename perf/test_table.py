@@ -1,21 +1,19 @@
 """The table's memory and worst step as it grows, and what patterned keys cost."""
 
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
 from numpy.typing import NDArray
 
 import stepwire as sw
-from perf.harness import serving
-from perf.workloads import scatter
+from perf.harness import Report, resident_bytes, serving
+from stepwire.cli._workloads import scatter
 
 DIM, STEP_ROWS = 16, 50_000
 GRADS = np.ones((STEP_ROWS, DIM), np.float32)
 Keys = NDArray[np.uint64]
-Report = Callable[[str], None]
 
 
 class Served:
@@ -23,30 +21,17 @@ class Served:
         self.pid, self.client = pid, client
         with client.table("warm-up", DIM).session() as session:  # Fills the rings and the pools.
             session.commit(np.zeros(STEP_ROWS, np.int64), GRADS)
-        self._before = self._status("VmRSS")
-
-    def _status(self, field: str) -> int:
-        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+        self._before = resident_bytes(pid)
 
     def memory(self, field: str = "VmRSS") -> int:
         """The server process's resident bytes, beyond what it had with no rows."""
-        return self._status(field) - self._before
+        return resident_bytes(self.pid, field) - self._before
 
 
 @pytest.fixture
 def served() -> Iterator[Served]:
     with serving("shm://table-bench") as (pid, url), sw.connect(url) as client:
         yield Served(pid, client)
-
-
-@pytest.fixture
-def report(capsys: pytest.CaptureFixture[str]) -> Report:
-    def write(line: str) -> None:
-        with capsys.disabled():
-            print(f"\n{line}", end=" ")
-
-    return write
 
 
 def timed_commit(session: sw.Session, keys: Keys) -> float:

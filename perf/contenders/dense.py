@@ -6,20 +6,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from perf import harness
-from perf.workloads import Workload
+from stepwire.cli._workloads import LR, Rows, Workload
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
 class DenseTable:
     def __init__(self, workload: Workload) -> None:
-        self.rows = harness.initial_table(workload)
+        self.rows = workload.initial_table()
         self.tensor = torch.from_numpy(self.rows)
         self.scratch = torch.empty(workload.rows, workload.dim)
-        self.scale = -harness.LR / workload.world
+        self.scale = -LR / workload.world
 
-    def pull(self, ids: NDArray[np.int64]) -> harness.Rows:
+    def pull(self, ids: NDArray[np.int64]) -> Rows:
         return self.rows.take(ids, axis=0)
 
     def apply(self, ids: torch.Tensor, grads: torch.Tensor) -> None:

@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from perf import harness
 from perf.contenders.dense import DenseTable
-from perf.workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS
 
 
 def train(name: str, rank: int, store: str) -> None:
     workload = WORKLOADS[name]
     world = workload.world
     dist.init_process_group("gloo", store, timedelta(seconds=60), world, rank)
-    table, batches = DenseTable(workload), harness.batches(workload, rank)
+    table, batches = DenseTable(workload), workload.batches(rank)
     ids = [torch.from_numpy(batch) for batch in batches]
     grads = torch.from_numpy(workload.grads(rank))
     inboxes = {
@@ -39,9 +39,9 @@ def train(name: str, rank: int, store: str) -> None:
             table.apply(*inboxes.get(source, own))
 
     dist.barrier()
-    times = harness.timed(step, name)
+    times = WORKLOADS[name].timed(step)
     dist.barrier()
-    harness.assert_close(table.rows, harness.reference(name))
+    WORKLOADS[name].check(table.rows)
     dist.barrier()
     if rank == 0:
         harness.report(times)

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from perf import harness
-from perf.workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS, Rows
 
 OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -50,7 +50,7 @@ def serve(name: str, address: str) -> None:
 
     def finish(*_: object) -> bytes:
         done.set()
-        harness.assert_close(table.rows, harness.reference(name))
+        WORKLOADS[name].check(table.rows)
         return b""
 
     def streamed(method: Callable[[bytes], bytes]) -> object:
@@ -71,7 +71,7 @@ def serve(name: str, address: str) -> None:
 
 def train(name: str, rank: int, address: str) -> None:
     workload = WORKLOADS[name]
-    ids, grads = harness.batches(workload, rank), workload.grads(rank)
+    ids, grads = workload.batches(rank), workload.grads(rank)
     channel = grpc.insecure_channel(address, OPTIONS)
     grpc.channel_ready_future(channel).result(60)
     outboxes: list[queue.SimpleQueue[bytes | None]] = []
@@ -83,7 +83,7 @@ def train(name: str, rank: int, address: str) -> None:
 
     pull, commit = method("pull"), method("commit")
 
-    def rows_of(batch: int) -> harness.Rows:
+    def rows_of(batch: int) -> Rows:
         return np.frombuffer(pull(ids[batch].tobytes()), np.float32).reshape(-1, workload.dim)
 
     def step(batch: int) -> None:
@@ -91,7 +91,7 @@ def train(name: str, rank: int, address: str) -> None:
         if name != "fetch":
             commit(b"".join((ids[batch].data, grads.data)))
 
-    times = harness.timed(step, name)
+    times = WORKLOADS[name].timed(step)
     if rank == 0:
         harness.assert_close(rows_of(0), harness.reference(name)[ids[0]])
     for outbox in outboxes:

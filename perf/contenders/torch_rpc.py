@@ -9,7 +9,7 @@ from torch.distributed import rpc
 
 from perf import harness
 from perf.contenders.dense import DenseTable
-from perf.workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS
 
 # The server's state. torch calls functions by name, so it has to be global.
 table: DenseTable
@@ -41,7 +41,7 @@ def commit(ids: torch.Tensor, grads: torch.Tensor) -> torch.futures.Future[None]
 
 
 def check(name: str) -> None:
-    harness.assert_close(table.rows, harness.reference(name))
+    WORKLOADS[name].check(table.rows)
 
 
 def join(node: str, rank: int, trainers: int, store: str) -> None:
@@ -60,7 +60,7 @@ def serve(name: str, store: str) -> None:
 
 def train(name: str, rank: int, store: str) -> None:
     workload = WORKLOADS[name]
-    ids = [torch.from_numpy(batch) for batch in harness.batches(workload, rank)]
+    ids = [torch.from_numpy(batch) for batch in workload.batches(rank)]
     grads = torch.from_numpy(workload.grads(rank))
     join(f"rank{rank}", rank, workload.world, store)
     server = rpc.get_worker_info("ps")
@@ -70,7 +70,7 @@ def train(name: str, rank: int, store: str) -> None:
         if name != "fetch":
             rpc.rpc_sync(server, commit, (ids[batch], grads))
 
-    times = harness.timed(step, name)
+    times = WORKLOADS[name].timed(step)
     if rank == 0:
         rpc.rpc_sync(server, check, (name,))
         rows = rpc.rpc_sync(server, pull, (ids[0],)).numpy()

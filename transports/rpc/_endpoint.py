@@ -16,8 +16,7 @@ _UNACKNOWLEDGED_MS_MAX = 30_000
 
 
 def _tune_for_loopback(connected: socket.socket) -> None:
-    """With no network in between, pacing only delays, and a deep buffer only spills the caches."""
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 512 << 10)
+    """With no network in between, pacing only delays."""
     # Linux always allows reno, but a sandbox that emulates it may not, and only speed is at stake.
     with contextlib.suppress(OSError):
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")

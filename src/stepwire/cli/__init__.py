@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from stepwire import StepwireError
-from stepwire.cli import _serve
+from stepwire.cli import _bench, _serve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"stepwire {version('stepwire')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _serve.configure(commands.add_parser("serve", help="run one shard until SIGTERM or Ctrl-C"))
+    _bench.configure(commands.add_parser("bench", help="time training steps on running servers"))
     options = parser.parse_args(arguments)
     try:
         options.run(options)
