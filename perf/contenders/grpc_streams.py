@@ -93,7 +93,7 @@ def train(name: str, rank: int, address: str) -> None:
 
     times = WORKLOADS[name].timed(step)
     if rank == 0:
-        harness.assert_close(rows_of(0), harness.reference(name)[ids[0]])
+        WORKLOADS[name].check(rows_of(0), ids[0])
     for outbox in outboxes:
         outbox.put(None)
     if rank == 0:

@@ -74,7 +74,7 @@ def train(name: str, rank: int, store: str) -> None:
     if rank == 0:
         rpc.rpc_sync(server, check, (name,))
         rows = rpc.rpc_sync(server, pull, (ids[0],)).numpy()
-        harness.assert_close(rows, harness.reference(name)[ids[0].numpy()])
+        WORKLOADS[name].check(rows, ids[0].numpy())
         harness.report(times)
     rpc.shutdown()
 

@@ -52,9 +52,9 @@ class Workload:
             times.append(time.perf_counter_ns() - start)
         return [nanoseconds / 1e9 for nanoseconds in times[WARMUP:]]
 
-    def check(self, final: Rows) -> None:
-        """Raises unless this is the table after the warm-up and the timed steps."""
-        want = self._reference()
+    def check(self, final: Rows, at: NDArray[np.int64] | slice = slice(None)) -> None:
+        """Raises unless these are the rows after the warm-up and the timed steps."""
+        want = self._reference()[at]
         for i in range(0, len(want), 1 << 16):
             a, b = final[i : i + (1 << 16)], want[i : i + (1 << 16)]
             if not (np.abs(a - b) <= 2e-4 * (1 + np.abs(b).max(axis=1, keepdims=True))).all():
