@@ -5,17 +5,21 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 # Builds in build/ with the tools in .venv, so that only what changed is compiled again.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
+MARKS = not heavy
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
-.PHONY: test lint demo bench format install clean
+.PHONY: test test-all lint demo bench format install clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
 test:
 	@ci/softroce-packages --install || true
 	@$(MAKE) --no-print-directory lint .venv/torch
-	$(BIN)/pytest -rfEs $(ARGS)
+	$(BIN)/pytest -rfEs -m "$(MARKS)" $(ARGS)
+
+test-all: install-test-all
+	@$(MAKE) --no-print-directory test MARKS=
 
 lint: install-test
 	$(BIN)/ruff check .
