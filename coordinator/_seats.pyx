@@ -1,143 +1,38 @@
-"""The rules that opened sessions add: seats, takeovers, early closes, and replies that wait."""
+"""The steps of opened sessions, in every mode: early closes, and replies that wait."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t
 
 from csrc.base cimport Buffer
-from stepwire.coordinator._steps cimport Retired, Seat, Steps
-from stepwire.wire._codec cimport ABORT, CLOSE, SUBMIT, Commit
+from stepwire.coordinator._seating cimport Seating, Sender
+from stepwire.coordinator._steps cimport ADD, Seat
+from stepwire.wire._codec cimport ABORT, CLOSE, QUERY, SUBMIT, Commit
 from stepwire.wire._codes cimport Code
 
-from stepwire.wire._errors import error
+from stepwire.coordinator import _replay
 
 
 @cython.no_gc_clear
-cdef class SeatedSteps(Steps):
+cdef class SeatedSteps(Seating):
     """Steps of a table that takes opened sessions as well as raw ones."""
 
-    def open(self, request, uint64_t ticket, uint64_t connection, uint64_t unused_id):
-        """Takes a seat and returns the session's id, or None if the open has to wait.
+    def replay(self, event):
+        """Redoes an event, without telling the sink or `on_event`."""
+        _replay.redo(self, event)
 
-        A new session, if one is needed, gets `unused_id`.
-        """
-        cdef uint32_t rank = request.rank
-        cdef Seat* seat = NULL
-        cdef bint joins = self.is_live() and self.opened and request.terms == self.terms
-        if rank >= request.terms.world:
-            raise error(Code.BAD_REQUEST, f"rank {rank} is outside world {request.terms.world}")
+    def replay_step(self, session, rank, step):
+        """Counts a step whose header had these fields when the sink got it."""
+        _replay.redo_step(self, session, rank, step)
+
+    def events(self):
+        """The events that rebuild the present state on a fresh table with the same clock."""
+        return _replay.summarize(self)
+
+    def recovered(self):
+        """Call this once, after a replay."""
+        # Replayed seats have no connection. Raw chunks were acknowledged, and so are never resent.
         if self.is_live() and not self.opened:
-            raise self._taken(f"raw session {self.config.session}")
-        if self.is_live() and (joins or self.has_connected_rank()):
-            seat = &self.seats[rank] if rank < self.config.world else NULL
-            if seat != NULL and seat.closed and seat.client == request.client:
-                return None
-            if not joins:
-                raise self._taken(f"a session with {self.terms}, not {request.terms}")
-            if seat.ticket == ticket and connection < seat.connection:
-                raise error(Code.FENCED, "this open was sent again on a newer connection")
-        if request.step is not None and self.clock - request.step not in (0, 1):
-            raise error(
-                Code.STEP_MISMATCH,
-                f"table {self.name!r} has committed {self.clock} steps, so rank {rank} cannot "
-                f"start at step {request.step}; leave out step= to start where the table is",
-            )
-        if not joins:
-            self._replace_session(request.terms, unused_id)
-
-        seat = &self.seats[rank]
-        if seat.ticket:
-            self.vacate(rank)
-            self.closed_ranks -= seat.closed
-        else:
-            self.taken_seats += 1
-            self.changes += self.taken_seats == self.config.world
-        seat[0] = Seat(ticket, request.client, connection, True, False)
-        return self.config.session
-
-    def _taken(self, str holder):
-        return error(
-            Code.CONFIG_MISMATCH,
-            f"table {self.name!r} is in use by {holder}; close that session, or end it with "
-            "table.abort()",
-        )
-
-    def _replace_session(self, terms, uint64_t session):
-        cdef Commit config = Commit(session, 0, 0, terms.world, self.dim, 0, 0, 1, SUBMIT, 0, 1, 1)
-        config.divisor = terms.divisor
-        if self.is_live():
-            self.fail(Code.SESSION_FAILED, f"no rank was connected when a job with {terms} began")
-        if self.start(&config) != Code.OK:
-            raise error(Code.OUT_OF_MEMORY, f"not enough memory for {terms.world} seats")
-        self.opened = True
-        self.terms = terms
-        self.committed = self.clock - 1
-        self.taken_seats = 0
-
-    def holds(self, uint32_t rank, uint64_t ticket):
-        """Whether `ticket` has this seat in the live session."""
-        if not (self.is_live() and self.opened and rank < self.config.world):
-            return False
-        return ticket != 0 and self.seats[rank].ticket == ticket
-
-    def leave(self, uint32_t rank, uint64_t ticket, uint64_t connection):
-        """The seat's holder is gone from this connection, and its chunks go with it."""
-        if self.holds(rank, ticket) and self.seats[rank].connection <= connection:
-            self.vacate(rank)
-
-    def ranks(self):
-        """The ranks that are awaited for the step in flight, never opened, and not closed."""
-        if not self.is_live():
-            return [], [], []
-        unclosed = [rank for rank in range(self.config.world) if not self.seats[rank].closed]
-        return (
-            [rank for rank in unclosed if not self.held.is_complete(rank)],
-            [rank for rank in unclosed if self.opened and not self.seats[<uint32_t>rank].ticket],
-            unclosed,
-        )
-
-    cdef bint has_connected_rank(self) noexcept:
-        cdef bint closes_wait = self.taken_seats < self.config.world
-        cdef uint32_t rank
-        for rank in range(self.config.world):
-            if self.seats[rank].connected and (closes_wait or not self.seats[rank].closed):
-                return True
-        return False
-
-    cdef void vacate(self, uint32_t rank) noexcept nogil:
-        self.held.drop(rank)
-        self.seats[rank].connected = False
-        self.changes += 1
-
-    cdef Code identify(self, const Commit* header, Sender sender) noexcept nogil:
-        """OK if the sender holds its seat in the live session."""
-        cdef Retired* past
-        if header.session != self.config.session:
-            past = self.find_retired(header.session)
-            if not past:
-                return Code.UNKNOWN_SESSION
-            return Code.SESSION_FAILED if past.failed else Code.SESSION_ENDED
-        if (
-            not self.opened
-            or header.world != self.config.world
-            or header.dim != self.config.dim
-            or header.divisor != self.config.divisor
-        ):
-            return Code.CONFIG_MISMATCH
-        cdef Seat* seat = &self.seats[header.rank]
-        if not sender.ticket or sender.ticket != seat.ticket or sender.connection < seat.connection:
-            return Code.FENCED
-        return Code.OK if self.is_live() else Code.SESSION_FAILED
-
-    cdef bint resume_seat(self, const Commit* header, Sender sender) noexcept nogil:
-        """Moves a seat to its holder's new connection. True if it did."""
-        if self.identify(header, sender) != Code.OK:
-            return False
-        cdef Seat* seat = &self.seats[header.rank]
-        if seat.connected and seat.connection == sender.connection:
-            return False
-        self.vacate(header.rank)
-        seat.connected, seat.connection = True, sender.connection
-        return True
+            self.fail(Code.SESSION_FAILED, "the server was restarted, and lost the chunks it held")
 
     cdef Code commit(
         self, const Commit* header, Sender sender, Buffer** payload, int64_t* answer
@@ -145,29 +40,70 @@ cdef class SeatedSteps(Steps):
         """As exchange(), for an opened session. After WAIT, poll() gives the answer."""
         cdef Code code = self.identify(header, sender)
         if code == Code.OK and header.kind == SUBMIT:
-            if self.held.empty():
-                self.config.learning_rate = header.learning_rate
-            if header.step > self.committed and header.learning_rate != self.config.learning_rate:
-                code = Code.CONFIG_MISMATCH
+            if self.asynchronous:
+                code = self.submit_alone(header, sender, payload)
             else:
-                code = self.submit(header, payload)
+                code = self.submit_in_step(header, payload)
             if code != Code.OK:
                 self.fail_submit(code, header)
                 return code
             if header.chunk + 1 < header.chunks:
                 return Code.OK
         elif code == Code.OK and header.kind == CLOSE:
-            if header.step > self.clock:
+            if header.step > self.committed_for(header.rank) + 1:
                 return Code.UNCOMMITTED_CLOSE
             if self.held.announced(header.rank):
                 self.held.drop(header.rank)
                 self.changes += 1
             self.close_rank(header.rank)
-            if self.is_live():
+            if self.is_live() and not self.asynchronous:
                 self.commit_if_complete()
         elif code == Code.OK and header.kind == ABORT:
             self.remember_abort(header)
         return self.poll(header, sender, answer)
+
+    cdef Code submit_in_step(self, const Commit* header, Buffer** payload) noexcept nogil:
+        if self.held.empty():
+            self.config.learning_rate = header.learning_rate
+        if header.step > self.committed and header.learning_rate != self.config.learning_rate:
+            return Code.CONFIG_MISMATCH
+        return self.submit(header, payload)
+
+    cdef Code submit_alone(self, const Commit* header, Sender sender, Buffer** body) noexcept nogil:
+        cdef Seat* seat = &self.seats[header.rank]
+        if header.step < seat.steps:
+            return Code.OK
+        if header.step - sender.merged != seat.steps or seat.closed:
+            return Code.OUT_OF_ORDER
+        if not self.held.announced(header.rank):
+            seat.held_step, seat.held_rate = header.step, header.learning_rate
+        elif seat.held_step != header.step or seat.held_rate != header.learning_rate:
+            return Code.CONFLICTING_RETRY
+        cdef Code code = self.hold(header, body)
+        if code != Code.OK or self.pauses or not self.held.is_complete(header.rank):
+            return code
+        return self.commit_alone(header.rank)
+
+    cdef Code commit_alone(self, uint32_t rank) noexcept nogil:
+        cdef Commit header = self.config
+        header.rank, header.step = rank, self.seats[rank].held_step
+        header.learning_rate = self.seats[rank].held_rate
+        header.kind = <uint32_t>ADD if self.adds else <uint32_t>SUBMIT
+        cdef Code code = self.apply(&header, rank, rank + 1)
+        if code == Code.OK:
+            self.held.drop(rank)
+            self.count_steps(rank, header.step + 1)
+        return code
+
+    cdef void catch_up(self) noexcept nogil:
+        cdef uint32_t rank
+        if not (self.opened and self.asynchronous):
+            self.commit_if_complete()
+            return
+        self.changes += 1
+        for rank in range(self.config.world):
+            if self.held.is_complete(rank):  # A failure drops the rest.
+                self.commit_alone(rank)
 
     cdef void fail_submit(self, Code code, const Commit* header) noexcept with gil:
         # Otherwise the rank's next batch would be taken for a repeat of this one, and lost.
@@ -177,27 +113,35 @@ cdef class SeatedSteps(Steps):
 
     cdef Code poll(self, const Commit* header, Sender sender, int64_t* answer) noexcept nogil:
         cdef Code code = self.identify(header, sender)
-        answer[0] = self.committed
+        answer[0] = self.committed_for(header.rank)
         if code == Code.SESSION_ENDED:
             return self.answer_retired(self.find_retired(header.session), header.kind, answer)
         if code == Code.SESSION_FAILED and header.session == self.config.session:
             if header.kind != SUBMIT:
                 return code
             # A step that was applied stays applied, and every rank of one that failed hears why.
-            return Code.OK if header.step <= self.committed else self.failure
+            return Code.OK if header.step <= answer[0] else self.failure
         if code != Code.OK:
             return code
-        if header.kind == SUBMIT and header.step > self.committed:
+        if header.kind == SUBMIT and header.step > answer[0]:
             return Code.WAIT if self.held.is_complete(header.rank) else Code.OUT_OF_ORDER
-        if header.kind == CLOSE and self.taken_seats < self.config.world:
+        if header.kind == CLOSE and self.taken_seats < self.config.world and not self.asynchronous:
             return Code.WAIT
+        if header.kind == QUERY and self.staleness >= 0:
+            answer[0] = self.slowest - 1
+            return Code.WAIT if self.is_too_far_ahead(header.step) else Code.OK
         return Code.OK
 
     cdef Code poll_pull(self, const Commit* header, Sender sender) noexcept nogil:
-        """Whether the table has all the steps before `header.step`."""
+        """Whether the table has all that a rank at `header.step` must see."""
         cdef Code code = self.identify(header, sender)
+        if code == Code.OK and self.asynchronous:
+            return Code.WAIT if self.is_too_far_ahead(header.step) else Code.OK
         if code != Code.OK or header.step <= self.clock:
             return code
         if header.step == self.clock + 1 and self.held.is_complete(header.rank):
             return Code.WAIT
         return Code.OUT_OF_ORDER
+
+    cdef bint is_too_far_ahead(self, int64_t step) noexcept nogil:
+        return self.staleness >= 0 and step - self.slowest > self.staleness

@@ -1,3 +1,7 @@
+from collections.abc import Callable
+
+from stepwire.coordinator._events import Event
+
 HELD_BYTES_DEFAULT: int
 
 class Workspace:
@@ -12,6 +16,7 @@ class Steps:
     clock: int
     committed: int
     opened: bool
+    on_event: Callable[[Event], object] | None
     def __init__(self, name: str, dim: int, workspace: Workspace, sink: Sink) -> None: ...
     @property
     def session(self) -> int | None: ...

@@ -13,6 +13,7 @@ from stepwire.wire._codec cimport (
 )
 from stepwire.wire._codes cimport Code
 
+from stepwire.coordinator._events import Closed, Failed, Remembered, Started
 from stepwire.coordinator._refusals import Refusal
 
 # Ranks that are ahead wait in memory, so without a cap one job could exhaust the server.
@@ -27,7 +28,10 @@ cdef class Workspace:
 
 
 cdef class Sink:
-    """Receives each merged step once, empty ones too. If it fails, `failure` says why."""
+    """Receives each merged step once, empty ones too. If it fails, `failure` says why.
+
+    In the asynchronous modes the header has the rank, and its own number for the step.
+    """
 
     cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil:
         return Code.UNSUPPORTED
@@ -60,6 +64,15 @@ cdef class Steps:
         """The id of the live session, or None."""
         return self.config.session if self.is_live() else None
 
+    @property
+    def on_event(self):
+        """None, or a function that gets each of `_events.Event` as it happens, and never raises."""
+        return self.listener
+
+    @on_event.setter
+    def on_event(self, listener):
+        self.listener, self.reports = listener, listener is not None
+
     def abort(self, uint64_t session, str cause):
         """Fails `session`, if it is still the live one."""
         if self.is_live() and session == self.config.session:
@@ -71,9 +84,9 @@ cdef class Steps:
 
     def resume(self):
         self.pauses -= 1
-        if self.is_live():
+        if self.is_live() and not self.pauses:
             with nogil:
-                self.commit_if_complete()
+                self.catch_up()
 
     cdef bint is_live(self) noexcept nogil:
         return self.config.session != 0 and self.failure == Code.OK
@@ -88,7 +101,7 @@ cdef class Steps:
             past = self.find_retired(header.session)
             if past:
                 return self.answer_retired(past, header.kind, answer)
-            if self.config.session == 0 and header.kind == ABORT:
+            if not self.is_live() and header.kind == ABORT:
                 if not self.prepare_retired():
                     return Code.OUT_OF_MEMORY
                 self.remember_abort(header)
@@ -102,6 +115,8 @@ cdef class Steps:
                 code = self.start(header)
             if code != Code.OK:
                 return code
+            if self.reports:
+                self.report_start()
 
         if (
             self.opened
@@ -141,11 +156,15 @@ cdef class Steps:
         return Code.OK
 
     cdef Code submit(self, const Commit* header, Buffer** payload) noexcept nogil:
-        cdef Buffer* chunk = payload[0]
         if header.step <= self.committed:
             return Code.OK
         if header.step > self.committed + 1 or self.seats[header.rank].closed:
             return Code.OUT_OF_ORDER
+        cdef Code code = self.hold(header, payload)
+        return self.commit_if_complete() if code == Code.OK else code
+
+    cdef Code hold(self, const Commit* header, Buffer** payload) noexcept nogil:
+        cdef Buffer* chunk = payload[0]
         if self.held.announced(header.rank) not in (0, header.chunks):
             return Code.CHUNK_COUNT_CHANGED
         cdef Buffer* twin = self.held.find(header.rank, header.chunk)
@@ -164,7 +183,7 @@ cdef class Steps:
         if not self.held.keep(header.rank, header.chunk, header.chunks, chunk, rows):
             return Code.OUT_OF_MEMORY
         payload[0] = NULL
-        return self.commit_if_complete()
+        return Code.OK
 
     cdef Code check_chunk(self, const Commit* header, Buffer* payload) noexcept nogil:
         cdef size_t count = <size_t>header.rows * header.dim
@@ -181,30 +200,46 @@ cdef class Steps:
         cdef uint32_t excused = self.closed_ranks if self.opened else 0
         if self.pauses or complete == 0 or complete + excused < self.config.world:
             return Code.OK
-        cdef Merge* merge = &self.workspace.merge
-        cdef MergeResult merged = self.held.merge_into(merge, self.config.world, self.config.dim)
-        cdef Code code = Code.NOT_FINITE if merged == MergeResult.kOverflow else Code.OUT_OF_MEMORY
         cdef Commit header = self.config
+        header.step, header.rank = self.committed + 1, 0
+        cdef Code code = self.apply(&header, 0, self.config.world)
+        if code == Code.OK:
+            self.held.clear()
+            self.changes += 1
+        return code
+
+    cdef void catch_up(self) noexcept nogil:
+        """Applies what became complete during a pause."""
+        self.commit_if_complete()
+
+    cdef Code apply(self, Commit* header, uint32_t first_rank, uint32_t end_rank) noexcept nogil:
+        """Gives the sink the merged chunks of these ranks, or else fails the session."""
+        cdef Merge* merge = &self.workspace.merge
+        cdef MergeResult merged = self.held.merge_into(merge, first_rank, end_rank, header.dim)
+        cdef Code code = Code.NOT_FINITE if merged == MergeResult.kOverflow else Code.OUT_OF_MEMORY
         if merged == MergeResult.kMerged:
-            header.step, header.rows = self.committed + 1, merge.size()
-            header.rank, header.chunk, header.chunks = 0, 0, 1
-            code = self.sink.apply(merge, &header, self.clock)
+            header.rows, header.chunk, header.chunks = merge.size(), 0, 1
+            code = self.sink.apply(merge, header, self.clock)
         if code != Code.OK:
-            self.fail_step(code, merged == MergeResult.kMerged)
+            self.fail_step(code, merged == MergeResult.kMerged, header.step)
             return code
-        self.held.clear()
         self.committed += 1
         self.clock += 1
-        self.changes += 1
         return Code.OK
+
+    cdef int64_t committed_for(self, uint32_t rank) noexcept nogil:
+        """The last step that has been applied, as this rank counts them."""
+        return self.committed
 
     cdef void close_rank(self, uint32_t rank) noexcept nogil:
         if self.seats[rank].closed:
             return
         self.seats[rank].closed = True
         self.closed_ranks += 1
+        if self.reports:
+            self.report_close(rank)
         if self.closed_ranks == self.config.world:
-            self.retire(self.config.session, False)
+            self.retire(self.config.session, self.committed, False)
             self.config.session = 0
             self.held.clear()
             self.changes += 1
@@ -213,9 +248,10 @@ cdef class Steps:
         self.failure = code
         self.held.clear()
         self.changes += 1
-        self.causes[self.retire(self.config.session, True)] = cause
+        self.remember(self.config.session, self.committed, cause)
+        self.report(Failed(<int>code, cause))
 
-    cdef void fail_step(self, Code code, bint in_sink) noexcept with gil:
+    cdef void fail_step(self, Code code, bint in_sink, int64_t step) noexcept with gil:
         if in_sink:
             cause = self.sink.failure
         elif code == Code.NOT_FINITE:
@@ -225,26 +261,30 @@ cdef class Steps:
             )
         else:
             cause = "there is not enough memory to merge it, so no row was changed"
-        self.fail(code, f"step {self.committed + 1} could not be applied: {cause}")
+        self.fail(code, f"step {step} could not be applied: {cause}")
 
     cdef void remember_abort(self, const Commit* header) noexcept with gil:
         cause = f"rank {header.rank} aborted it"
         if header.session == self.config.session:
             self.fail(Code.SESSION_FAILED, cause)
         else:
-            self.causes[self.retire(header.session, True)] = cause
+            self.remember(header.session, -1, cause)
+            self.report(Remembered(header.session, -1, cause))
 
     cdef bint prepare_retired(self) noexcept nogil:
         if not self.retired:
             self.retired = <Retired*>calloc(RETIRED_MAX, sizeof(Retired))
         return self.retired != NULL
 
-    cdef size_t retire(self, uint64_t session, bint failed) noexcept nogil:
+    cdef size_t retire(self, uint64_t session, int64_t committed, bint failed) noexcept nogil:
         """Remembers a session in place of the oldest, and returns that place."""
         cdef size_t place = self.retired_count % RETIRED_MAX
-        self.retired[place] = Retired(session, self.committed, failed)
+        self.retired[place] = Retired(session, committed, failed)
         self.retired_count += 1
         return place
+
+    cdef void remember(self, uint64_t session, int64_t committed, str cause) noexcept:
+        self.causes[self.retire(session, committed, cause is not None)] = cause
 
     cdef Retired* find_retired(self, uint64_t session) noexcept nogil:
         cdef size_t place
@@ -269,9 +309,29 @@ cdef class Steps:
             dim=self.dim,
             opened=self.opened,
             live=self.is_live(),
-            committed=self.committed,
+            committed=self.committed_for(header.rank),
             cause=self.causes[past - self.retired] if past and past.failed else None,
             key=self.refused_key,
             announced=self.held.announced(header.rank),
             held_bytes_max=self.workspace.held_bytes_max,
         ).explain(code)
+
+    cdef void report(self, event) noexcept:
+        if self.reports:
+            self.listener(event)
+
+    cdef void report_start(self) noexcept with gil:
+        self.report(self.started())
+
+    cdef void report_close(self, uint32_t rank) noexcept with gil:
+        self.report(Closed(rank))
+
+    cdef object started(self):
+        cdef Commit* config = &self.config
+        return Started(
+            config.session, config.world, config.dim, 0.0 if self.opened else config.learning_rate,
+            config.divisor, self.committed, self.opened_terms(),
+        )
+
+    cdef object opened_terms(self):
+        return None

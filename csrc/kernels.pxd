@@ -21,6 +21,7 @@ cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
         int64_t clock
         float learning_rate
         uint32_t divisor
+        bint adds
 
 cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
     cdef cppclass Kernels:

@@ -32,4 +32,4 @@ cdef extern from "merge/held_chunks.hpp" namespace "stepwire" nogil:
         bint empty() noexcept
         size_t bytes() noexcept
         size_t cost(const Buffer* payload) noexcept
-        MergeResult merge_into(Merge* merge, uint32_t world, uint32_t dim) noexcept
+        MergeResult merge_into(Merge* merge, uint32_t first, uint32_t end, uint32_t dim) noexcept

@@ -62,13 +62,17 @@ class Terms(Struct, frozen=True):
     reduce: Literal["mean", "sum"] = "mean"
     mode: Name = "sync"
     job: Name | None = None
+    staleness: Count | None = None
 
     @property
     def divisor(self) -> int:
-        return self.world if self.reduce == "mean" else 1
+        return self.world if self.reduce == "mean" and self.mode == "sync" else 1
 
     def __str__(self) -> str:
-        return f"world={self.world}, reduce={self.reduce!r}, job={self.job!r}"
+        text = f"world={self.world}, reduce={self.reduce!r}, job={self.job!r}"
+        if self.mode != "sync":
+            text += f", mode {self.mode}"
+        return text if self.staleness is None else f"{text}, staleness={self.staleness}"
 
 
 class Open(Struct):
@@ -76,11 +80,15 @@ class Open(Struct):
     rank: Rank
     client: Id
     step: Count | None = None
+    restart: bool = False  # An asynchronous seat counts from 0 again.
 
 
 class Opened(Struct):
     session: int
     clock: int
+    # For the asynchronous modes: the seat's steps, and the ticket of the open that they count from.
+    steps: int = 0
+    series: int = 0
 
 
 class Leave(Struct):

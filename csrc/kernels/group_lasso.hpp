@@ -36,6 +36,17 @@ struct GroupLasso {
   }
 };
 
+// z stands for the weights, and would undo a change to them at the next update. Without it, that
+// update starts from the weights, as a row's first does.
+inline void forget_weights(OptimizerKind kind, float* const* rows, size_t count,
+                           size_t dim) noexcept {
+  if (kind != OptimizerKind::kGroupAdagrad && kind != OptimizerKind::kGroupAdam) return;
+  const size_t end = floats_per_row(kind, dim);
+  for (size_t n = 0; n < count; ++n) {
+    for (size_t i = end - dim - 1; rows[n] && i < end; ++i) rows[n][i] = 0.0f;
+  }
+}
+
 struct GroupAdagrad {
   static constexpr OptimizerKind kKind = OptimizerKind::kGroupAdagrad;
   Adagrad plain;

@@ -41,7 +41,7 @@ struct Sgd {
   float rate, divisor;
 
   Sgd(const Optimizer&, const Step& step) noexcept
-      : rate(step.learning_rate), divisor(step.divisor) {}
+      : rate(step.adds ? -1 : step.learning_rate), divisor(step.divisor) {}
 
   void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
     for (size_t i = 0; i < dim; ++i) w[i] -= rate * mean_of(sum[i], divisor);

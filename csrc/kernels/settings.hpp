@@ -33,6 +33,7 @@ struct Step {
   int64_t clock;  // The steps that the table committed before this one.
   float learning_rate;
   uint32_t divisor;
+  bool adds = false;  // The sums are changes to add to the weights, past the optimizer.
 };
 
 // A row is its weights, then the optimizer's slots.

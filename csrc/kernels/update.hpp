@@ -26,7 +26,8 @@ inline void update_by(const Rule rule, float* const* rows, const float* const* s
 inline void update(const Optimizer* how, const Step* step, float* const* rows,
                    const float* const* sums, size_t count, uint32_t dim) noexcept {
   const auto run = [=](const auto rule) { update_by(rule, rows, sums, count, dim); };
-  switch (how->kind) {
+  if (step->adds) forget_weights(how->kind, rows, count, dim);
+  switch (step->adds ? OptimizerKind::kSgd : how->kind) {
     case OptimizerKind::kSgd:
       return run(Sgd(*how, *step));
     case OptimizerKind::kAdagrad:

@@ -58,10 +58,11 @@ bool HeldChunks::is_complete(uint32_t rank) const noexcept {
          found->second.held == found->second.announced;
 }
 
-MergeResult HeldChunks::merge_into(Merge* merge, uint32_t world, uint32_t dim) noexcept {
+MergeResult HeldChunks::merge_into(Merge* merge, uint32_t first, uint32_t end,
+                                   uint32_t dim) noexcept {
   if (!ordered_.reserve(chunks_.size())) return MergeResult::kNoMemory;
   size_t count = 0;
-  for (uint32_t rank = 0; rank < world; ++rank) {
+  for (uint32_t rank = first; rank < end; ++rank) {
     const uint32_t chunks = is_complete(rank) ? announced(rank) : 0;
     for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
       ordered_[count++] = chunks_.find(id(rank, chunk))->second.rows;

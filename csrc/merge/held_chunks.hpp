@@ -35,8 +35,8 @@ class HeldChunks {
   // What keeping `payload` would add to bytes().
   static size_t cost(const Buffer* payload) noexcept { return payload->capacity + kOverheadBytes; }
 
-  // Merges the complete ranks, by rank, chunk and row.
-  MergeResult merge_into(Merge* merge, uint32_t world, uint32_t dim) noexcept;
+  // Merges the complete ranks from `first` to before `end`, by rank, chunk and row.
+  MergeResult merge_into(Merge* merge, uint32_t first, uint32_t end, uint32_t dim) noexcept;
 
  private:
   static constexpr size_t kOverheadBytes = 192;

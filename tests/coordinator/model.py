@@ -36,7 +36,7 @@ class Model:
                 if past.failed:
                     return "session_failed"
                 return past.committed if header.kind in (1, 2) else "session_ended"
-            if session is None and header.kind == Kind.ABORT:
+            if (session is None or session.failed) and header.kind == Kind.ABORT:
                 self.events.add("early abort")
                 return self.fail(Session(header.session, config), "session_failed")
             starts = header.kind == Kind.SUBMIT and header.step == 0

@@ -15,6 +15,7 @@ from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
 
+_MODES = ("sync", "async", "half_async", "geo")
 _WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
 
 
@@ -66,17 +67,23 @@ class Control:
         wanted, table = decode(request.body, messages.Open), request.table
         if not request.ticket:
             raise error(Code.BAD_REQUEST, "an open needs a ticket in its frame")
-        if wanted.terms.mode != "sync":
+        if wanted.terms.mode not in _MODES:
             raise error(Code.UNSUPPORTED, f"this server has no mode {wanted.terms.mode!r}")
+        if wanted.terms.mode == "geo" and not isinstance(table.store, NativeStore):
+            raise error(
+                Code.UNSUPPORTED,
+                "Geo adds changes to rows, and this server's store only takes gradients; use "
+                "another mode",
+            )
         connection = request.connection
-        session = table.steps.open(
+        opened = table.steps.open(
             wanted, request.ticket, connection.number, 1 + secrets.randbits(62)
         )
-        if session is None:
+        if opened is None:
             self._open_later(request)
             return None
         connection.seats[table, wanted.rank] = request.ticket
-        return messages.Opened(session, table.steps.clock)
+        return opened
 
     def _open_later(self, request: Request) -> None:
         key = request.connection, request.ticket

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from csrc.base cimport Buffer
 from csrc.kernels cimport Step
 from csrc.merge cimport Merge
-from stepwire.coordinator._steps cimport Sink
+from stepwire.coordinator._steps cimport ADD, Sink
 from stepwire.server._connection cimport Connection, Request
 from stepwire.store._store cimport Store
 from stepwire.wire._codec cimport KEY_BYTES, Commit, Frame
@@ -36,7 +36,7 @@ cdef class ServedRows(Sink):
         self.streaming.init(NULL)
 
     cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil:
-        cdef Step step = Step(clock, header.learning_rate, header.divisor)
+        cdef Step step = Step(clock, header.learning_rate, header.divisor, header.kind == ADD)
         self.finish_pulls()
         cdef Code code = self.store.apply(merge, &step)
         if code != Code.OK:

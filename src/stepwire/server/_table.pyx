@@ -3,7 +3,8 @@
 from libc.stdint cimport int64_t, uint16_t, uint64_t
 
 from csrc.base cimport Buffer, Node
-from stepwire.coordinator._seats cimport SeatedSteps, Sender
+from stepwire.coordinator._seating cimport Sender
+from stepwire.coordinator._seats cimport SeatedSteps
 from stepwire.server._connection cimport Connection, Request
 from stepwire.server._rows cimport ServedRows
 from stepwire.wire._codec cimport (
@@ -51,9 +52,7 @@ cdef class ServedTable:
             return
         if opened:
             self.resume_seat(connection, frame, &header)
-            code = self.steps.commit(
-                &header, Sender(frame.ticket, connection.number), body, &committed
-            )
+            code = self.steps.commit(&header, sender_of(connection, frame), body, &committed)
         else:
             code = self.steps.exchange(&header, body, &committed)
 
@@ -98,7 +97,7 @@ cdef class ServedTable:
         self.review_parked()
 
     cdef void resume_seat(self, Connection connection, Frame* frame, Commit* header) noexcept nogil:
-        if self.steps.resume_seat(header, Sender(frame.ticket, connection.number)):
+        if self.steps.resume_seat(header, sender_of(connection, frame)):
             with gil:
                 connection.seats[self, header.rank] = frame.ticket
 
@@ -107,7 +106,7 @@ cdef class ServedTable:
         connection.parked.append(&request.by_connection)
 
     cdef void review(self, Connection connection, Request* request) noexcept nogil:
-        cdef Sender sender = Sender(request.frame.ticket, connection.number)
+        cdef Sender sender = sender_of(connection, &request.frame)
         cdef bint is_pull = request.frame.op == <uint16_t>Op.PULL_SESSION
         cdef int64_t committed = -1
         cdef Code code
@@ -149,6 +148,10 @@ cdef class ServedTable:
     ) noexcept nogil:
         with gil:
             connection.refuse(frame[0], code, self.steps.explain(code, header))
+
+
+cdef inline Sender sender_of(Connection connection, const Frame* frame) noexcept nogil:
+    return Sender(frame.ticket, connection.number, frame.status)
 
 
 cdef void refuse_bytes(Connection connection, Frame* frame, Code code, Buffer* body) noexcept nogil:

@@ -1,0 +1,89 @@
+"""Events as data. The simulation replays them, and compares the result after every crash."""
+
+import msgspec
+import pytest
+
+from stepwire.coordinator._events import Closed, Event, Failed, Remembered, Seated, Started
+from stepwire.coordinator._seats import SeatedSteps
+from stepwire.coordinator._steps import Sink, Workspace
+from stepwire.wire._messages import Open, Terms
+from tests.support.sites import raises
+
+ASYNC = Terms(2, mode="async", staleness=1)
+
+
+def fresh(clock=0):
+    steps = SeatedSteps("items", 2, Workspace(1 << 20), Sink())
+    steps.clock = clock
+    return steps
+
+
+def rebuilt(events, clock=0):
+    steps = fresh(clock)
+    steps.on_event = lambda event: pytest.fail(f"a replay reported {event}")
+    for event in msgspec.msgpack.decode(msgspec.msgpack.encode(events), type=list[Event]):
+        steps.replay(event)
+    steps.on_event = None
+    return steps
+
+
+def test_reported_events_and_the_summary_both_rebuild_the_state():
+    steps, heard = fresh(5), []
+    steps.on_event = heard.append
+    steps.open(Open(Terms(2), 0, 10), 100, 1, 7)
+    steps.abort(7, "of a test")
+    steps.open(Open(ASYNC, 1, 11), 101, 2, 8)
+    steps.open(Open(ASYNC, 1, 11), 101, 3, 9)
+    steps.open(Open(ASYNC, 1, 12), 102, 4, 9)
+    assert [type(each) for each in heard] == [Started, Seated, Failed, Started, Seated, Seated]
+    for copy in (rebuilt(heard, 5), rebuilt(steps.events(), 5)):
+        copy.recovered()
+        assert copy.events() == steps.events()
+        assert copy.open(Open(ASYNC, 1, 12), 102, 1, 9).session == 8
+
+
+def test_an_open_sent_again_does_not_take_the_seat_from_a_later_one():
+    steps = fresh()
+    steps.open(Open(Terms(1), 0, 10), 100, 1, 7)
+    steps.open(Open(Terms(1), 0, 11), 101, 2, 8)
+    for table in (steps, rebuilt(steps.events())):
+        with raises("fenced", "while this one was opening"):
+            table.open(Open(Terms(1), 0, 10), 100, 3, 9)
+        assert table.holds(0, 101)
+
+
+def test_replayed_steps_count_for_the_table_and_the_seat():
+    steps = rebuilt([Started(7, 2, 2, 0, 1, -1, ASYNC), Seated(1, 100, 10, 0, 100)])
+    steps.replay_step(7, 1, 0)
+    steps.replay_step(7, 1, 4)
+    opened = rebuilt(steps.events(), steps.clock).open(Open(ASYNC, 1, 11), 101, 1, 8)
+    assert (opened.clock, opened.steps, opened.series) == (2, 5, 100)
+
+
+def test_a_raw_session_is_recovered_as_failed():
+    steps, heard = rebuilt([Started(7, 2, 2, 0.5, 2, -1, None)]), []
+    steps.replay_step(7, 0, 0)
+    steps.on_event = heard.append
+    steps.recovered()
+    assert (steps.session, steps.clock, [type(each) for each in heard]) == (None, 1, [Failed])
+
+
+@pytest.mark.parametrize("later", [0, 3, 1030])
+def test_a_failed_session_keeps_its_place_among_the_retired(later):
+    events = [Remembered(5, 3, None), Started(7, 2, 2, 0.5, 2, -1, None), Failed(11, "disk")]
+    events += [Remembered(100 + n, -1, "aborted") for n in range(later)]
+    summary = rebuilt(events).events()
+    assert summary[-1024:] == events[-1024:]
+    assert rebuilt(summary).events() == summary
+
+
+@pytest.mark.parametrize(
+    "event", [Closed(2), Seated(2, 1, 1, 0, 1), Started(8, 1, 2, 0, 1, -1, None)], ids=repr
+)
+def test_what_cannot_follow_is_refused(event):
+    steps = rebuilt([Started(7, 2, 2, 0, 2, -1, Terms(2))])
+    with pytest.raises(ValueError, match="cannot follow"):
+        steps.replay(event)
+    for step in ((8, 0, 0), (7, 2, 0), (7, 0, 1)):
+        with pytest.raises(ValueError, match="cannot follow"):
+            steps.replay_step(*step)
