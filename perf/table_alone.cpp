@@ -19,7 +19,7 @@ int main(int, char** arguments) {
 
   Crew alone;
   Budget budget;
-  Table table(settings, &alone, &budget);
+  Table table(settings, 0, &alone, &budget);
   const auto weights = bench::read<float>("table"), grads = bench::read<float>("grads");
   const auto keys = bench::read<uint64_t>("keys"), batches = bench::read<uint64_t>("batches");
   if (!table.assign(keys.data(), weights.data(), keys.size(), true)) return 1;

@@ -30,6 +30,13 @@ cpdef enum class Code(int):
     HANDLER_FAILED = 26
     STORE_FAILED = 27
     TABLE_CHANGED = 28
+    FILE_ERROR = 29
+    NO_CHECKPOINT = 30
+    BAD_CHECKPOINT = 31
+    NEWER_FORMAT = 32
+    TABLE_IN_USE = 33
+    INTERRUPTED = 34
+    HALF_LOADED = 35
     # From here on, raised where they happen and never sent.
     TIMEOUT = 100
     UNREACHABLE = 101
@@ -62,3 +69,15 @@ cpdef enum class Op(int):
     ASSIGN = 15
     DELETE = 16
     SCAN = 17
+    SAVE = 18
+    COMPARE = 19
+    GET_PART = 20
+    WRITE_SHARE = 21
+    PUBLISH = 22
+    LOAD = 23
+    PUT_PART = 24
+    FIND_SHARE = 25
+    READ_SHARE = 26
+    SWAP = 27
+    PROGRESS = 28
+    END = 29

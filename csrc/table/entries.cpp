@@ -2,15 +2,15 @@
 
 namespace stepwire {
 
-Entries::Entries(size_t row_floats, uint32_t evict_after, Budget* budget) noexcept
+Entries::Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept
     : row_floats_(row_floats),
       evicts_(evict_after != 0),
       budget_(budget),
       index_(budget),
       rows_((row_floats + evicts_) * sizeof(float), budget),
       counters_(sizeof(Counter), budget),
-      row_census_(evict_after),
-      counter_census_(evict_after) {}
+      row_census_(evict_after, clock),
+      counter_census_(evict_after, clock) {}
 
 size_t Entries::bytes_needed(std::span<const Arrival> arrivals) const noexcept {
   size_t rows = 0, counters = 0, keys = rows_.size() + counters_.size();
@@ -79,6 +79,24 @@ void Entries::erase(uint64_t key) noexcept {
   if (id == kAbsent) return;
   if (evicts_) census(id).remove(*stamp(id));
   free(index_.erase(key));
+}
+
+bool Entries::restore(uint64_t key, uint32_t count, int64_t touched, float** row) noexcept {
+  *row = nullptr;
+  erase(key);
+  if (evicts_) {
+    if (row_census_.expired_since(touched)) return true;
+    if (!row_census_.reserve() || !counter_census_.reserve()) return false;
+  }
+  Arrival arrival{key, 0, count, kAbsent, kAbsent};
+  if (!allocate(arrival)) return false;
+  if (count) {
+    counter(arrival.after)->count = count;
+  } else {
+    *row = this->row(arrival.after);
+  }
+  if (evicts_) census(arrival.after).add(*stamp(arrival.after) = touched);
+  return true;
 }
 
 void Entries::advance(size_t arrivals) noexcept {

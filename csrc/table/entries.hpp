@@ -26,7 +26,7 @@ class Entries {
   };
 
   // `evict_after` is 0 if entries never expire.
-  Entries(size_t row_floats, uint32_t evict_after, Budget* budget) noexcept;
+  Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept;
 
   // The ids may be of expired entries.
   void find(const uint64_t* keys, size_t count, Id* ids) const noexcept {
@@ -64,6 +64,13 @@ class Entries {
   // True if there was anything to reclaim.
   bool reclaim_all() noexcept;
   void erase(uint64_t key) noexcept;
+
+  // The clock just after a live entry was last touched. Only where entries can expire.
+  int64_t touched(Id id) const noexcept { return row_census_.clock_of(*stamp(id)); }
+  // Gives a key the entry that a checkpoint has for it, and sets `row` to what the caller must
+  // fill: null for a counter, or if it has expired by now. False when memory is short.
+  [[nodiscard]] bool restore(uint64_t key, uint32_t count, int64_t touched, float** row) noexcept;
+  void prefetch_key(uint64_t key) const noexcept { index_.prefetch(key); }
 
   bool evicts() const noexcept { return evicts_; }
   size_t live_rows() const noexcept { return evicts_ ? row_census_.alive() : rows_.size(); }

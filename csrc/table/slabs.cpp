@@ -22,7 +22,8 @@ Slabs::Slabs(size_t item_bytes, Budget* budget) noexcept
       mask_((1u << shift_) - 1) {}
 
 Slabs::~Slabs() {
-  budget_->used -= bytes();
+  // An empty one may end on any thread, and must then leave the budget alone.
+  if (bytes()) budget_->used -= bytes();
   for (size_t i = 0; i < slab_count_; ++i) munmap(slabs_[i], slab_bytes());
 }
 

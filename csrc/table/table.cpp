@@ -15,11 +15,11 @@ size_t piece_rows(size_t floats) noexcept {
 
 }  // namespace
 
-Table::Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept
+Table::Table(const TableSettings& settings, int64_t clock, Crew* crew, Budget* budget) noexcept
     : settings_(settings),
       crew_(crew),
       row_floats_(floats_per_row(settings.optimizer.kind, settings.dim)),
-      entries_(row_floats_, settings.evict_after, budget) {}
+      entries_(row_floats_, settings.evict_after, clock, budget) {}
 
 void Table::locate(const uint64_t* keys, size_t count, bool for_step, Entries::Id* ids) noexcept {
   crew_->share(count, kBatchKeys, [&](size_t begin, size_t end) {
@@ -94,6 +94,27 @@ void Table::erase(const uint64_t* keys, size_t count) noexcept {
   version_ += count != 0;
   lookups_.forget();
   for (size_t i = 0; i < count; ++i) entries_.erase(keys[i]);
+}
+
+bool Table::restore(const Part& part) noexcept {
+  constexpr size_t kAhead = 16;
+  erase(part.deleted, part.deletions);
+  ++version_;
+  bytes_wanted_ = 0;
+  float* row;
+  for (size_t i = 0; i < part.rows; ++i) {
+    if (i + kAhead < part.rows) entries_.prefetch_key(part.keys[i + kAhead]);
+    if (!entries_.restore(part.keys[i], 0, part.touched ? part.touched[i] : 0, &row)) return false;
+    if (!row) continue;
+    std::copy_n(part.values + i * dim(), dim(), row);
+    std::copy_n(part.slots + i * slot_floats(), slot_floats(), row + dim());
+  }
+  for (size_t i = 0; i < part.counters; ++i) {
+    if (i + kAhead < part.counters) entries_.prefetch_key(part.counter_keys[i + kAhead]);
+    const int64_t touched = part.counter_touched ? part.counter_touched[i] : 0;
+    if (!entries_.restore(part.counter_keys[i], part.counts[i], touched, &row)) return false;
+  }
+  return true;
 }
 
 bool Table::find_or_create(const Merge& merge, const Step* step) noexcept {

@@ -7,6 +7,7 @@
 #include "table/digest.hpp"
 #include "table/entries.hpp"
 #include "table/lookups.hpp"
+#include "table/part.hpp"
 
 namespace stepwire {
 
@@ -19,11 +20,11 @@ struct TableSettings {
 };
 
 // Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of its crew;
-// others may call digest() as long as that one changes nothing.
+// others may call digest(), or use a Dump, as long as that one changes nothing.
 class Table {
  public:
-  // `crew` and `budget` must outlive the table.
-  Table(const TableSettings& settings, Crew* crew, Budget* budget) noexcept;
+  // `crew` and `budget` must outlive the table. It starts empty, after `clock` steps.
+  Table(const TableSettings& settings, int64_t clock, Crew* crew, Budget* budget) noexcept;
 
   // A pull, in two halves. The ids hold until the table changes. `for_step`: a step is likely to
   // carry these keys next.
@@ -41,10 +42,16 @@ class Table {
   // After a refusal: at least this many more bytes were needed.
   size_t bytes_wanted() const noexcept { return bytes_wanted_; }
   void erase(const uint64_t* keys, size_t count) noexcept;
+  // Takes a part of a checkpoint, whose entries were touched no later than now. False, with some
+  // of them taken, when memory is short.
+  [[nodiscard]] bool restore(const Part& part) noexcept;
 
   size_t size() const noexcept { return entries_.live_rows(); }
   size_t bytes() const noexcept { return entries_.bytes(); }
   Digest digest() const noexcept;
+  const Entries& entries() const noexcept { return entries_; }
+  size_t dim() const noexcept { return settings_.dim; }
+  size_t slot_floats() const noexcept { return row_floats_ - settings_.dim; }
 
   // While version() stays the same, so do the rows, and each is in exactly one part.
   uint64_t version() const noexcept { return version_; }

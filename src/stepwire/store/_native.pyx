@@ -2,12 +2,13 @@
 
 cimport csrc.kernels as native
 cimport cython
-from libc.stdint cimport SIZE_MAX, uint32_t, uint64_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint32_t, uint64_t
 
-from csrc.base cimport Crew
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
 from csrc.merge cimport Merge
-from csrc.table cimport Admission, Budget, Digest, Table, TableSettings, kPartEntriesMax
+from csrc.table cimport (
+    Admission, Budget, Digest, Table, TableSettings, floats_per_row, kPartEntriesMax
+)
 from stepwire.store._store cimport Store
 from stepwire.wire._codes cimport Code
 
@@ -77,6 +78,11 @@ cdef native.Optimizer native_optimizer(object given) except *:
     return native.Optimizer(kind, initial, eps, beta1, beta2, l1, l2, l21)
 
 
+def slot_floats(settings):
+    """How many floats the optimizer keeps for each row."""
+    return floats_per_row(native_optimizer(settings.optimizer).kind, settings.dim) - settings.dim
+
+
 cdef Admission native_admission(str table, object given) except *:
     if isinstance(given, _settings.Probability):
         return Admission(1, given.p, seed_for(table, given.seed))
@@ -86,15 +92,12 @@ cdef Admission native_admission(str table, object given) except *:
 cdef class NativeStorage:
     """What one server's native tables share: `max_memory`, and the threads that call help()."""
 
-    cdef Crew crew
-    cdef Budget budget
-
     def __cinit__(self, max_memory):
         if max_memory is not None:
             self.budget.limit = max_memory
 
-    def open(self, str name, settings):
-        return NativeStore(name, settings, self)
+    def open(self, str name, settings, int64_t clock=0):
+        return NativeStore(name, settings, self, clock)
 
     def help(self):
         with nogil:
@@ -107,22 +110,33 @@ cdef class NativeStorage:
 # The table gives its memory back to the budget, so the collector must not take that away first.
 @cython.no_gc_clear
 cdef class NativeStore(Store):
-    cdef Table* table
-    cdef NativeStorage storage
-
-    def __cinit__(self, str name, settings, NativeStorage storage not None):
+    def __cinit__(self, str name, settings, NativeStorage storage not None, int64_t clock):
         self.storage = storage
-        cdef TableSettings converted = TableSettings(
+        self.settings = settings
+        self.first_clock = clock
+        self.converted = TableSettings(
             settings.dim,
             native_optimizer(settings.optimizer),
             native_initializer(name, settings.initializer),
             native_admission(name, settings.admission),
             settings.evict_after or 0,
         )
-        self.table = new Table(converted, &storage.crew, &storage.budget)
+        self.table = new Table(self.converted, clock, &storage.crew, &storage.budget)
 
     def __dealloc__(self):
         del self.table
+
+    def discard(self):
+        """Frees the rows now, and on this thread, which must be the one that owns the budget."""
+        cdef Table* empty = new Table(self.converted, 0, &self.storage.crew, &self.storage.budget)
+        self.first_version = self.version + 1
+        with nogil:
+            del self.table
+        self.table = empty
+
+    def succeed(self, NativeStore earlier not None):
+        """Makes `version` go on from that of the store whose place this one takes."""
+        self.first_version = earlier.version + 1
 
     cdef void locate(
         self, const uint64_t* keys, size_t count, bint for_step, uint32_t* places
@@ -179,7 +193,7 @@ cdef class NativeStore(Store):
     @property
     def version(self):
         """While this stays the same, so do the rows, and each is on exactly one page."""
-        return self.table.version()
+        return self.first_version + self.table.version()
 
     @property
     def pages(self):
