@@ -3,6 +3,7 @@
 from stepwire._connect import connect
 from stepwire.client._client import Client
 from stepwire.client._dense import Dense, DenseSession
+from stepwire.client._modes import Async, Geo, HalfAsync, Sync
 from stepwire.client._session import PendingPull, PendingStep, Session
 from stepwire.client._table import Table
 from stepwire.server._limits import Limits
@@ -28,12 +29,15 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "Async",
     "Client",
     "Constant",
     "Dense",
     "DenseSession",
+    "Geo",
     "GroupAdagrad",
     "GroupAdam",
+    "HalfAsync",
     "Limits",
     "MinCount",
     "Normal",
@@ -46,6 +50,7 @@ __all__ = [
     "SessionFailed",
     "StepTimeout",
     "StepwireError",
+    "Sync",
     "Table",
     "Uniform",
     "Zeros",

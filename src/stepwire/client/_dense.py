@@ -64,6 +64,12 @@ class DenseSession:
     def submit(self, grad: ArrayLike, lr: float | None = None) -> PendingStep:
         return self._session.submit(self._cutting.keys, self._cutting.cut("grad", grad), lr)
 
+    def flush(self) -> None:
+        self._session.flush()
+
+    def finish_thread(self) -> None:
+        self._session.finish_thread()
+
     def close(self) -> None:
         self._session.close()
 

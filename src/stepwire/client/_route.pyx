@@ -104,7 +104,8 @@ cdef class Route:
         call.rows = rows
         return call
 
-    def submit(self, given_keys, given_grads, int64_t step, float learning_rate):
+    def submit(self, given_keys, given_grads, int64_t step, float learning_rate, uint16_t merged=0):
+        """An asynchronous submit also stands for the `merged` steps before `step`."""
         cdef cnp.ndarray keys = self.checked_keys(given_keys)
         cdef cnp.ndarray grads = self.checked_grads(given_grads, keys)
         cdef Call call = self.share(keys, grads, Shape.SUBMIT, <uint16_t>Op.COMMIT, step)
@@ -128,8 +129,20 @@ cdef class Route:
                     "smaller steps, or raise the server's limit chunk_bytes",
                 )
             part.header.kind, part.header.chunks = SUBMIT, chunks
-            part.header.learning_rate = learning_rate
+            part.header.learning_rate, part.frame.status = learning_rate, merged
         return call
+
+    def checked_batch(self, given_keys, given_grads):
+        """Checks as submit() does, and returns flat views."""
+        keys = self.checked_keys(given_keys)
+        grads = self.checked_grads(given_grads, keys)
+        return keys.reshape(-1).view(np.uint64), grads.reshape(-1, self.dim)
+
+    def checked_pull(self, given_keys, out):
+        """Checks as pull() does, and returns the keys, flat, and the array for their rows."""
+        keys = self.checked_keys(given_keys)
+        rows = self.new_rows(keys) if out is None else self.checked_out(out, keys)
+        return keys.reshape(-1).view(np.uint64), rows
 
     def positions(self, cnp.ndarray keys):
         """For each shard, which of these flat keys are its own."""

@@ -16,7 +16,7 @@ from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
 # For what is done on the way to raising an error, which a dead server must not hold up.
-_COURTESY_SECONDS = 1.0
+COURTESY_SECONDS = 1.0
 _RANKS_NAMED_MAX = 16
 # We only send a step after the one before it was acknowledged, so these mean a server fell behind.
 _AMNESIA_CODES = ("unknown_session", "out_of_order", "uncommitted_close")
@@ -30,9 +30,20 @@ class Seat:
     ) -> None:
         self._table, self._cluster, self._rank = table, table.cluster, rank
         self._ticket = 1 + secrets.randbits(62)
+        request = messages.Open(terms, rank, self._cluster.id, step)
+        deadline = time.monotonic() + timeout
         try:
-            opened = self._open(messages.Open(terms, rank, self._cluster.id, step), timeout)
-            self.first_step = self._choose_step([shard.clock for shard in opened], step)
+            opened = self._open(request, deadline, timeout)
+            if terms.mode != "sync" and len({shard.series for shard in opened}) > 1:
+                # The seat outlived the session on some shards only, so their counts do not compare.
+                self._ticket, request.restart = 1 + secrets.randbits(62), True
+                opened = self._open(request, deadline, timeout)
+            # Outside Sync. A shard ignores whole submits, so none may span one of these.
+            self.shard_steps = frozenset(shard.steps for shard in opened)
+            if terms.mode == "sync":
+                self.first_step = self._choose_step([shard.clock for shard in opened], step)
+            else:
+                self.first_step = min(self.shard_steps) if step is None else step
         except BaseException:
             self.leave()
             raise
@@ -41,10 +52,11 @@ class Seat:
         self.route.take_seat(self._sessions, self._ticket, rank, terms)
         self._cluster.seats[self._ticket] = self
 
-    def _open(self, request: messages.Open, timeout: float) -> list[messages.Opened]:
+    def _open(
+        self, request: messages.Open, deadline: float, timeout: float
+    ) -> list[messages.Opened]:
         call = self._cluster.call(Op.OPEN, request, self._table.ids, self._ticket)
         what = f"rank {self._rank}'s open"
-        deadline = time.monotonic() + timeout
         self._finish(call, what, deadline, timeout, lambda status: status.unclosed, "close")
         return self._cluster.replies(call, messages.Opened)
 
@@ -61,12 +73,17 @@ class Seat:
         query = self.route.bare_payload(shard, Kind.QUERY, 0)
         link.send(Op.COMMIT, query, table=self._table.ids[shard], ticket=self._ticket)
 
-    def close(self, step: int, deadline: float, timeout: float) -> None:
+    def query(self, step: int) -> Call:
+        """A call that is answered once `step` is not too far ahead of the slowest rank."""
+        return self._bare_call(Kind.QUERY, step)
+
+    def _bare_call(self, kind: Kind, step: int) -> Call:
         shards = range(len(self._sessions))
-        payloads: list[bytes | None] = [
-            self.route.bare_payload(s, Kind.CLOSE, step) for s in shards
-        ]
-        call = call_with_bytes(Op.COMMIT, payloads, self._table.ids, self._ticket)
+        payloads: list[bytes | None] = [self.route.bare_payload(s, kind, step) for s in shards]
+        return call_with_bytes(Op.COMMIT, payloads, self._table.ids, self._ticket)
+
+    def close(self, step: int, deadline: float, timeout: float) -> None:
+        call = self._bare_call(Kind.CLOSE, step)
         self._cluster.seats.pop(self._ticket, None)
         try:
             what = f"rank {self._rank}'s close"
@@ -90,7 +107,7 @@ class Seat:
         """
         self._cluster.seats.pop(self._ticket, None)
         calls = [self._ask(shard, op, message) for shard, message in enumerate(each)]
-        deadline = time.monotonic() + _COURTESY_SECONDS
+        deadline = time.monotonic() + COURTESY_SECONDS
         with contextlib.suppress(StepwireError):
             for call in calls:
                 self._cluster.driver.start(call)
@@ -129,13 +146,13 @@ class Seat:
         return failure
 
     def overdue(
-        self, call: Call, what: str, timeout: float, missing: _Missing, verb: str
+        self, call: Call | None, what: str, timeout: float, missing: _Missing, verb: str
     ) -> StepwireError:
         """The error for a wait that ran out, naming the ranks that its shard is waiting for."""
         what = f"table {self._table.name!r}: {what}"
-        if lost := self._cluster.unreachable(call, what, timeout):
+        if call is not None and (lost := self._cluster.unreachable(call, what, timeout)):
             return lost
-        shard = min(call.unanswered(), default=0)
+        shard = 0 if call is None else min(call.unanswered(), default=0)
         status = self._status(shard)
         ranks = missing(status) if status else []
         if ranks:
@@ -159,7 +176,7 @@ class Seat:
     def _status(self, shard: int) -> messages.Status | None:
         call = self._ask(shard, Op.STATUS, messages.StatusRequest(ranks=True))
         try:
-            self._cluster.finish(call, "who is awaited", _COURTESY_SECONDS)
+            self._cluster.finish(call, "who is awaited", COURTESY_SECONDS)
         except StepwireError:
             return None
         return messages.decode(call.reply(shard), messages.Status)

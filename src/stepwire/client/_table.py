@@ -7,15 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
+from stepwire.client._async import AsyncSession
 from stepwire.client._call import call_with_bytes
+from stepwire.client._geo import GeoSession
+from stepwire.client._half_async import HalfAsyncSession
+from stepwire.client._modes import Async, Geo, HalfAsync, Mode, Sync
 from stepwire.client._remote import RemoteTable
-from stepwire.client._session import Session
+from stepwire.client._session import Joining, Session
+from stepwire.client._sync import SyncSession
 from stepwire.wire import _checks
 from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Abort, Digest, Terms
 
 _PULLS = {"zeros": int(Op.PULL), "initial": int(Op.PULL_INITIAL)}
+_MODE_NAMES = {Sync: "sync", Async: "async", HalfAsync: "half_async", Geo: "geo"}
 
 
 class Table:
@@ -49,6 +55,7 @@ class Table:
         world: int = 1,
         reduce: Literal["mean", "sum"] = "mean",
         *,
+        mode: Mode | None = None,
         job: str | None = None,
         step: int | None = None,
         timeout: float | None = None,
@@ -57,17 +64,35 @@ class Table:
 
         Only ranks that give the same `job` share a session. `step` says where this rank is; by
         default it starts where the table is. `timeout` bounds each wait; by default the client's.
+        `mode` says how the ranks wait for each other; by default `Sync()`.
         """
         world = _checks.integer("world", world, 1, WORLD_MAX)
         if reduce not in ("mean", "sum"):
             raise ValueError(f"reduce must be 'mean' or 'sum', not {reduce!r}")
-        return Session(
+        mode = Sync() if mode is None else mode
+        if type(mode) not in _MODE_NAMES:
+            raise TypeError(
+                "mode must be one of stepwire's Sync(), Async(...), HalfAsync(...) and Geo(...), "
+                f"not {mode!r}"
+            )
+        job = None if job is None else _checks.label("job", job)
+        staleness = mode.staleness if isinstance(mode, Async) else None
+        joining = Joining(
             self._remote,
-            Terms(world, reduce, job=None if job is None else _checks.label("job", job)),
+            Terms(world, reduce, _MODE_NAMES[type(mode)], job, staleness),
             _checks.integer("rank", rank, 0, world - 1),
             None if step is None else _checks.integer("step", step, 0),
             self._cluster.timeout if timeout is None else _checks.seconds(timeout),
         )
+        match mode:
+            case Sync():
+                return SyncSession(joining)
+            case Async():
+                return AsyncSession(joining, mode)
+            case HalfAsync():
+                return HalfAsyncSession(joining, mode)
+            case Geo():
+                return GeoSession(joining, mode)
 
     def pull(
         self, keys: ArrayLike, out: Any = None, missing: Literal["zeros", "initial"] = "zeros"

@@ -1,0 +1,172 @@
+"""A rank's steps on their way out, and the background thread that sends them in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwire.client._call import Call
+from stepwire.client._cluster import Cluster
+from stepwire.client._local import Summer
+from stepwire.client._seat import Seat
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
+
+# The thread then ends, so that a session that is dropped can be collected. Any step starts another.
+_IDLE_SECONDS = 1.0
+# With a shorter timeout, waiters would do nothing but start threads.
+_ATTEMPT_SECONDS_MIN = 0.05
+
+Batch = tuple[NDArray[np.uint64], NDArray[np.float32]]
+
+
+class Parcel(NamedTuple):
+    """The steps since the parcel before, up to `last`. It owns its arrays."""
+
+    last: int
+    batches: list[Batch]
+    rate: float
+
+
+class Outbox:
+    """Sends up to `merge` parcels at a time, and tells `on_failure` if they cannot be applied."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        seat: Seat,
+        merge: int,
+        timeout: float,
+        on_failure: Callable[[StepwireError], None],
+    ) -> None:
+        self._cluster, self._seat, self._merge = cluster, seat, merge
+        self._timeout, self._on_failure = max(timeout, _ATTEMPT_SECONDS_MIN), on_failure
+        self._summer = Summer()
+        self._changed = threading.Condition()
+        self._parcels: deque[Parcel] = deque()
+        self._thread: threading.Thread | None = None
+        self._taken = self.applied = seat.first_step  # Counts of steps.
+        self._call: Call | None = None  # For the steps that are taken and not applied.
+        self._late: StepwireError | None = None  # Why the thread gave up waiting for that call.
+        self._stopped = False
+
+    @property
+    def next_step(self) -> int:
+        with self._changed:
+            return self._parcels[-1].last + 1 if self._parcels else self._taken
+
+    def put(self, parcel: Parcel) -> None:
+        with self._changed:
+            self._parcels.append(parcel)
+            self._rouse()
+            self._changed.notify_all()
+
+    def wait_until_applied(self, steps: int, deadline: float) -> bool:
+        return self._wait(lambda: self.applied >= steps, deadline)
+
+    def wait_for_room(self, deadline: float) -> bool:
+        # Enough for the next send to be full while the caller keeps working.
+        return self._wait(lambda: len(self._parcels) < 2 * self._merge, deadline)
+
+    def take_lateness(self) -> StepwireError | None:
+        """The timeout that the thread met while nobody waited. It then tries again."""
+        if self._late is None:
+            return None
+        with self._changed:
+            late = self._late
+            self._rouse()
+            return late
+
+    def overdue(self, timeout: float) -> StepwireError:
+        return self._seat.overdue(self._call, f"step {self.applied}", timeout, lambda _: [], "")
+
+    def stop(self) -> None:
+        """Sends no more. Waiters return."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+            call = self._call
+        if call is not None:
+            self._cluster.driver.cancel(call)
+
+    def join(self, seconds: float) -> None:
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
+            thread.join(seconds)
+
+    def _wait(self, reached: Callable[[], bool], deadline: float) -> bool:
+        with self._changed:
+            while not reached() and not self._stopped:
+                self._rouse()
+                if (left := deadline - monotonic()) <= 0:
+                    break
+                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+            return reached()
+
+    def _rouse(self) -> None:
+        self._late = None
+        if self._thread is None and not self._stopped and (self._parcels or self._call):
+            self._thread = threading.Thread(target=self._run, name="stepwire-sender", daemon=True)
+            try:
+                self._thread.start()
+            except RuntimeError:
+                self._thread = None
+                raise
+
+    def _run(self) -> None:
+        try:
+            while (self._call is not None or self._prepare()) and self._deliver():
+                pass
+        except StepwireError as failure:
+            self._on_failure(failure)
+        except Exception as fault:
+            code = Code.OUT_OF_MEMORY if isinstance(fault, MemoryError) else Code.INTERNAL
+            self._on_failure(error(code, f"step {self.applied} could not be sent: {fault!r}"))
+
+    def _prepare(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._parcels or self._stopped, _IDLE_SECONDS)
+            if self._stopped or not self._parcels:
+                self._thread = None
+                return False
+            parcels = [self._parcels.popleft()]
+            while self._parcels and self._can_merge(parcels):
+                parcels.append(self._parcels.popleft())
+            last = parcels[-1].last
+            self._taken = last + 1
+            self._changed.notify_all()
+        batches = [batch for parcel in parcels for batch in parcel.batches]
+        keys, grads = batches[0]
+        if len(batches) > 1:
+            all_keys, all_grads = zip(*batches, strict=True)
+            keys, grads = self._summer.sum(np.concatenate(all_keys), np.concatenate(all_grads))
+        call = self._seat.route.submit(keys, grads, last, parcels[0].rate, last - self.applied)
+        with self._changed:
+            self._call = call
+            return not self._stopped
+
+    def _can_merge(self, parcels: list[Parcel]) -> bool:
+        return (
+            len(parcels) < self._merge
+            and self._parcels[0].rate == parcels[0].rate
+            and parcels[-1].last + 1 not in self._seat.shard_steps
+        )
+
+    def _deliver(self) -> bool:
+        call, late = self._call, None
+        assert call is not None
+        if not self._cluster.wait(call, monotonic() + self._timeout):
+            late = self.overdue(self._timeout)
+            self._cluster.driver.wait(call, 0)  # The answer may have come meanwhile.
+        if call.refused_by >= 0:
+            raise self._seat.refusal(call)
+        with self._changed:
+            if delivered := call.done and not call.unanswered():
+                self.applied, self._call = self._taken, None
+            else:
+                self._late, self._thread = late, None
+            self._changed.notify_all()
+        return delivered
