@@ -53,6 +53,7 @@ class TableRequest(Struct):
 class TableReply(Struct):
     table: int
     settings: dict[str, Any]
+    load: int = 0  # Stands for the load that last replaced the table.
 
 
 class Terms(Struct, frozen=True):

@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-memory", type=_size, metavar="SIZE", help="for all tables together, such as 8GiB"
     )
+    parser.add_argument("--data-dir", metavar="DIR", help="for this shard's checkpoints")
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
         "--insecure", action="store_true", help="let other machines connect without a token"
@@ -65,6 +66,7 @@ def run(options: argparse.Namespace) -> None:
         contextlib.suppress(KeyboardInterrupt),
         Server(
             options.listen,
+            data_dir=options.data_dir,
             max_memory=options.max_memory,
             threads=options.threads,
             insecure=options.insecure,

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
+from stepwire.client import _loading, _saving
 from stepwire.client._call import call_with_bytes
 from stepwire.client._cluster import Cluster
 from stepwire.client._dense import Dense, attach_dense, create_dense
 from stepwire.client._remote import RemoteTable
 from stepwire.client._table import Table
+from stepwire.store._checkpoint_reader import PathLike, Paths
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
 from stepwire.wire import _checks
 from stepwire.wire._codec import as_bytes, read_answer
@@ -83,6 +85,32 @@ class Client:
         if optimizer is not None:
             raise ValueError("optimizer needs initial as well; to attach, give the name alone")
         return attach_dense(self._cluster, name)
+
+    def save(self, path: PathLike, base: Paths | None = None) -> None:
+        """Writes every table to a directory, in place of the checkpoint that it has, if any.
+
+        With `base`, an earlier checkpoint, it writes only what differs from that. Steps and other
+        writes wait meanwhile. Save from one rank, between two of its commits.
+        """
+        _saving.save(self._cluster, path, base)
+
+    def load(self, path: Paths) -> None:
+        """Replaces the tables that a checkpoint has, or creates them, on any number of shards.
+
+        A list gives the servers' shares of a `checkpoint()`, or a base and its deltas in order.
+        Nothing changes until all is checked. No rank may have a session on those tables.
+        """
+        _loading.load(self._cluster, path)
+        self._found.clear()
+
+    def checkpoint(self, name: str) -> None:
+        """As `save`, but each server writes its own share, to `data_dir/checkpoints/name`."""
+        _saving.checkpoint(self._cluster, name)
+
+    def restore(self, name: str) -> None:
+        """As `load`, but each server reads the share that `checkpoint(name)` had it write."""
+        _loading.restore(self._cluster, name)
+        self._found.clear()
 
     def call(self, name: str, body: "Buffer" = b"", shard: int = 0) -> bytes:
         """Runs one of a server's `handlers` on `body`, at most once, and returns its result."""

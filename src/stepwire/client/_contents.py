@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stepwire.client._call import call_with_bytes
 from stepwire.client._remote import RemoteTable
+from stepwire.store._plugins import only_pulls_and_applies
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
@@ -25,11 +26,7 @@ def status(table: RemoteTable) -> list[Status]:
     """Of a table whose rows the servers can count and list."""
     statuses = table.status()
     if any(each.rows is None for each in statuses):
-        raise error(
-            Code.UNSUPPORTED,
-            f"table {table.name!r} is in a plug-in store, which only pulls and applies; ask the "
-            "store through one of the server's handlers",
-        )
+        raise only_pulls_and_applies(f"table {table.name!r}")
     return statuses
 
 

@@ -2,13 +2,15 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import msgspec
 
 from stepwire.coordinator._steps import Workspace
 from stepwire.server._dispatch import TABLE_POSITION_BITS
 from stepwire.server._table import ServedTable
+from stepwire.store._checkpoint import StoredTable
+from stepwire.store._native import NativeStore
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
@@ -25,14 +27,15 @@ class Catalog:
         self, workspace: Workspace, open_store: Callable[[str, TableSettings], Store]
     ) -> None:
         self.tables: list[ServedTable] = []
+        self.being_loaded: set[str] = set()  # Opens of these wait.
         self._by_name: dict[str, ServedTable] = {}
         self._workspace, self._open_store = workspace, open_store
         self._place: tuple[int, int] | None = None  # Fixed by the first table.
 
     def find(self, request: TableRequest) -> ServedTable:
         """The table that is asked for, created if the request has settings."""
-        self._check_place(request)
-        wanted = None if request.settings is None else _read_settings(request.settings)
+        self.check_place(request.shard, request.shards)
+        wanted = None if request.settings is None else read_settings(request.settings)
         table = self._by_name.get(request.name)
         if table is None:
             if wanted is None:
@@ -40,13 +43,9 @@ class Catalog:
                     Code.UNKNOWN_TABLE,
                     f"there is no table {request.name!r}; give its dim to create it",
                 )
-            return self._create(request, wanted)
-        if table.group != request.group:
-            raise error(
-                Code.STATE_LOST,
-                f"table {request.name!r} was created on other servers than this client's: one has "
-                "been restarted, or the list of URLs has changed, so some of its rows are missing",
-            )
+            self.check_room({request.name})
+            return self._create(request, wanted, self._open_store(request.name, wanted))
+        self.check_group(table, request.group)
         if wanted is not None and (differences := table.settings.differences(wanted)):
             raise error(
                 Code.CONFIG_MISMATCH,
@@ -54,6 +53,26 @@ class Catalog:
                 "alone to use it as it is, or choose another name",
             )
         return table
+
+    def replace(
+        self, loaded: StoredTable, shard: int, shards: int, group: str, load: int
+    ) -> tuple[ServedTable, Store | None]:
+        """Serves a loaded table, under the id that it has if any. Also gives the old store."""
+        table, old = self._by_name.get(loaded.name), None
+        if table is None:
+            request = TableRequest(loaded.name, shard, shards, group)
+            table = self._create(request, loaded.settings, loaded.store)
+        else:
+            if isinstance(old := table.store, NativeStore):
+                loaded.store.succeed(old)
+            table.replace(loaded.settings, group, loaded.store)
+        table.load = load
+        return table, old
+
+    def stop_loading(self, names: Set[str]) -> None:
+        self.being_loaded -= names
+        for name in names & self._by_name.keys():
+            self._by_name[name].wake_watchers()
 
     def close(self) -> None:
         self._by_name.clear()
@@ -64,27 +83,61 @@ class Catalog:
             except Exception:
                 log.exception("the store failed to close table %r", table.steps.name)
 
-    def _check_place(self, request: TableRequest) -> None:
-        if request.shard >= request.shards:
-            raise error(Code.BAD_REQUEST, f"there is no shard {request.shard} of {request.shards}")
-        if self._place is not None and self._place != (request.shard, request.shards):
+    def check_place(self, shard: int, shards: int) -> None:
+        if shard >= shards:
+            raise error(Code.BAD_REQUEST, f"there is no shard {shard} of {shards}")
+        if self._place is not None and self._place != (shard, shards):
             raise error(
                 Code.SHARD_MISMATCH,
                 f"this server holds shard {self._place[0]} of {self._place[1]}, but the client has "
-                f"it as shard {request.shard} of {request.shards}; give every client the same URLs "
-                "in the same order",
+                f"it as shard {shard} of {shards}; give every client the same URLs in the same "
+                "order",
             )
 
-    def _create(self, request: TableRequest, settings: TableSettings) -> ServedTable:
-        if len(self.tables) == _TABLES_MAX:
+    def check_group(self, table: ServedTable, group: str) -> None:
+        if table.group != group:
+            raise error(
+                Code.STATE_LOST,
+                f"table {table.steps.name!r} was created on other servers than this client's: one "
+                "has been restarted, or the list of URLs has changed, so some of its rows are "
+                "missing",
+            )
+
+    def check_room(self, names: Set[str]) -> None:
+        if len(self.tables) + sum(name not in self._by_name for name in names) > _TABLES_MAX:
             raise error(Code.LIMIT_EXCEEDED, f"a server holds at most {_TABLES_MAX:,} tables")
+
+    def check_settings(self, name: str, saved: TableSettings) -> None:
+        """Clients' handles outlive a load, so it cannot change what the table is."""
+        table = self._by_name.get(name)
+        if table is not None and (differences := table.settings.differences(saved)):
+            raise error(
+                Code.CONFIG_MISMATCH,
+                f"table {name!r} exists with {'; '.join(differences)} as in the checkpoint, so "
+                "nothing was loaded; create it as it was saved, or leave that to the load",
+            )
+
+    def check_replaceable(self, name: str, saved: TableSettings) -> None:
+        self.check_settings(name, saved)
+        if name in self.being_loaded:
+            raise error(
+                Code.TABLE_IN_USE, f"another client is loading table {name!r}; let one rank load"
+            )
+        if name in self._by_name and self._by_name[name].has_connected_rank:
+            raise error(
+                Code.TABLE_IN_USE,
+                f"a rank has a session on table {name!r}, so nothing was loaded; load before the "
+                "ranks open their sessions, or end it with table.abort()",
+            )
+
+    def _create(self, request: TableRequest, settings: TableSettings, store: Store) -> ServedTable:
         random_part = 1 + secrets.randbits(62 - TABLE_POSITION_BITS)
         table = ServedTable(
             random_part << TABLE_POSITION_BITS | len(self.tables),
             request.name,
             settings,
             request.group,
-            self._open_store(request.name, settings),
+            store,
             self._workspace,
         )
         self.tables.append(table)
@@ -93,7 +146,7 @@ class Catalog:
         return table
 
 
-def _read_settings(fields: dict[str, object]) -> TableSettings:
+def read_settings(fields: dict[str, object]) -> TableSettings:
     try:
         return TableSettings.from_json(fields)
     except msgspec.ValidationError as cause:

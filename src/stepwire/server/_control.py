@@ -9,6 +9,7 @@ from stepwire.server._contents import Contents
 from stepwire.server._handlers import Handlers
 from stepwire.server._request import Reply, Request
 from stepwire.server._table import ServedTable
+from stepwire.server._transfers import Transfers
 from stepwire.store._native import NativeStore
 from stepwire.wire import _messages as messages
 from stepwire.wire._codes import Code, Op
@@ -20,8 +21,10 @@ _WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
 
 
 class Control:
-    def __init__(self, catalog: Catalog, contents: Contents, handlers: Handlers) -> None:
-        self._catalog = catalog
+    def __init__(
+        self, catalog: Catalog, contents: Contents, handlers: Handlers, transfers: Transfers
+    ) -> None:
+        self._catalog, self._transfers = catalog, transfers
         self._waiting_opens: dict[tuple[Connection, int], Request] = {}  # By their tickets.
         self._operations: dict[int, Callable[[Request], Reply]] = {
             Op.TABLE: self._table,
@@ -34,6 +37,7 @@ class Control:
             Op.DELETE: contents.delete,
             Op.SCAN: contents.scan,
             Op.CALL: handlers.call,
+            **transfers.operations,
         }
 
     def handle(
@@ -55,13 +59,14 @@ class Control:
             table.steps.leave(rank, ticket, connection.number)
         for table in {table for table, _ in connection.seats}:
             table.settle()
+        self._transfers.dropped(connection)
 
     def _unknown(self, request: Request) -> Reply:
         raise error(Code.UNSUPPORTED, f"this server has no operation {request.op}; upgrade it")
 
     def _table(self, request: Request) -> Reply:
         table = self._catalog.find(decode(request.body, messages.TableRequest))
-        return messages.TableReply(table.id, table.settings.to_json())
+        return messages.TableReply(table.id, table.settings.to_json(), table.load)
 
     def _open(self, request: Request) -> Reply:
         wanted, table = decode(request.body, messages.Open), request.table
@@ -75,6 +80,9 @@ class Control:
                 "Geo adds changes to rows, and this server's store only takes gradients; use "
                 "another mode",
             )
+        if table.steps.name in self._catalog.being_loaded:
+            self._open_later(request)
+            return None
         connection = request.connection
         opened = table.steps.open(
             wanted, request.ticket, connection.number, 1 + secrets.randbits(62)

@@ -17,8 +17,12 @@ from stepwire.server._control import Control
 from stepwire.server._dispatch import Dispatcher
 from stepwire.server._greeter import Greeter
 from stepwire.server._handlers import Handler, Handlers, check_handlers
+from stepwire.server._holds import Holds
 from stepwire.server._limits import Limits
 from stepwire.server._loop import Loop
+from stepwire.server._transfer import Surroundings
+from stepwire.server._transfers import TRANSFERS_MAX, Transfers
+from stepwire.store._checkpoint_reader import as_path
 from stepwire.store._native import NativeStorage, active_kernels
 from stepwire.store._plugins import plug_in
 from stepwire.transports._forks import close_in_children
@@ -45,6 +49,7 @@ class Server:
     A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
     `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core, up to 4.
+    `data_dir` is where `client.checkpoint` has this server write its share.
     `max_memory` caps the bytes of all tables together. `store` is your own storage in place of the
     native table, and `handlers` are functions for `client.call`; see docs/linking.md.
     """
@@ -58,6 +63,7 @@ class Server:
         *,
         store: Any = None,
         handlers: Mapping[str, Handler] | None = None,
+        data_dir: str | os.PathLike[str] | None = None,
         max_memory: int | None = None,
         threads: int | None = None,
         token: str | None = None,
@@ -79,6 +85,7 @@ class Server:
             max_memory = _checks.integer("max_memory", max_memory, 1)
             if store is not None:
                 raise ValueError("max_memory is for the native table; a store limits itself")
+        directory = None if data_dir is None else as_path(data_dir)
         native = NativeStorage(max_memory)
         open_store = native.open if store is None else plug_in(store)
         functions = check_handlers({} if handlers is None else handlers)
@@ -87,6 +94,7 @@ class Server:
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
         with _Running() as running:
             workers = running.enter_context(ThreadPoolExecutor(2, "stepwire-worker"))
+            filers = running.enter_context(ThreadPoolExecutor(TRANSFERS_MAX, "stepwire-files"))
             listeners = []
             for endpoint in endpoints:
                 listeners.append(
@@ -105,7 +113,10 @@ class Server:
             catalog, loop = Catalog(workspace, open_store), Loop(workspace, limits)
             calls = Handlers(functions, loop, limits.frame_bytes)
             running.callback(calls.close)
-            control = Control(catalog, Contents(loop, workers), calls)
+            holds, storage = Holds(loop, workers), native if store is None else None
+            around = Surroundings(catalog, holds, loop, filers, storage, directory)
+            transfers = Transfers(around, limits.stall_seconds)
+            control = Control(catalog, Contents(loop, holds), calls, transfers)
 
             def serve() -> None:
                 dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)

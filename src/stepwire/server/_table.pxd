@@ -13,6 +13,7 @@ cdef class ServedTable:
     cdef readonly object settings
     cdef readonly str group
     cdef readonly object store
+    cdef public uint64_t load  # Stands for the load that last replaced the table, or 0.
     cdef readonly SeatedSteps steps
     cdef ServedRows rows
     cdef Node parked

@@ -27,6 +27,24 @@ cdef class ServedTable:
         self.watchers = []
         self.parked.init(NULL)
 
+    @property
+    def synchronous(self):
+        """False if the latest session lets the shards' clocks differ."""
+        return not self.steps.opened or self.steps.terms.mode == "sync"
+
+    @property
+    def has_connected_rank(self):
+        return self.steps.is_live() and self.steps.has_connected_rank()
+
+    def replace(self, settings, str group, store):
+        """Ends the session, and serves another store of the same dim from that store's clock."""
+        self.finish_pulls()
+        self.steps.abort(self.steps.session or 0, "a checkpoint was loaded into the table")
+        self.settings, self.group = settings, group
+        self.store = self.rows.store = store
+        self.steps.clock = store.first_clock
+        self.settle()
+
     def settle(self):
         """Sends the replies that need wait no longer."""
         self.review_parked()
@@ -40,6 +58,9 @@ cdef class ServedTable:
         """Calls `callback` once, when the session next changes."""
         self.watchers.append(callback)
         self.watched = True
+
+    def wake_watchers(self):
+        self.call_watchers()
 
     cdef void take_payload(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
         cdef Commit header

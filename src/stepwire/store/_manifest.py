@@ -13,12 +13,11 @@ from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Count, Id, Name
+from stepwire.wire._transfer_messages import CheckpointId
 
 FILE_NAME = "manifest.json"
 FORMAT = "stepwire-checkpoint"
 VERSION = 1
-
-CheckpointId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 
 
 class PartEntry(Struct, frozen=True):

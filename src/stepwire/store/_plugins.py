@@ -9,6 +9,8 @@ from stepwire.store._c_store import CStore, check_capsule
 from stepwire.store._python_store import PythonStore
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
 
 _METHODS = ("open", "pull", "apply", "close")
 
@@ -16,6 +18,15 @@ _METHODS = ("open", "pull", "apply", "close")
 def get_include() -> str:
     """The directory to give a compiler, so that it finds `<stepwire/store.h>`."""
     return str(Path(__file__).parent.parent / "include")
+
+
+def only_pulls_and_applies(tables: str) -> StepwireError:
+    """The refusal of whatever needs the native table."""
+    return error(
+        Code.UNSUPPORTED,
+        f"{tables} is in a plug-in store, which only pulls and applies; ask the store through one "
+        "of the server's handlers",
+    )
 
 
 def plug_in(store: Any) -> Callable[[str, TableSettings], Store]:

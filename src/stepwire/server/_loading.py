@@ -1,0 +1,128 @@
+"""A load on the server: new stores are filled beside the tables, and then take their place."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from stepwire.server._catalog import read_settings
+from stepwire.server._request import Reply, Request
+from stepwire.server._transfer import Surroundings, Transfer, position_in
+from stepwire.store._checkpoint import StoredTable
+from stepwire.store._checkpoint_reader import PartFile, Share, open_share, sealed_ids
+from stepwire.store._dump import restore
+from stepwire.store._native import NativeStorage, NativeStore
+from stepwire.store._part import Layout, Part
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+from stepwire.wire._messages import decode
+from stepwire.wire._transfer_messages import FoundShare, ShareRequest, TableState
+
+
+def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
+    manifest = open_share(directory, checkpoint_id).manifest
+    tables = [
+        TableState(table.name, table.settings.to_json(), table.clock, table.rows)
+        for table in manifest.tables
+    ]
+    return FoundShare(
+        [manifest.id, *sealed_ids(directory)], manifest.shard, manifest.shards, tables
+    )
+
+
+class Loading(Transfer):
+    """Whatever could refuse the swap is checked at the start, and opens wait from then on."""
+
+    def __init__(self, around: Surroundings, request: Request, storage: NativeStorage) -> None:
+        super().__init__(around, request)
+        self._id = request.ticket
+        self._files: deque[tuple[NativeStore, PartFile]] = deque()
+        self._tables: list[StoredTable] = []
+        names = {state.name for state in self.begin.tables}
+        if len(names) < len(self.begin.tables):
+            raise error(Code.BAD_REQUEST, "a load lists a table twice")
+        for state in self.begin.tables:
+            settings = read_settings(state.settings)
+            around.catalog.check_replaceable(state.name, settings)
+            store = storage.open(state.name, settings, state.clock)
+            self._tables.append(StoredTable(state.name, settings, state.clock, store))
+        around.catalog.check_room(names)
+        self._names = names
+        around.catalog.being_loaded |= names
+
+    def put_part(self, request: Request) -> Reply:
+        self._check_ready()
+        try:
+            table = self._tables[position_in(self._tables, request)]
+            restore(table.store, Part(Layout.of(table.settings), request.body))
+        except Exception as failure:
+            self._finish_work(failure)  # So that what is left can never be swapped in.
+            raise
+        return b""
+
+    def read_share(self, request: Request) -> Reply:
+        wanted = decode(request.body, ShareRequest)
+        directory = self.around.directory(wanted.name)
+        self._start_work()
+        self.around.in_background(
+            lambda: open_share(directory, wanted.id),
+            lambda found: self._attempt(lambda: self._plan(found.result(), wanted)),
+        )
+        return b""
+
+    def swap(self, request: Request) -> Reply:
+        """The moment of a load or restore: all its tables are replaced, and then it is answered."""
+        self._check_ready()
+        catalog, begin = self.around.catalog, self.begin
+        catalog.check_place(begin.shard, begin.shards)
+        catalog.check_room(self._names)
+        for name, settings in ((table.name, table.settings) for table in self._tables):
+            catalog.check_settings(name, settings)
+        tables, self._tables = self._tables, []
+        for table in tables:
+            served, old = catalog.replace(table, begin.shard, begin.shards, begin.group, self._id)
+            if isinstance(old, NativeStore):
+                self.around.holds.when_free(served, old.discard)
+        return b""
+
+    def end(self, published: bool, then: Callable[[], object]) -> None:
+        self.ended = True
+        self._files.clear()
+        while self._tables:
+            self._tables.pop().store.discard()
+        names, self._names = self._names, set()
+        self.around.catalog.stop_loading(names)
+        then()
+
+    def _plan(self, share: Share, wanted: ShareRequest) -> None:
+        listed = [(table.name, table.clock) for table in share.manifest.tables]
+        if share.manifest.id != wanted.id or listed != [(t.name, t.clock) for t in self._tables]:
+            raise error(Code.INTERRUPTED, f"checkpoint {wanted.name!r} was replaced meanwhile")
+        for table, entry in zip(self._tables, share.manifest.tables, strict=True):
+            self._files.extend((table.store, file) for file in share.files(entry))
+        if not self._read_next():
+            self._finish_work()
+
+    def _read_next(self) -> bool:
+        """Another thread reads. The loop inserts, since only it may use the memory budget."""
+        if not self._files:
+            return False
+        store, file = self._files.popleft()
+        self.around.in_background(
+            file.read, lambda part: self._attempt(lambda: self._insert(store, part))
+        )
+        return True
+
+    def _insert(self, store: NativeStore, part: Future[Part]) -> None:
+        more = self._read_next()
+        restore(store, part.result())
+        self._advance(len(part.result().keys))
+        if not more:
+            self._finish_work()
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        if self._working and not self.ended:
+            try:
+                step()
+            except Exception as failure:
+                self._finish_work(failure)

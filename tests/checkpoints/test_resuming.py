@@ -1,0 +1,158 @@
+"""A job that is saved, loaded and carried on has the same bits as one that never stopped."""
+
+import numpy as np
+import pytest
+
+import stepwire as sw
+from stepwire.testing._reference import assert_same_bits
+from tests.checkpoints.support import items, manifest, state, train
+from tests.support.sites import RankProcess, ServerProcess, fresh_url, raises
+
+OPTIMIZERS = [
+    sw.SGD(0.1),
+    sw.Adagrad(0.1, initial_accumulator=0.1),
+    sw.RowwiseAdagrad(0.1),
+    sw.Adam(0.05),
+    sw.GroupAdagrad(0.1, l1=0.01, l21=0.5),
+    sw.GroupAdam(0.05, l2=0.1, l21=0.2),
+]
+
+
+def every_optimizer(client):
+    tables = [items(client, each, type(each).__name__) for each in OPTIMIZERS]
+    return [
+        *tables,
+        items(client, name="drawn", admission=sw.Probability(0.5), partition="mod"),
+        items(client, name="plain", admission=None, evict_after=None),
+    ]
+
+
+def load_and_finish(client, path):
+    client.load(path)
+    return [state(train(table, 100)) for table in every_optimizer(client)]
+
+
+@pytest.mark.parametrize("kind", ["save", "checkpoint"])
+def test_50_steps_and_50_more_in_other_processes_on_other_shards(servers, tmp_path, kind):
+    unbroken = [state(train(table, 100)) for table in every_optimizer(servers.client())]
+    assert len(set(unbroken)) == len(unbroken)
+    client = servers.client(3)
+    for table in every_optimizer(client):
+        train(table, 50)
+    if kind == "save":
+        client.save(path := tmp_path / "half")
+    else:
+        client.checkpoint("half")
+        path = servers.shares(client, "half")[::-1]
+    urls = [servers.enter_context(ServerProcess(fresh_url(s))).url for s in ("tcp", "shm")]
+    rank = RankProcess(urls, load_and_finish, path)
+    servers.callback(rank.close)
+    assert rank.result() == unbroken
+
+
+def test_on_every_transport(site, tmp_path):
+    client = site.connect()
+    table = train(items(client), 20)
+    client.save(tmp_path)
+    later = state(train(table, 40))
+    client.load(tmp_path)
+    assert (table.step, state(train(table, 40))) == (20, later)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_restore_undoes_what_came_after_the_checkpoint(servers, shards):
+    client = servers.client(shards)
+    table = train(items(client), 5)
+    client.checkpoint("latest")
+    saved = state(train(table, 30))
+    client.checkpoint("latest")
+    later, other = state(train(table, 60)), train(items(client, name="other"), 3)
+    client.restore("latest")
+    assert (state(table), other.step) == (saved, 3)
+    assert state(train(table, 60)) == later
+    assert [len(list(share.iterdir())) for share in servers.shares(client, "latest")] == [
+        2
+    ] * shards
+
+
+def test_rows_expire_at_the_step_that_they_would_have(servers, tmp_path):
+    def sizes(table):
+        with table.session() as session:
+            return [(session.commit([], np.empty((0, 4))), len(table)) for _ in range(13)]
+
+    client, other = servers.client(2), servers.client()
+    table = train(items(client), 30)
+    client.save(tmp_path / "saved")
+    other.load(tmp_path / "saved")
+    wanted = sizes(table)
+    assert sizes(other.table("items")) == wanted
+    assert (len({size for _, size in wanted}), wanted[-1][1]) == (12, 0)
+
+
+def test_dense_parameters(servers, tmp_path):
+    def step(dense):
+        with dense.session() as session:
+            session.commit(np.cos(session.pull()))
+        return dense.pull()
+
+    client, other = servers.client(2), servers.client(3)
+    dense = client.dense("layer", np.arange(3500.0).reshape(70, 50), optimizer=sw.Adam())
+    step(dense)
+    client.save(tmp_path / "saved")
+    other.load(tmp_path / "saved")
+    again = other.dense("layer", np.zeros((70, 50)), optimizer=sw.Adam())
+    assert_same_bits(step(again), step(dense))
+    assert (again.step, again.digest()) == (2, dense.digest())
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_parts_that_are_larger_than_the_servers_frames(servers, tmp_path, monkeypatch, shards):
+    monkeypatch.undo()
+    limits = sw.Limits(frame_bytes=1 << 16, chunk_bytes=1 << 16)
+    client, other = servers.client(limits=limits), servers.client(shards, limits=limits)
+    table, keys = items(client, evict_after=None), np.arange(60_000)
+    table.assign(keys[:30_000], np.ones((30_000, 4)))
+    client.save(tmp_path / "base")
+    table.delete(keys[:9000])
+    with table.session() as session:
+        session.commit(keys[20_000:], np.ones((40_000, 4)))
+    client.save(tmp_path / "delta", base=tmp_path / "base")
+    (part,) = manifest(tmp_path / "delta")["tables"][0]["parts"]
+    assert (part["rows"], part["counters"], part["deleted"]) == (10_000, 30_000, 9000)
+    other.load(tmp_path / "delta")
+    assert state(other.table("items")) == state(table)
+
+
+def test_the_widest_rows(servers, tmp_path):
+    client, other = servers.client(), servers.client(2)
+    table = client.table("wide", 65_536, optimizer=sw.GroupAdam())
+    table.assign([0, 1, 2**64 - 1], np.ones((3, 65_536)))
+    client.save(tmp_path / "saved")
+    other.load(tmp_path / "saved")
+    assert state(other.table("wide")) == state(table)
+    with raises("limit_exceeded", "frame_bytes"):
+        servers.client(limits=sw.Limits(frame_bytes=1 << 19)).load(tmp_path / "saved")
+
+
+def test_a_load_mends_a_cluster_in_which_one_server_was_restarted(servers, tmp_path):
+    url = fresh_url("shm")
+    with sw.Server(url):
+        client = servers.connect([*servers.start(), url])
+        saved = state(train(items(client), 20))
+        client.save(tmp_path / "saved")
+    with sw.Server(url):
+        client.load(tmp_path / "saved")
+        assert state(client.table("items")) == saved
+
+
+def test_a_listing_notices_a_load(servers, tmp_path):
+    client = servers.client()
+    table = client.table("items", 2)
+    table.assign([1, 2], np.ones((2, 2)))
+    client.save(tmp_path / "saved")
+    client.load(tmp_path / "saved")
+    listing = table.batches(1)
+    next(listing)
+    client.load(tmp_path / "saved")
+    with raises("table_changed"):
+        next(listing)

@@ -1,0 +1,72 @@
+"""The JSON bodies of saves and loads."""
+
+import re
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stepwire.wire._messages import Count, Id, Name
+
+# A frame's ticket is the transfer's, and below it the position of a table in the transfer's list.
+TABLE_BITS = 16
+_NAME_BYTES_MAX = 200
+
+CheckpointId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
+
+
+def checkpoint_name(name: Any) -> str:
+    """A name that is safe as one directory's."""
+    if not isinstance(name, str):
+        raise TypeError(f"a checkpoint's name must be a string, not {name!r}")
+    is_plain = re.fullmatch(r"\w[\w .:=+@-]*", name) and ".." not in name
+    if not is_plain or len(name.encode()) > _NAME_BYTES_MAX:
+        raise ValueError(
+            f"a checkpoint's name is not a path: it starts with a letter or digit, has up to "
+            f"{_NAME_BYTES_MAX} bytes of those, spaces and _.:=+@-, and no '..'; not {name!r}"
+        )
+    return name
+
+
+class TableState(Struct):
+    name: Name
+    settings: dict[str, Any]
+    clock: Count
+    rows: Count = 0
+    synchronous: bool = True
+    load: int = 0
+
+
+class Begin(Struct):
+    shard: Count
+    shards: Id
+    group: Annotated[str, Meta(max_length=64)]
+    tables: Annotated[list[TableState], Meta(max_length=1 << TABLE_BITS)] = []  # For a load.
+
+
+class Held(Struct):
+    tables: list[TableState]
+
+
+class ShareRequest(Struct):
+    name: str
+    id: CheckpointId | None = None
+    clocks: list[Count] = []  # For writing: one for each held table.
+
+    def __post_init__(self) -> None:
+        checkpoint_name(self.name)
+
+
+class FoundShare(Struct):
+    ids: list[str]
+    shard: int
+    shards: int
+    tables: list[TableState]
+
+
+class Progress(Struct):
+    rows: int
+    finished: bool
+
+
+class End(Struct):
+    published: bool = False  # Some shard may have been told to.
