@@ -1,0 +1,96 @@
+"""`stepwire import`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import stepwire as sw
+from stepwire.cli import _moving
+from stepwire.cli._moving import counted, progress
+from stepwire.store._settings import TableSettings
+from stepwire.store.formats._registry import format_of, open_rows, stamp
+from stepwire.store.formats._rows import BadFile, Choice, Incoming
+
+_EXAMPLE = '{"optimizer": {"type": "Adagrad", "lr": 0.05}}'
+_SETTINGS = ("optimizer", "initializer", "admission", "evict_after", "partition")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Checks a whole file, and then assigns its rows to a table on running servers. The "
+        "table's other rows stay."
+    )
+    parser.add_argument("table", metavar="TABLE", help="created if it is missing")
+    parser.add_argument("file", type=Path, metavar="FILE", help="for TensorFlow, the prefix")
+    _moving.add_reading_flags(parser)
+    _moving.add_server_flags(parser)
+    parser.add_argument("--settings", metavar="JSON", help=f"of the table, such as '{_EXAMPLE}'")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    _moving.end_on_sigterm_as_on_ctrl_c()
+    name, path, wanted = options.table, options.file, _parse_settings(options.settings)
+    with _moving.about(path):
+        kind = options.format or format_of(path)
+        before = stamp(path, kind)
+        rows = open_rows(path, kind, Choice(options.keys, options.values))
+    with _moving.about(path), _moving.connect(options) as client:
+        # Whatever is quick to refuse comes before the long check.
+        if (table := _existing(client, name)) is not None:
+            _moving.refuse_dense(name, _moving.settings_of(table))
+            if rows.dim not in (0, table.dim):
+                raise BadFile(f"its rows have dim {rows.dim}, but table {name!r} has {table.dim}")
+            if wanted:
+                client.table(name, table.dim, **wanted)
+        elif not rows.dim:
+            raise BadFile(f"it has no rows, so it does not say what dim table {name!r} should have")
+        count = _moving.checked_count(rows)
+        if stamp(path, kind) != before:
+            raise BadFile("it changed while it was being checked; import it once it is complete")
+        if table is None:
+            table = client.table(name, rows.dim, **wanted)
+            print(f"created table {name!r} with {_moving.settings_of(table).optimizer!r}")
+        _assign(table, rows, count)
+        if stamp(path, kind) != before:
+            raise BadFile("it changed while its rows were being assigned; import it again")
+    origin = f": {rows.origin}" if rows.origin else ""
+    print(f"imported {counted(count, 'row')} of dim {table.dim} into {name!r}{origin}")
+
+
+def _parse_settings(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    try:
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or not fields.keys() <= set(_SETTINGS):
+            raise ValueError(f"it may have only {', '.join(_SETTINGS)}")
+        settings = TableSettings.from_json({"dim": 1, **fields})
+    except (ValueError, RecursionError) as fault:
+        raise ValueError(f"--settings takes JSON such as '{_EXAMPLE}': {fault}") from None
+    return {name: getattr(settings, name) for name in fields}
+
+
+def _existing(client: sw.Client, name: str) -> sw.Table | None:
+    try:
+        return client.table(name)
+    except sw.StepwireError as refusal:
+        if refusal.code != "unknown_table":
+            raise
+        return None
+
+
+def _assign(table: sw.Table, rows: Incoming, count: int) -> None:
+    done = 0
+    try:
+        with progress("importing", count) as advance:
+            for keys, values, _ in rows.batches():
+                table.assign(keys, values)
+                done += len(keys)
+                advance(len(keys))
+    except (sw.StepwireError, OSError, BadFile, KeyboardInterrupt) as failure:
+        raise ValueError(
+            f"{str(failure) or 'interrupted'}. Table {table.name!r} has at least {done:,} of the "
+            f"file's {count:,} rows; importing it again is safe"
+        ) from None

@@ -1,0 +1,108 @@
+"""`stepwire inspect`."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from stepwire.cli import _moving
+from stepwire.cli._moving import counted, progress
+from stepwire.store._checkpoint_reader import Share, open_share, read_ahead
+from stepwire.store._manifest import FILE_NAME, TableEntry
+from stepwire.store.formats._registry import format_of, open_rows
+from stepwire.store.formats._rows import Choice
+from stepwire.store.formats._tensors import NoChoice
+
+_SHOWN_ROWS = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Describes a checkpoint, a delta, a server's share or data directory, or an exported "
+        "file, and reads all of it to see that it is whole. It changes nothing."
+    )
+    parser.add_argument("path", type=Path, metavar="PATH")
+    parser.add_argument("--quick", action="store_true", help="describe it without checking it")
+    _moving.add_reading_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    path = options.path.parent if options.path.name == FILE_NAME else options.path
+    if (path / FILE_NAME).is_file():
+        _inspect_share(open_share(path), options.quick)
+    elif shares := sorted(_shares_in(path)):
+        for share in shares:
+            _inspect_share(open_share(share), options.quick)
+    elif path.is_dir() and not any(path.glob("*.index")):
+        raise ValueError(f"{path} is a directory with no checkpoint in it: it has no {FILE_NAME}")
+    else:
+        with _moving.about(path):
+            _inspect_export(path, options)
+
+
+def _shares_in(directory: Path) -> Iterator[Path]:
+    """A data directory keeps them one or two levels down."""
+    for pattern in (f"*/{FILE_NAME}", f"*/*/{FILE_NAME}"):
+        for manifest in directory.glob(pattern):
+            unfinished = (".", "parts-")
+            if not any(n.startswith(unfinished) for n in manifest.relative_to(directory).parts):
+                yield manifest.parent
+
+
+def _inspect_share(share: Share, quick: bool) -> None:
+    manifest = share.manifest
+    kind = "checkpoint" if manifest.base is None else "delta"
+    whose = f", the share of shard {manifest.shard} of {manifest.shards}" * (manifest.shards > 1)
+    print(f"{share.directory}: {kind} {manifest.id}{whose}")
+    if manifest.base is not None:
+        print(f"  base: {manifest.base.id}, at {', '.join(map(repr, manifest.base.paths))}")
+    for table in manifest.tables:
+        print(*_describe_table(table), sep="\n", flush=True)
+    files = [file for table in manifest.tables for file in share.files(table)]
+    size = f"{counted(len(files), 'part')}, {sum(file.entry.bytes for file in files):,} bytes"
+    if not quick:
+        with progress("checking", sum(file.entry.rows for file in files)) as advance:
+            for part in read_ahead(files):
+                advance(len(part.keys))
+    print(f"  {size}: {'not checked' if quick else 'every checksum matches'}")
+
+
+def _describe_table(table: TableEntry) -> Iterator[str]:
+    settings = table.settings
+    if settings.shape is None:
+        what = f"table {table.name!r}: {counted(table.rows, 'row')} of dim {settings.dim}"
+    else:
+        what = f"dense {table.name!r}: shape {settings.shape}"
+    yield f"  {what}, step {table.clock:,}"
+    if table.delta:
+        changed = counted(sum(part.rows for part in table.parts), "row")
+        deleted = counted(sum(part.deleted for part in table.parts), "key")
+        yield f"    since the base: {changed} changed, {deleted} deleted"
+    if counters := sum(part.counters for part in table.parts):
+        yield f"    {counted(counters, 'admission counter')}"
+    for name in ("optimizer", "initializer", "admission", "evict_after", "partition"):
+        if (value := getattr(settings, name)) is not None:
+            yield f"    {name}={value!r}"
+
+
+def _inspect_export(path: Path, options: argparse.Namespace) -> None:
+    kind = options.format or format_of(path)
+    try:
+        rows = open_rows(path, kind, Choice(options.keys, options.values))
+    except NoChoice as several:
+        print(f"{path}: {kind}, {counted(len(several.tensors), 'tensor')}")
+        for tensor in several.tensors:
+            print(f"  {tensor}")
+        print("  not checked: name a table's tensors with --values and --keys")
+        return
+    count = rows.count if options.quick else _moving.checked_count(rows)
+    size = "rows" if count is None else counted(count, "row")
+    print(f"{path}: {kind}, {f'{size} of dim {rows.dim}' if rows.dim else 'no rows'}")
+    if rows.origin:
+        print(f"  {rows.origin}")
+    if first := next(rows.batches(), None):
+        for key, row in zip(first.keys[:_SHOWN_ROWS], first.values, strict=False):
+            print(f"  {key}: {np.array2string(row, 200, precision=4, threshold=8)}")
+    print("  not checked" if options.quick else "  every value is finite, and no id repeats")

@@ -1,0 +1,84 @@
+"""What `stepwire export`, `import` and `inspect` share."""
+
+import argparse
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import stepwire as sw
+from stepwire.store._settings import TableSettings
+from stepwire.store.formats._checking import check
+from stepwire.store.formats._registry import WRITERS
+from stepwire.store.formats._rows import BadFile, Incoming
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--server",
+        action="append",
+        metavar="URL",
+        help="repeated for each shard, in order (default: STEPWIRE_SERVERS)",
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=30, metavar="SECONDS", help="for each wait (default: 30)"
+    )
+
+
+def add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=WRITERS, help="default: by the file's first bytes")
+    parser.add_argument(
+        "--values", metavar="TENSOR", help="the weights, in a file that has several tensors"
+    )
+    parser.add_argument("--keys", metavar="TENSOR", help="their ids, or '' to number them from 0")
+
+
+def connect(options: argparse.Namespace) -> sw.Client:
+    if any(url.lower().startswith("local:") for url in options.server or ()):
+        raise ValueError("local:// would end with this command; give a running server's URL")
+    return sw.connect(options.server and ",".join(options.server), timeout=options.timeout)
+
+
+def settings_of(table: sw.Table) -> TableSettings:
+    return table._remote.settings
+
+
+def refuse_dense(name: str, settings: TableSettings) -> None:
+    if settings.shape is not None:
+        raise ValueError(
+            f"{name!r} is a dense parameter, which has no keys; use client.dense({name!r}).pull() "
+            "and .assign()"
+        )
+
+
+def end_on_sigterm_as_on_ctrl_c() -> None:
+    """So that an unfinished file is removed."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def progress(doing: str, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Counts rows on standard error, if that is a terminal."""
+    from tqdm import tqdm  # Or every command would wait for it.
+
+    with tqdm(
+        desc=doing, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
+    ) as bar:
+        yield bar.update
+
+
+@contextlib.contextmanager
+def about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as fault:
+        raise ValueError(f"{path}: {fault}") from None
+
+
+def checked_count(rows: Incoming) -> int:
+    with progress("checking", rows.count) as advance:
+        return check(rows, advance)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

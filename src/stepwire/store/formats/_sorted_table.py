@@ -1,0 +1,77 @@
+"""LevelDB's sorted table, without compression: the index of a TensorFlow checkpoint."""
+
+import struct
+from collections.abc import Iterator
+from io import BytesIO
+
+from stepwire.store.formats._protobuf import take, take_varint, varint
+from stepwire.store.formats._rows import BadFile
+
+_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+_HANDLES_BYTES = 40
+_TRAILER = struct.Struct("<BI")  # The compression, and the checksum.
+_MASK = 0xA282EAD8
+
+
+def crc32c(total: int, data: bytes) -> int:
+    import google_crc32c  # Only this format needs it, and every command would wait for it.
+
+    return int(google_crc32c.extend(total, data))
+
+
+def masked(crc: int) -> int:
+    """How checksums are stored."""
+    return ((crc >> 15 | crc << 17) + _MASK) % 2**32
+
+
+def unmasked(stored: int) -> int:
+    rotated = (stored - _MASK) % 2**32
+    return (rotated >> 17 | rotated << 15) % 2**32
+
+
+def encode(entries: dict[bytes, bytes]) -> bytes:
+    table = bytearray()
+
+    def add_block(pairs: list[tuple[bytes, bytes]]) -> bytes:
+        block = b"".join(
+            varint(0) + varint(len(key)) + varint(len(value)) + key + value for key, value in pairs
+        )
+        block += struct.pack("<II", 0, 1)  # A search restarts at one place: the first entry.
+        handle = varint(len(table)) + varint(len(block))
+        table.extend(block + _TRAILER.pack(0, masked(crc32c(0, block + b"\0"))))
+        return handle
+
+    data = add_block(sorted(entries.items()))
+    handles = add_block([]) + add_block([(max(entries), data)])
+    return bytes(table) + handles.ljust(_HANDLES_BYTES, b"\0") + _MAGIC
+
+
+def decode(table: bytes) -> dict[bytes, bytes]:
+    if not table.endswith(_MAGIC):
+        raise BadFile("its index is cut short, or is not that of a TensorFlow checkpoint")
+    footer = BytesIO(table[-len(_MAGIC) - _HANDLES_BYTES :])
+    take_varint(footer), take_varint(footer)  # The block of filters, which nobody writes.
+    return {
+        key: value
+        for _, handle in _block(table, footer)
+        for key, value in _block(table, BytesIO(handle))
+    }
+
+
+def _block(table: bytes, handle: BytesIO) -> Iterator[tuple[bytes, bytes]]:
+    start = take_varint(handle)
+    end = start + take_varint(handle)
+    if end + _TRAILER.size > len(table):
+        raise BadFile("its index is damaged; copy it again")
+    compression, checksum = _TRAILER.unpack_from(table, end)
+    if crc32c(0, table[start : end + 1]) != unmasked(checksum):
+        raise BadFile("its index does not match its checksum; copy it again")
+    if compression:
+        raise BadFile("its index is compressed; save it again with TensorFlow 2")
+    block = table[start:end]
+    length = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
+    entries, key = BytesIO(block), b""
+    while entries.tell() < length:
+        shared, own, value_bytes = (take_varint(entries) for _ in range(3))
+        key = key[:shared] + take(entries, own)
+        yield key, take(entries, value_bytes)

@@ -1,0 +1,1 @@
+from tests.support.exports import stepwire  # noqa: F401

@@ -1,0 +1,100 @@
+"""`stepwire inspect` and `stepwire export`, on checkpoints."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stepwire as sw
+from stepwire.store._checkpoint import StoredTable, write_share
+from stepwire.store._native import NativeStorage
+from stepwire.store._settings import TableSettings
+from tests.support.exports import FORMATS, by_key, sample
+
+
+def save(directory, keys, values, shard=0, shards=1):
+    settings = TableSettings(values.shape[1], sw.GroupAdam(l21=0.5), evict_after=9)
+    store = NativeStorage(None).open("items", settings, 7)
+    store.assign(keys, values, True)
+    write_share(Path(directory), [StoredTable("items", settings, 7, store)], shard, shards)
+
+
+def damage(directory):
+    (part,) = Path(directory).rglob("*.safetensors")
+    data = bytearray(part.read_bytes())
+    data[-1] ^= 1
+    part.write_bytes(data)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_checkpoint_is_exported_with_no_server(stepwire, monkeypatch, kind):
+    keys, values = sample()
+    values[-1] = 0
+    save("saved", keys, values)
+    with monkeypatch.context() as patch:
+        patch.delenv("STEPWIRE_SERVERS")
+        said = stepwire("export", "items", "file", "--format", kind, "--checkpoint", "saved")
+    assert said == "exported 299 rows of dim 5 to file, leaving out 1 zeroed row\n"
+    stepwire("import", "copy", "file")
+    assert stepwire.rows("copy") == by_key(keys[:-1], values[:-1])
+
+
+def test_a_checkpoint_is_described(stepwire):
+    save("saved", *sample(), shard=1, shards=3)
+    said = stepwire("inspect", "saved")
+    for fact in (
+        "the share of shard 1 of 3\n",
+        "table 'items': 300 rows of dim 5, step 7\n",
+        "l21=0.5",
+        "evict_after=9\n",
+        "every checksum matches\n",
+    ):
+        assert fact in said
+    assert stepwire("inspect", "saved/manifest.json") == said
+    assert "one of 3 shares" in stepwire.fails("export", "items", "a.txt", "--checkpoint", "saved")
+
+
+def test_damage_is_found(stepwire):
+    save("saved", np.arange(3, dtype=np.uint64), np.ones((3, 2), np.float32))
+    assert "it has ['items']" in stepwire.fails("export", "x", "a.txt", "--checkpoint", "saved")
+    damage("saved")
+    assert "not checked" in stepwire("inspect", "saved", "--quick")
+    for command in (["inspect"], ["export", "items", "a.txt", "--checkpoint"]):
+        assert "does not match its checksum" in stepwire.fails(*command, "saved")
+    assert list(Path().iterdir()) == [Path("saved")]
+
+
+def test_a_delta_is_described_and_exported_with_its_base(stepwire):
+    keys, values = sample()
+    table = stepwire.fill("items", keys, values)
+    stepwire.client.dense("layer", np.ones((3, 4)))
+    stepwire.client.save("base")
+    table.delete(keys[:2])
+    table.assign([keys[2], 99, 98], np.ones((3, 5)))
+    stepwire.client.save("delta", base="base")
+    said = stepwire("inspect", "delta")
+    for fact in (
+        "delta: delta ",
+        ", at '../base'\n",
+        "table 'items': 300 rows",
+        "since the base: 3 rows changed, 2 keys deleted\n",
+        "dense 'layer': shape (3, 4), step 0\n",
+    ):
+        assert fact in said
+    stepwire("export", "items", "a.safetensors", "--checkpoint", "delta")
+    stepwire("import", "copy", "a.safetensors")
+    assert stepwire.rows("copy") == stepwire.rows("items")
+
+
+def test_the_servers_shares_are_described_and_exported_together(stepwire):
+    first, second = (sw.Server("tcp://127.0.0.1:0", data_dir=name) for name in "ab")
+    with first, second, sw.connect(first.urls + second.urls) as client:
+        client.table("items", 5).assign(*sample())
+        client.checkpoint("night")
+    said = stepwire("inspect", "b")
+    assert "b/checkpoints/night: checkpoint " in said
+    assert "the share of shard 1 of 2\n" in said
+    shares = ["--checkpoint", "b/checkpoints/night", "--checkpoint", "a/checkpoints/night"]
+    stepwire("export", "items", "a.txt", *shares)
+    stepwire("import", "copy", "a.txt")
+    assert stepwire.rows("copy") == by_key(*sample())
