@@ -31,7 +31,9 @@ cdef class Seating(Steps):
         cdef bint joins = self.is_live() and self.opened and request.terms == self.terms
         if rank >= request.terms.world:
             raise error(Code.BAD_REQUEST, f"rank {rank} is outside world {request.terms.world}")
-        if ticket in self.fenced:
+        cdef uint64_t holder = self.seats[rank].ticket if joins else 0
+        cdef bint overtaken = request.restart and holder not in (0, ticket, request.restart)
+        if overtaken or ticket in self.fenced:
             raise error(
                 Code.FENCED,
                 f"table {self.name!r}: a newer session took rank {rank}'s seat while this one was "
@@ -48,16 +50,15 @@ cdef class Seating(Steps):
             if not joins:
                 raise self._taken(f"a session with {self.terms}, not {request.terms}")
 
-        cdef bint repeated = joins and self.seats[rank].ticket == ticket
-        cdef bint counts_on = joins and self.seats[rank].ticket and not request.restart
+        cdef bint counts_on = holder and not request.restart
         cdef int64_t steps = self.seats[rank].steps if counts_on else 0
         self._check_step(request, steps)
         if not joins:
             self._replace_session(request.terms, unused_id)
         seat = &self.seats[rank]
-        if seat.ticket:
+        if holder:
             self.vacate(rank)
-        if not repeated:
+        if holder != ticket:
             series = seat.series if counts_on else ticket
             event = Seated(rank, ticket, request.client, steps, series)
             self.seat(event)

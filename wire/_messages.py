@@ -81,7 +81,7 @@ class Open(Struct):
     rank: Rank
     client: Id
     step: Count | None = None
-    restart: bool = False  # An asynchronous seat counts from 0 again.
+    restart: Id | None = None  # If this ticket still holds the seat, it counts from 0 again.
 
 
 class Opened(Struct):

@@ -87,3 +87,11 @@ def test_what_cannot_follow_is_refused(event):
     for step in ((8, 0, 0), (7, 2, 0), (7, 0, 1)):
         with pytest.raises(ValueError, match="cannot follow"):
             steps.replay_step(*step)
+
+
+def test_only_the_holder_can_begin_a_count_anew():
+    steps = rebuilt([Started(7, 2, 2, 0, 1, -1, ASYNC), Seated(1, 100, 10, 5, 90)])
+    with raises("fenced"):
+        steps.open(Open(ASYNC, 1, 11, restart=99), 101, 1, 8)
+    opened = steps.open(Open(ASYNC, 1, 10, restart=100), 102, 1, 8)
+    assert (opened.steps, opened.series) == (0, 102)

@@ -59,7 +59,7 @@ cdef class Summer:
 
 
 cdef class LocalRows(Summer):
-    """A native store with no admission or eviction. `steps` counts the calls of train()."""
+    """A native store, whose clock `steps` counts the calls of train()."""
 
     cdef public Store store
     cdef readonly int64_t steps
@@ -84,7 +84,7 @@ cdef class LocalRows(Summer):
         cdef uint32_t[::1] places = self.locate(keys)
         cdef float[:, ::1] view = out
         with nogil:
-            self.store.gather(&keys[0], &places[0], keys.shape[0], False, <char*>&view[0, 0])
+            self.store.gather(&keys[0], &places[0], keys.shape[0], True, <char*>&view[0, 0])
         return out
 
     def train(self, keys, grads, float rate):

@@ -30,14 +30,13 @@ class Seat:
     ) -> None:
         self._table, self._cluster, self._rank = table, table.cluster, rank
         self._ticket = 1 + secrets.randbits(62)
+        self.route = table.route()
         request = messages.Open(terms, rank, self._cluster.id, step)
         deadline = time.monotonic() + timeout
         try:
             opened = self._open(request, deadline, timeout)
             if terms.mode != "sync" and len({shard.series for shard in opened}) > 1:
-                # The seat outlived the session on some shards only, so their counts do not compare.
-                self._ticket, request.restart = 1 + secrets.randbits(62), True
-                opened = self._open(request, deadline, timeout)
+                opened = self._restart(request, deadline, timeout)
             # Outside Sync. A shard ignores whole submits, so none may span one of these.
             self.shard_steps = frozenset(shard.steps for shard in opened)
             if terms.mode == "sync":
@@ -47,9 +46,6 @@ class Seat:
         except BaseException:
             self.leave()
             raise
-        self._sessions = [shard.session for shard in opened]
-        self.route = table.route()
-        self.route.take_seat(self._sessions, self._ticket, rank, terms)
         self._cluster.seats[self._ticket] = self
 
     def _open(
@@ -58,7 +54,20 @@ class Seat:
         call = self._cluster.call(Op.OPEN, request, self._table.ids, self._ticket)
         what = f"rank {self._rank}'s open"
         self._finish(call, what, deadline, timeout, lambda status: status.unclosed, "close")
-        return self._cluster.replies(call, messages.Opened)
+        opened = self._cluster.replies(call, messages.Opened)
+        self._sessions = [shard.session for shard in opened]
+        self.route.take_seat(self._sessions, self._ticket, self._rank, request.terms)
+        return opened
+
+    def _restart(
+        self, request: messages.Open, deadline: float, timeout: float
+    ) -> list[messages.Opened]:
+        """The shards began this seat's count at different opens, so it must begin again."""
+        # Unless another holder has come between the shards' answers, and its count is the true one.
+        what = f"rank {self._rank}'s open"
+        self._finish(self.query(0), what, deadline, timeout, lambda _: [], "")
+        request.restart, self._ticket = self._ticket, 1 + secrets.randbits(62)
+        return self._open(request, deadline, timeout)
 
     def _choose_step(self, clocks: list[int], step: int | None) -> int:
         if step is None and max(clocks) > min(clocks) + 1:

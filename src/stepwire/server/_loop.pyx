@@ -108,6 +108,18 @@ cdef class Loop:
         self.dispatcher, self.on_drop = dispatcher, on_drop
         with nogil:
             self.serve_until_stopped()
+        self.close()
+
+    def serve_ready(self, Dispatcher dispatcher not None, on_drop):
+        """In place of run(), for a caller that decides what happens when: does what can be done."""
+        self.dispatcher, self.on_drop = dispatcher, on_drop
+        self.poll(0)
+        while not self.awake.alone():
+            self.serve_awake(0)
+            self.rest_all()
+            self.poll(0)
+
+    def close(self):
         for connection in list(self.connections):
             (<Connection>connection).link.flush()
             self.drop(<void*>connection)
