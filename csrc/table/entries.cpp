@@ -81,22 +81,38 @@ void Entries::erase(uint64_t key) noexcept {
   free(index_.erase(key));
 }
 
-bool Entries::restore(uint64_t key, uint32_t count, int64_t touched, float** row) noexcept {
-  *row = nullptr;
-  erase(key);
-  if (evicts_) {
-    if (row_census_.expired_since(touched)) return true;
-    if (!row_census_.reserve() || !counter_census_.reserve()) return false;
+bool Entries::allot(const Saved& saved, Id* ids) noexcept {
+  if (evicts_ && !(row_census_.reserve() && counter_census_.reserve())) return false;
+  for (size_t i = 0; i < saved.size; ++i) {
+    ids[i] = kAbsent;
+    if (evicts_ && row_census_.expired_since(saved.touched[i])) continue;
+    const uint32_t item = (saved.counts ? counters_ : rows_).take();
+    if (item == Slabs::kNone) return false;
+    ids[i] = saved.counts ? item | kCounterBit : item;
   }
-  Arrival arrival{key, 0, count, kAbsent, kAbsent};
-  if (!allocate(arrival)) return false;
-  if (count) {
-    counter(arrival.after)->count = count;
-  } else {
-    *row = this->row(arrival.after);
-  }
-  if (evicts_) census(arrival.after).add(*stamp(arrival.after) = touched);
   return true;
+}
+
+bool Entries::link(const Saved& saved, const Id* ids, Id* replaced) noexcept {
+  constexpr size_t kAhead = 16;
+  for (size_t i = 0; i < saved.size; ++i) {
+    if (i + kAhead < saved.size) index_.prefetch_for_put(saved.keys[i + kAhead]);
+    if (!index_.put(saved.keys[i], ids[i], &replaced[i])) return false;
+  }
+  return true;
+}
+
+void Entries::enlist(const Saved& saved, const Id* ids, const Id* replaced) noexcept {
+  for (size_t i = 0; i < saved.size; ++i) {
+    if (ids[i] != kAbsent) {
+      if (saved.counts) counter(ids[i])->count = saved.counts[i];
+      if (evicts_) census(ids[i]).add(*stamp(ids[i]) = saved.touched[i]);
+    }
+    if (replaced[i] != kAbsent) {
+      if (evicts_) census(replaced[i]).remove(*stamp(replaced[i]));
+      free(replaced[i]);
+    }
+  }
 }
 
 void Entries::advance(size_t arrivals) noexcept {

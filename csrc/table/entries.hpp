@@ -67,10 +67,20 @@ class Entries {
 
   // The clock just after a live entry was last touched. Only where entries can expire.
   int64_t touched(Id id) const noexcept { return row_census_.clock_of(*stamp(id)); }
-  // Gives a key the entry that a checkpoint has for it, and sets `row` to what the caller must
-  // fill: null for a counter, or if it has expired by now. False when memory is short.
-  [[nodiscard]] bool restore(uint64_t key, uint32_t count, int64_t touched, float** row) noexcept;
-  void prefetch_key(uint64_t key) const noexcept { index_.prefetch(key); }
+
+  // Entries of one kind from a checkpoint. Each replaces what its key had.
+  struct Saved {
+    size_t size;
+    const uint64_t* keys;
+    const uint32_t* counts;  // Null for rows.
+    const int64_t* touched;  // Null where entries never expire.
+  };
+  // They are restored in stages, of which link() may run beside the filling of their rows. After a
+  // false, when memory is short, the entries are fit only to be destroyed.
+  // Finds memory for each, or gives it kAbsent if it has expired by now.
+  [[nodiscard]] bool allot(const Saved& saved, Id* ids) noexcept;
+  [[nodiscard]] bool link(const Saved& saved, const Id* ids, Id* replaced) noexcept;
+  void enlist(const Saved& saved, const Id* ids, const Id* replaced) noexcept;
 
   bool evicts() const noexcept { return evicts_; }
   size_t live_rows() const noexcept { return evicts_ ? row_census_.alive() : rows_.size(); }

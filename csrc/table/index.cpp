@@ -54,6 +54,20 @@ bool Index::insert(uint64_t key, uint32_t value) noexcept {
   return true;
 }
 
+bool Index::put(uint64_t key, uint32_t value, uint32_t* before) noexcept {
+  *before = kAbsent;
+  if (segment_count()) {
+    const Bucket* bucket = locate(key).home();
+    for (size_t round = 0; round < kSegmentBuckets; ++round, bucket = after(bucket)) {
+      *before = bucket->value_of(key);
+      if (*before != kAbsent || !bucket->passed) break;
+    }
+  }
+  if (*before == kAbsent) return value == kAbsent || insert(key, value);
+  value == kAbsent ? erase(key) : replace(key, value);
+  return true;
+}
+
 size_t Index::list(size_t segment, size_t first_bucket, size_t buckets, uint64_t* keys,
                    uint32_t* values) const noexcept {
   size_t count = 0;

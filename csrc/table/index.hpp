@@ -26,6 +26,16 @@ class Index {
   // For these two the key must be present. They return the value that it had.
   uint32_t replace(uint64_t key, uint32_t value) noexcept;
   uint32_t erase(uint64_t key) noexcept;
+  // Sets a key's value, or erases the key if that is kAbsent, and tells what it had. As insert(),
+  // false when memory is short.
+  [[nodiscard]] bool put(uint64_t key, uint32_t value, uint32_t* before) noexcept;
+  void prefetch_for_put(uint64_t key) const noexcept {
+    if (!segment_count()) return;
+    const Location at = locate(key);
+    stepwire::prefetch(at.home());
+    stepwire::prefetch(after(at.home()));
+    stepwire::prefetch(&at.segment->entries);
+  }
   void prefetch(uint64_t key) const noexcept {
     if (segment_count()) stepwire::prefetch(locate(key).home());
   }

@@ -97,24 +97,49 @@ void Table::erase(const uint64_t* keys, size_t count) noexcept {
 }
 
 bool Table::restore(const Part& part) noexcept {
-  constexpr size_t kAhead = 16;
   erase(part.deleted, part.deletions);
   ++version_;
   bytes_wanted_ = 0;
-  float* row;
-  for (size_t i = 0; i < part.rows; ++i) {
-    if (i + kAhead < part.rows) entries_.prefetch_key(part.keys[i + kAhead]);
-    if (!entries_.restore(part.keys[i], 0, part.touched ? part.touched[i] : 0, &row)) return false;
-    if (!row) continue;
+  const Entries::Saved rows{part.rows, part.keys, nullptr, part.touched};
+  const Entries::Saved counters{part.counters, part.counter_keys, part.counts,
+                                part.counter_touched};
+  Array<Entries::Id> ids, replaced;
+  const size_t most = std::max(rows.size, counters.size);
+  if (!ids.reserve(most) || !replaced.reserve(most)) return false;
+
+  // Rows wait for fresh pages and the index for cache misses, so a helper can take one of the two.
+  // The crew starts from the last piece, which is the index.
+  constexpr size_t kRowPieces = 3;
+  if (!entries_.allot(rows, ids.data())) return false;
+  bool linked = false;
+  crew_->share(kRowPieces + 1, 1, [&](size_t piece, size_t end) {
+    for (; piece < end; ++piece) {
+      if (piece == kRowPieces) {
+        linked = entries_.link(rows, ids.data(), replaced.data());
+      } else {
+        fill_rows(part, ids.data(), rows.size * piece / kRowPieces,
+                  rows.size * (piece + 1) / kRowPieces);
+      }
+    }
+  });
+  if (!linked) return false;
+  entries_.enlist(rows, ids.data(), replaced.data());
+
+  if (!counters.size) return true;
+  if (!entries_.allot(counters, ids.data())) return false;
+  if (!entries_.link(counters, ids.data(), replaced.data())) return false;
+  entries_.enlist(counters, ids.data(), replaced.data());
+  return true;
+}
+
+void Table::fill_rows(const Part& part, const Entries::Id* ids, size_t begin,
+                      size_t end) const noexcept {
+  for (size_t i = begin; i < end; ++i) {
+    if (ids[i] == Entries::kAbsent) continue;
+    float* row = entries_.row(ids[i]);
     std::copy_n(part.values + i * dim(), dim(), row);
     std::copy_n(part.slots + i * slot_floats(), slot_floats(), row + dim());
   }
-  for (size_t i = 0; i < part.counters; ++i) {
-    if (i + kAhead < part.counters) entries_.prefetch_key(part.counter_keys[i + kAhead]);
-    const int64_t touched = part.counter_touched ? part.counter_touched[i] : 0;
-    if (!entries_.restore(part.counter_keys[i], part.counts[i], touched, &row)) return false;
-  }
-  return true;
 }
 
 bool Table::find_or_create(const Merge& merge, const Step* step) noexcept {

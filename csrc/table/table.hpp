@@ -42,8 +42,8 @@ class Table {
   // After a refusal: at least this many more bytes were needed.
   size_t bytes_wanted() const noexcept { return bytes_wanted_; }
   void erase(const uint64_t* keys, size_t count) noexcept;
-  // Takes a part of a checkpoint, whose entries were touched no later than now. False, with some
-  // of them taken, when memory is short.
+  // Takes a part of a checkpoint, whose entries were touched no later than now. False when memory
+  // is short, and the table is then fit only to be destroyed.
   [[nodiscard]] bool restore(const Part& part) noexcept;
 
   size_t size() const noexcept { return entries_.live_rows(); }
@@ -68,6 +68,7 @@ class Table {
   void find_targets(const Merge& merge, const Entries::Id* recalled) noexcept;
   void find_rest(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept;
   size_t plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept;
+  void fill_rows(const Part& part, const Entries::Id* ids, size_t begin, size_t end) const noexcept;
   void reset_slots(float* row) const noexcept;
 
   const TableSettings settings_;

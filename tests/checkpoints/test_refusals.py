@@ -95,6 +95,20 @@ def test_a_part_with_a_count_that_no_table_could_have(servers, tmp_path):
         servers.client().load(tmp_path / "made")
 
 
+def test_of_a_key_that_a_part_repeats_the_last_row_counts(servers, tmp_path):
+    settings = TableSettings(1, evict_after=5)
+    layout, table = Layout.of(settings), _manifest.TableEntry("items", settings, 9, 1)
+    columns = np.array([7, 7, 8, 8, 9, 8, 9, 2]).tobytes() + np.float32([1, 2, 3, 4]).tobytes()
+    with Draft(tmp_path / "made", "0" * 16) as draft:
+        draft.add(table, Part(layout, layout.header(4, 0, 0)[0] + columns))
+        draft.seal(_manifest.Manifest("0" * 16, [table]))
+        draft.publish()
+    client = servers.client()
+    client.load(tmp_path / "made")
+    loaded = client.table("items")
+    assert (len(loaded), loaded.pull([7, 8]).tolist()) == (1, [[2], [0]])  # 8 has expired.
+
+
 def test_what_is_not_a_checkpoint(tmp_path, job):
     client = job[0]
     for path in ("nothing", ".", "saved/manifest.json"):
@@ -256,6 +270,28 @@ def test_shards_at_different_steps(servers, tmp_path, job):
         files(path) for path in (tmp_path / "saved", *servers.shares(client, "saved"))
     ] == before
     train(tables[0], 26)
+
+
+def test_the_shards_of_an_asynchronous_table_may_differ(servers, tmp_path):
+    client = servers.client(2)
+    table = items(client)
+    with table.session(mode=sw.Async()) as session:
+        session.commit([1], np.ones((1, 4)))
+    ahead = RawPeer(client._cluster.urls[1])
+    servers.callback(ahead.close)
+    seat = {"table": table._remote.ids[1], "ticket": 5}
+    terms = {"terms": {"world": 1, "mode": "async"}, "rank": 0, "client": 5}
+    header = sw.wire.Header(
+        session=json.loads(ahead.ask(Op.OPEN, terms, **seat)[1])["session"], dim=4
+    )
+    assert ahead.ask(Op.COMMIT, sw.wire.pack(header, [], np.empty((0, 4))), **seat)[0] == 0
+    client.save(tmp_path / "saved")
+    client.checkpoint("saved")
+    assert ahead.ask(Op.LEAVE, {"rank": 0}, **seat)[0] == 0
+    assert [each.clock for each in table._remote.status()] == [1, 2]
+    for put_back in (lambda: client.restore("saved"), lambda: client.load(tmp_path / "saved")):
+        put_back()
+        assert [each.clock for each in table._remote.status()] == [2, 2]
 
 
 def test_other_settings_than_the_checkpoints(servers, tmp_path, job):

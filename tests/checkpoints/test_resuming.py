@@ -1,5 +1,10 @@
 """A job that is saved, loaded and carried on has the same bits as one that never stopped."""
 
+import re
+import resource
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -121,6 +126,29 @@ def test_parts_that_are_larger_than_the_servers_frames(servers, tmp_path, monkey
     assert (part["rows"], part["counters"], part["deleted"]) == (10_000, 30_000, 9000)
     other.load(tmp_path / "delta")
     assert state(other.table("items")) == state(table)
+
+
+def test_memory_does_not_grow_with_the_table(servers, tmp_path):
+    def peak(pid):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+    server = servers.enter_context(ServerProcess(fresh_url("shm")))
+    table, rows = servers.connect(server.url).table("items", 1024), np.ones((1024, 1024), "f4")
+    for start in range(0, 80 * 1024, 1024):  # 320 MiB.
+        table.assign(np.arange(start, start + 1024), rows)
+    before = peak(server.pid)
+    rank = RankProcess(server.url, growth_while_saving_and_loading, tmp_path / "saved")
+    servers.callback(rank.close)
+    # The load has the new rows beside the old.
+    assert rank.result() + peak(server.pid) - before - (320 << 20) < 256 << 20
+    shutil.rmtree(tmp_path / "saved")
+
+
+def growth_while_saving_and_loading(client, path):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    client.save(path)
+    client.load(path)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before << 10
 
 
 def test_the_widest_rows(servers, tmp_path):
