@@ -12,6 +12,7 @@ cdef extern from "merge/merge.hpp" namespace "stepwire" nogil:
         kMerged, kOverflow, kNoMemory
 
     cdef cppclass Merge:
+        bint keep_last(const uint64_t* keys, const float* rows, size_t count, uint32_t dim) noexcept
         size_t size() noexcept const
         const uint64_t* keys() noexcept const
         void write_means(uint32_t divisor, float* out) noexcept const

@@ -37,6 +37,8 @@ cpdef enum class Code(int):
     TABLE_IN_USE = 33
     INTERRUPTED = 34
     HALF_LOADED = 35
+    DATA_DAMAGED = 45
+    DATA_DIR_IN_USE = 46
     # From here on, raised where they happen and never sent.
     TIMEOUT = 100
     UNREACHABLE = 101

@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import re
 import signal
-import time
 
 from stepwire import Limits, Server
 
@@ -43,7 +42,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-memory", type=_size, metavar="SIZE", help="for all tables together, such as 8GiB"
     )
-    parser.add_argument("--data-dir", metavar="DIR", help="for this shard's checkpoints")
+    parser.add_argument(
+        "--data-dir", metavar="DIR", help="log every change there, and recover from it at the start"
+    )
+    parser.add_argument(
+        "--fsync",
+        action="store_true",
+        help="wait for the disk, so that the log survives a power cut",
+    )
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
         "--insecure", action="store_true", help="let other machines connect without a token"
@@ -67,6 +73,7 @@ def run(options: argparse.Namespace) -> None:
         Server(
             options.listen,
             data_dir=options.data_dir,
+            fsync=options.fsync,
             max_memory=options.max_memory,
             threads=options.threads,
             insecure=options.insecure,
@@ -76,5 +83,4 @@ def run(options: argparse.Namespace) -> None:
     ):
         for url in server.urls:
             print(f"listening on {url}", flush=True)
-        while True:
-            time.sleep(1)
+        server.wait()

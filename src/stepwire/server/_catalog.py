@@ -8,9 +8,10 @@ import msgspec
 
 from stepwire.coordinator._steps import Workspace
 from stepwire.server._dispatch import TABLE_POSITION_BITS
+from stepwire.server._journal import Journal
 from stepwire.server._table import ServedTable
 from stepwire.store._checkpoint import StoredTable
-from stepwire.store._native import NativeStore
+from stepwire.store._log_notes import Created
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
@@ -28,9 +29,20 @@ class Catalog:
     ) -> None:
         self.tables: list[ServedTable] = []
         self.being_loaded: set[str] = set()  # Opens of these wait.
+        self.after_load: Callable[[], object] = lambda: None
+        self.journal = Journal()
         self._by_name: dict[str, ServedTable] = {}
         self._workspace, self._open_store = workspace, open_store
         self._place: tuple[int, int] | None = None  # Fixed by the first table.
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Which shard this is, and of how many."""
+        return self._place or (0, 1)
+
+    def describe(self, table: ServedTable) -> Created:
+        settings = table.settings.to_json()
+        return Created(table.id, table.steps.name, settings, table.group, *self.place)
 
     def find(self, request: TableRequest) -> ServedTable:
         """The table that is asked for, created if the request has settings."""
@@ -44,7 +56,9 @@ class Catalog:
                     f"there is no table {request.name!r}; give its dim to create it",
                 )
             self.check_room({request.name})
-            return self._create(request, wanted, self._open_store(request.name, wanted))
+            table = self._create(request, wanted, self._open_store(request.name, wanted))
+            self.journal.note(self.describe(table))
+            return table
         self.check_group(table, request.group)
         if wanted is not None and (differences := table.settings.differences(wanted)):
             raise error(
@@ -55,16 +69,15 @@ class Catalog:
         return table
 
     def replace(
-        self, loaded: StoredTable, shard: int, shards: int, group: str, load: int
+        self, loaded: StoredTable, shard: int, shards: int, group: str, load: int, new_id: int = 0
     ) -> tuple[ServedTable, Store | None]:
         """Serves a loaded table, under the id that it has if any. Also gives the old store."""
         table, old = self._by_name.get(loaded.name), None
         if table is None:
             request = TableRequest(loaded.name, shard, shards, group)
-            table = self._create(request, loaded.settings, loaded.store)
+            table = self._create(request, loaded.settings, loaded.store, new_id)
         else:
-            if isinstance(old := table.store, NativeStore):
-                loaded.store.succeed(old)
+            old = table.store
             table.replace(loaded.settings, group, loaded.store)
         table.load = load
         return table, old
@@ -73,6 +86,7 @@ class Catalog:
         self.being_loaded -= names
         for name in names & self._by_name.keys():
             self._by_name[name].wake_watchers()
+        self.after_load()
 
     def close(self) -> None:
         self._by_name.clear()
@@ -130,16 +144,19 @@ class Catalog:
                 "ranks open their sessions, or end it with table.abort()",
             )
 
-    def _create(self, request: TableRequest, settings: TableSettings, store: Store) -> ServedTable:
+    def _create(
+        self, request: TableRequest, settings: TableSettings, store: Store, table_id: int = 0
+    ) -> ServedTable:
         random_part = 1 + secrets.randbits(62 - TABLE_POSITION_BITS)
         table = ServedTable(
-            random_part << TABLE_POSITION_BITS | len(self.tables),
+            table_id or random_part << TABLE_POSITION_BITS | len(self.tables),
             request.name,
             settings,
             request.group,
             store,
             self._workspace,
         )
+        self.journal.follow(table)
         self.tables.append(table)
         self._by_name[request.name] = table
         self._place = request.shard, request.shards

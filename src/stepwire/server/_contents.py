@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 
 from stepwire.server._holds import Holds
+from stepwire.server._journal import Journal
 from stepwire.server._loop import Loop
 from stepwire.server._request import Reply, Request
 from stepwire.server._table import ServedTable
+from stepwire.store._log_notes import Assigned, Deleted
 from stepwire.store._native import NativeStore
 from stepwire.store._plugins import only_pulls_and_applies
 from stepwire.wire._codes import Code
@@ -29,35 +31,44 @@ def count_rows(data: bytes, row_bytes: int) -> int:
     return len(data) // row_bytes
 
 
+def assign_rows(table: ServedTable, data: bytes, replace: bool) -> None:
+    dim = table.settings.dim
+    count = count_rows(data, 8 + 4 * dim)
+    keys = np.frombuffer(data, np.uint64, count)
+    rows = np.frombuffer(data, np.float32, offset=keys.nbytes).reshape(count, dim)
+    if not np.isfinite(rows).all():
+        raise error(Code.NOT_FINITE, "a row has a NaN or an infinity; nothing was assigned")
+    table.finish_pulls()
+    native_store(table).assign(keys, rows, replace)
+
+
+def delete_rows(table: ServedTable, data: bytes) -> None:
+    keys = np.frombuffer(data, np.uint64, count_rows(data, 8))
+    table.finish_pulls()
+    native_store(table).delete(keys)
+
+
 class Contents:
-    def __init__(self, loop: Loop, holds: Holds) -> None:
-        self._loop, self._holds = loop, holds
+    def __init__(self, loop: Loop, holds: Holds, journal: Journal) -> None:
+        self._loop, self._holds, self._journal = loop, holds, journal
         self._next_digests: dict[ServedTable, list[Callable[[], None]]] = {}
 
     def scan(self, request: Request) -> Reply:
         return native_store(request.table).keys_on(decode(request.body, Scan).page).tobytes()
 
     def assign(self, request: Request) -> Reply:
-        store, dim = native_store(request.table), request.table.settings.dim
         if self._holds.has_to_wait(request, self.assign):
             return None
         message, data = decode_with(request.body, Assign)
-        count = count_rows(data, 8 + 4 * dim)
-        keys = np.frombuffer(data, np.uint64, count)
-        rows = np.frombuffer(data, np.float32, offset=keys.nbytes).reshape(count, dim)
-        if not np.isfinite(rows).all():
-            raise error(Code.NOT_FINITE, "a row has a NaN or an infinity; nothing was assigned")
-        request.table.finish_pulls()
-        store.assign(keys, rows, message.replace)
+        assign_rows(request.table, data, message.replace)
+        self._journal.note(Assigned(request.table.id, message.replace), data)
         return b""
 
     def delete(self, request: Request) -> Reply:
-        store = native_store(request.table)
         if self._holds.has_to_wait(request, self.delete):
             return None
-        keys = np.frombuffer(request.body, np.uint64, count_rows(request.body, 8))
-        request.table.finish_pulls()
-        store.delete(keys)
+        delete_rows(request.table, request.body)
+        self._journal.note(Deleted(request.table.id), request.body)
         return b""
 
     def digest(self, request: Request) -> Reply:

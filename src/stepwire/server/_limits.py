@@ -18,6 +18,8 @@ class Limits:
     """The chunks that one table holds for the step in flight."""
     backlog_bytes: int = 1 << 30
     """The requests, and apart from them the replies, that wait for one connection."""
+    log_bytes: int = 256 << 20
+    """The log is folded when it passes both this and four times the tables."""
     stall_seconds: int = 300
     """How long a peer may stop in the middle of a frame, or leave its replies unread."""
     hello_seconds: int = 5

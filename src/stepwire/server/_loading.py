@@ -11,6 +11,7 @@ from stepwire.server._transfer import Surroundings, Transfer, position_in
 from stepwire.store._checkpoint import StoredTable
 from stepwire.store._checkpoint_reader import PartFile, Share, open_share, sealed_ids
 from stepwire.store._dump import restore
+from stepwire.store._log_notes import LoadBegan, LoadEnded, LoadPart
 from stepwire.store._native import NativeStorage, NativeStore
 from stepwire.store._part import Layout, Part
 from stepwire.wire._codes import Code
@@ -36,7 +37,7 @@ class Loading(Transfer):
     def __init__(self, around: Surroundings, request: Request, storage: NativeStorage) -> None:
         super().__init__(around, request)
         self._id = request.ticket
-        self._files: deque[tuple[NativeStore, PartFile]] = deque()
+        self._files: deque[tuple[int, PartFile]] = deque()
         self._tables: list[StoredTable] = []
         names = {state.name for state in self.begin.tables}
         if len(names) < len(self.begin.tables):
@@ -49,12 +50,13 @@ class Loading(Transfer):
         around.catalog.check_room(names)
         self._names = names
         around.catalog.being_loaded |= names
+        around.catalog.journal.note(LoadBegan(self._id, self.begin))
 
     def put_part(self, request: Request) -> Reply:
         self._check_ready()
         try:
-            table = self._tables[position_in(self._tables, request)]
-            restore(table.store, Part(Layout.of(table.settings), request.body))
+            position = position_in(self._tables, request)
+            self._stage(position, Part(Layout.of(self._tables[position].settings), request.body))
         except Exception as failure:
             self._finish_work(failure)  # So that what is left can never be swapped in.
             raise
@@ -78,16 +80,21 @@ class Loading(Transfer):
         catalog.check_room(self._names)
         for name, settings in ((table.name, table.settings) for table in self._tables):
             catalog.check_settings(name, settings)
-        tables, self._tables = self._tables, []
+        tables, self._tables, ids = self._tables, [], []
         for table in tables:
             served, old = catalog.replace(table, begin.shard, begin.shards, begin.group, self._id)
             if isinstance(old, NativeStore):
                 self.around.holds.when_free(served, old.discard)
+            ids.append(served.id)
+        if tables:
+            catalog.journal.note(LoadEnded(self._id, ids))
         return b""
 
     def end(self, published: bool, then: Callable[[], object]) -> None:
         self.ended = True
         self._files.clear()
+        if self._tables:
+            self.around.catalog.journal.note(LoadEnded(self._id, None))
         while self._tables:
             self._tables.pop().store.discard()
         names, self._names = self._names, set()
@@ -98,8 +105,8 @@ class Loading(Transfer):
         listed = [(table.name, table.clock) for table in share.manifest.tables]
         if share.manifest.id != wanted.id or listed != [(t.name, t.clock) for t in self._tables]:
             raise error(Code.INTERRUPTED, f"checkpoint {wanted.name!r} was replaced meanwhile")
-        for table, entry in zip(self._tables, share.manifest.tables, strict=True):
-            self._files.extend((table.store, file) for file in share.files(entry))
+        for position, entry in enumerate(share.manifest.tables):
+            self._files.extend((position, file) for file in share.files(entry))
         if not self._read_next():
             self._finish_work()
 
@@ -107,18 +114,22 @@ class Loading(Transfer):
         """Another thread reads. The loop inserts, since only it may use the memory budget."""
         if not self._files:
             return False
-        store, file = self._files.popleft()
+        position, file = self._files.popleft()
         self.around.in_background(
-            file.read, lambda part: self._attempt(lambda: self._insert(store, part))
+            file.read, lambda part: self._attempt(lambda: self._insert(position, part))
         )
         return True
 
-    def _insert(self, store: NativeStore, part: Future[Part]) -> None:
+    def _insert(self, position: int, part: Future[Part]) -> None:
         more = self._read_next()
-        restore(store, part.result())
+        self._stage(position, part.result())
         self._advance(len(part.result().keys))
         if not more:
             self._finish_work()
+
+    def _stage(self, position: int, part: Part) -> None:
+        restore(self._tables[position].store, part)
+        self.around.catalog.journal.note(LoadPart(self._id, position), part.data)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         if self._working and not self.ended:

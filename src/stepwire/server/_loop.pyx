@@ -1,5 +1,6 @@
 """The one thread that owns every connection, session and table."""
 
+from libc.errno cimport ECONNABORTED
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from csrc.base cimport Node, Spinner, now_ns
@@ -87,6 +88,12 @@ cdef class Loop:
 
     def _stop(self):
         self.stopping = True
+
+    def halt(self):
+        """Stops, and sends nothing more, even for the request in hand. For the loop's thread."""
+        self.stopping = True
+        for connection in self.connections:
+            (<Connection>connection).link.failure = ECONNABORTED
 
     def adopt(self, Link link not None):
         """Serves a link whose hello has succeeded. For the loop's thread."""
@@ -215,7 +222,7 @@ cdef class Loop:
 
     cdef void run_posted(self) noexcept with gil:
         os.eventfd_read(self.bell)
-        while self.posted:
+        while self.posted and not self.stopping:
             try:
                 self.posted.popleft()()
             except Exception:

@@ -1,14 +1,17 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from csrc.base cimport Buffer, Node
 from stepwire.coordinator._steps cimport Sink
 from stepwire.server._connection cimport Connection, Request
+from stepwire.store._log_writer cimport LogWriter
 from stepwire.store._store cimport Store
 from stepwire.wire._codec cimport Frame
 
 
 cdef class ServedRows(Sink):
     cdef Store store
+    cdef LogWriter log
+    cdef uint64_t table_id
     cdef uint32_t dim
     cdef Node streaming
 

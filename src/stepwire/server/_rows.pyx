@@ -8,6 +8,7 @@ from csrc.kernels cimport Step
 from csrc.merge cimport Merge
 from stepwire.coordinator._steps cimport ADD, Sink
 from stepwire.server._connection cimport Connection, Request
+from stepwire.store._log_writer cimport LoggedStep
 from stepwire.store._store cimport Store
 from stepwire.wire._codec cimport KEY_BYTES, Commit, Frame
 from stepwire.wire._codes cimport Code, Op
@@ -37,11 +38,18 @@ cdef class ServedRows(Sink):
 
     cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil:
         cdef Step step = Step(clock, header.learning_rate, header.divisor, header.kind == ADD)
+        cdef LoggedStep logged
         self.finish_pulls()
         cdef Code code = self.store.apply(merge, &step)
         if code != Code.OK:
             with gil:
                 self.failure = self.store.failure
+        elif self.log is not None:
+            logged = LoggedStep(
+                self.table_id, header.session, header.step, clock, header.rank, step.divisor,
+                step.learning_rate, step.adds,
+            )
+            self.log.append_step(&logged, merge, self.dim)
         return code
 
     cdef Request* hold_pull(

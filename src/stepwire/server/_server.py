@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -15,6 +15,7 @@ from stepwire.server._catalog import Catalog
 from stepwire.server._contents import Contents
 from stepwire.server._control import Control
 from stepwire.server._dispatch import Dispatcher
+from stepwire.server._durability import Durability
 from stepwire.server._greeter import Greeter
 from stepwire.server._handlers import Handler, Handlers, check_handlers
 from stepwire.server._holds import Holds
@@ -30,6 +31,7 @@ from stepwire.transports._handshake import answer_hello, find_token
 from stepwire.transports._registry import find_endpoint
 from stepwire.transports._urls import list_urls
 from stepwire.wire import _checks
+from stepwire.wire._errors import StepwireError
 from stepwire.wire._messages import Welcome
 
 # Memory, not arithmetic, bounds a step, and trainers often share the machine.
@@ -49,7 +51,8 @@ class Server:
     A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
     `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core, up to 4.
-    `data_dir` is where `client.checkpoint` has this server write its share.
+    With a `data_dir` it logs every change there, and starts from what it finds; `fsync` makes that
+    survive a power cut. See docs/recovery.md.
     `max_memory` caps the bytes of all tables together. `store` is your own storage in place of the
     native table, and `handlers` are functions for `client.call`; see docs/linking.md.
     """
@@ -64,6 +67,7 @@ class Server:
         store: Any = None,
         handlers: Mapping[str, Handler] | None = None,
         data_dir: str | os.PathLike[str] | None = None,
+        fsync: bool = False,
         max_memory: int | None = None,
         threads: int | None = None,
         token: str | None = None,
@@ -86,6 +90,10 @@ class Server:
             if store is not None:
                 raise ValueError("max_memory is for the native table; a store limits itself")
         directory = None if data_dir is None else as_path(data_dir)
+        if directory is not None and store is not None:
+            raise ValueError("data_dir is for the native table; a store keeps its own data safe")
+        if fsync and directory is None:
+            raise ValueError("fsync needs a data_dir (--data-dir) to keep the log in")
         native = NativeStorage(max_memory)
         open_store = native.open if store is None else plug_in(store)
         functions = check_handlers({} if handlers is None else handlers)
@@ -93,6 +101,7 @@ class Server:
 
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
         with _Running() as running:
+            last = running.enter_context(contextlib.ExitStack())
             workers = running.enter_context(ThreadPoolExecutor(2, "stepwire-worker"))
             filers = running.enter_context(ThreadPoolExecutor(TRANSFERS_MAX, "stepwire-files"))
             listeners = []
@@ -116,16 +125,26 @@ class Server:
             holds, storage = Holds(loop, workers), native if store is None else None
             around = Surroundings(catalog, holds, loop, filers, storage, directory)
             transfers = Transfers(around, limits.stall_seconds)
-            control = Control(catalog, Contents(loop, holds), calls, transfers)
+            control = Control(catalog, Contents(loop, holds, catalog.journal), calls, transfers)
+            durability = None
+            if directory is not None:
+                durability = Durability(around, directory, bool(fsync), limits.log_bytes)
+                last.callback(durability.close)
+                durability.open()
+            stopped = self._stopped = Future[StepwireError | None]()
 
             def serve() -> None:
                 dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
                 loop.run(dispatcher, control.dropped)
+                if durability is not None:
+                    durability.stop()
                 catalog.close()
+                stopped.set_result(durability.failure if durability else None)
 
             _start(running, "loop", serve, loop.stop)
 
-            welcome = Welcome(secrets.token_hex(16), limits.chunk_bytes, limits.frame_bytes)
+            identity = durability.server if durability else secrets.token_hex(16)
+            welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
             greeter = Greeter(
                 listeners,
                 lambda link: answer_hello(link, secret, welcome),
@@ -135,6 +154,14 @@ class Server:
             _start(running, "greeter", greeter.run, greeter.stop)
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)
+
+    def wait(self) -> None:
+        """Returns once the server is closed. Raises if it stopped because its log failed."""
+        # In slices, since a signal that goes to another thread does not end a wait.
+        while not wait([self._stopped], 0.25).done:
+            pass
+        if (failure := self._stopped.result()) is not None:
+            raise failure
 
     def close(self) -> None:
         """Ends every connection and frees every table."""

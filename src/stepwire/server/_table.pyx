@@ -7,6 +7,7 @@ from stepwire.coordinator._seating cimport Sender
 from stepwire.coordinator._seats cimport SeatedSteps
 from stepwire.server._connection cimport Connection, Request
 from stepwire.server._rows cimport ServedRows
+from stepwire.store._log_writer cimport LogWriter
 from stepwire.wire._codec cimport (
     COMMIT_BYTES, KEY_BYTES, SUBMIT, Commit, Frame, decode_header, decode_payload, explain_payload
 )
@@ -44,6 +45,10 @@ cdef class ServedTable:
         self.store = self.rows.store = store
         self.steps.clock = store.first_clock
         self.settle()
+
+    def log_to(self, LogWriter writer not None):
+        """Each step is appended there once it is applied, and before it is answered."""
+        self.rows.log, self.rows.table_id = writer, self.id
 
     def settle(self):
         """Sends the replies that need wait no longer."""

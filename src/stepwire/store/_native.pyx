@@ -14,6 +14,7 @@ from stepwire.wire._codes cimport Code
 
 import hashlib
 import os
+import secrets
 
 import numpy as np
 
@@ -112,6 +113,7 @@ cdef class NativeStorage:
 cdef class NativeStore(Store):
     def __cinit__(self, str name, settings, NativeStorage storage not None, int64_t clock):
         self.storage = storage
+        self.first_version = secrets.randbits(62)  # Not that of one before a load or a restart.
         self.settings = settings
         self.first_clock = clock
         self.converted = TableSettings(
@@ -133,10 +135,6 @@ cdef class NativeStore(Store):
         with nogil:
             del self.table
         self.table = empty
-
-    def succeed(self, NativeStore earlier not None):
-        """Makes `version` go on from that of the store whose place this one takes."""
-        self.first_version = earlier.version + 1
 
     cdef void locate(
         self, const uint64_t* keys, size_t count, bint for_step, uint32_t* places

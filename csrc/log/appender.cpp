@@ -1,0 +1,88 @@
+#include "log/appender.hpp"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "log/crc32c.hpp"
+
+namespace stepwire {
+namespace {
+
+struct Header {
+  char magic[4];
+  uint32_t kind;
+  uint64_t body_bytes;
+  uint32_t zero;
+  uint32_t crc;  // Of the bytes before it.
+};
+static_assert(sizeof(Header) == 24 && std::has_unique_object_representations_v<Header>);
+
+}  // namespace
+
+bool Appender::attach(int fd, uint64_t size, bool sync) noexcept {
+  fd_ = fd;
+  size_ = size;
+  sync_ = sync;
+  return buffer_.reserve(kBufferBytes);
+}
+
+void Appender::begin(uint32_t kind, uint64_t body_bytes) noexcept {
+  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, 0, 0};
+  header.crc = crc32c(0, reinterpret_cast<const char*>(&header), offsetof(Header, crc));
+  add(&header, sizeof header);
+  summed_ = buffered_;
+  crc_ = 0;
+}
+
+void Appender::add(const void* bytes, size_t count) noexcept {
+  for (size_t done = 0; done < count;) {
+    if (buffered_ == kBufferBytes) flush();
+    const size_t piece = std::min(count - done, kBufferBytes - buffered_);
+    std::memcpy(&buffer_[buffered_], static_cast<const char*>(bytes) + done, piece);
+    buffered_ += piece;
+    done += piece;
+  }
+}
+
+void Appender::add_merged(const Merge& merge, uint32_t dim) noexcept {
+  const size_t row_bytes = dim * sizeof(float);
+  add(merge.keys(), merge.size() * sizeof(uint64_t));
+  for (size_t done = 0; done < merge.size();) {
+    const size_t rows = std::min(merge.size() - done, (kBufferBytes - buffered_) / row_bytes);
+    kernels().gather(merge.sums() + done, rows, dim, &buffer_[buffered_]);
+    buffered_ += rows * row_bytes;
+    done += rows;
+    if (done < merge.size()) add(merge.sums()[done++], row_bytes);  // It lies across a flush.
+  }
+}
+
+int Appender::end() noexcept {
+  sum_buffered();
+  const uint32_t crc = crc_;
+  add(&crc, sizeof crc);
+  flush();
+  if (!failure_ && sync_ && fdatasync(fd_)) failure_ = errno;
+  return failure_;
+}
+
+void Appender::sum_buffered() noexcept {
+  crc_ = crc32c(crc_, &buffer_[summed_], buffered_ - summed_);
+  summed_ = buffered_;
+}
+
+void Appender::flush() noexcept {
+  sum_buffered();
+  for (size_t done = 0; done < buffered_ && !failure_;) {
+    const ssize_t written = pwrite(fd_, &buffer_[done], buffered_ - done, size_);
+    if (written < 0) {
+      if (errno != EINTR) failure_ = errno;
+      continue;
+    }
+    done += written;
+    size_ += written;
+  }
+  buffered_ = summed_ = 0;
+}
+
+}  // namespace stepwire

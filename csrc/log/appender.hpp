@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "merge/merge.hpp"
+
+namespace stepwire {
+
+// Writes records to a file: a header, the body, and the body's checksum. docs/recovery.md has the
+// format. A record of any size passes through one buffer that stays in the cache.
+class Appender {
+ public:
+  // False when memory is short. `fd` stays the caller's.
+  [[nodiscard]] bool attach(int fd, uint64_t size, bool sync) noexcept;
+
+  void begin(uint32_t kind, uint64_t body_bytes) noexcept;
+  void add(const void* bytes, size_t count) noexcept;
+  // The keys, then their sums.
+  void add_merged(const Merge& merge, uint32_t dim) noexcept;
+  // 0 once the record is in the file, or an errno. After a failure nothing more is written.
+  [[nodiscard]] int end() noexcept;
+
+  uint64_t size() const noexcept { return size_; }
+
+ private:
+  static constexpr size_t kBufferBytes = 256 << 10;
+
+  void sum_buffered() noexcept;
+  void flush() noexcept;
+
+  int fd_ = -1;
+  bool sync_ = false;
+  int failure_ = 0;
+  uint64_t size_ = 0;
+  Array<char> buffer_;
+  size_t buffered_ = 0;
+  size_t summed_ = 0;  // The buffered bytes that `crc_` covers, or need not.
+  uint32_t crc_ = 0;
+};
+
+}  // namespace stepwire

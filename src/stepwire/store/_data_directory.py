@@ -1,0 +1,51 @@
+"""The files of a server's `data_dir`, and the lock that keeps a second server out."""
+
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from stepwire.store import _files
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+
+# With whatever a crash has left of one that was being written.
+_OURS = re.compile(r"\.?(?P<kind>log|state)-(?P<number>\d{10})(?P<unfinished>\..*)?")
+
+
+class DataDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def file(self, kind: str, number: int) -> Path:
+        return self.path / f"{kind}-{number:010}"
+
+    def numbers(self, kind: str) -> list[int]:
+        matches = filter(None, map(_OURS.fullmatch, os.listdir(self.path)))
+        return sorted(
+            int(m["number"]) for m in matches if m["kind"] == kind and not m["unfinished"]
+        )
+
+    def lock(self) -> BinaryIO:
+        """Creates the directory if need be. The lock lasts while the file returned is open."""
+        _files.make_directory(self.path)
+        file = (self.path / "lock").open("ab")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise error(
+                Code.DATA_DIR_IN_USE,
+                f"another server is using {str(self.path)!r}; stop that one, or give each server a "
+                "data directory of its own",
+            ) from None
+        return file
+
+    def remove_before(self, generation: int) -> None:
+        """Also removes what is unfinished, so nothing may be being written."""
+        for match in filter(None, map(_OURS.fullmatch, os.listdir(self.path))):
+            if match["unfinished"] or int(match["number"]) < generation:
+                path = self.path / match[0]
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,91 @@
+"""What the log says, other than steps. docs/recovery.md has the format."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stepwire.wire._transfer_messages import Begin
+
+FORMAT = 1
+
+
+class Note(Struct, tag=True):
+    """A record's first line. `table` is always a table's id."""
+
+
+class Created(Note):
+    table: int
+    name: str
+    settings: dict[str, Any]
+    group: str
+    shard: int
+    shards: int
+
+
+class Carried(Struct):
+    """A table that was there when its log began. Its rows are in the state of that generation."""
+
+    created: Created
+    load: int
+    events: list[Any]
+
+
+class Start(Note):
+    format: int
+    server: str
+    generation: int
+    follows_bytes: int
+    """The size of the log before this one."""
+    tables: list[Carried]
+
+
+class Happened(Note):
+    """To a session."""
+
+    table: int
+    event: Any
+
+
+class Assigned(Note):
+    """Followed by the keys, then their rows."""
+
+    table: int
+    replace: bool
+
+
+class Deleted(Note):
+    """Followed by the keys."""
+
+    table: int
+
+
+class LoadBegan(Note):
+    load: int
+    begin: Begin
+
+
+class LoadPart(Note):
+    """Followed by a part of a checkpoint, for the table at this position in the load."""
+
+    load: int
+    position: int
+
+
+class LoadEnded(Note):
+    load: int
+    tables: list[int] | None
+    """The ids under which its tables are served from here on, or None if it was given up."""
+
+
+class Stopped(Note):
+    """Follows the last change, so that damage to that one is not taken for a torn record."""
+
+
+AnyNote = Created | Happened | Assigned | Deleted | LoadBegan | LoadPart | LoadEnded | Stopped
+_DECODER: msgspec.json.Decoder[AnyNote] = msgspec.json.Decoder(AnyNote)
+
+
+def decode_note(body: bytes) -> tuple[AnyNote, bytes]:
+    line, _, data = body.partition(b"\n")
+    return _DECODER.decode(line), data
