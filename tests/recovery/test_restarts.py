@@ -15,6 +15,11 @@ from tests.recovery import jobs
 from tests.support.sites import PATIENCE, fresh_url, raises
 
 TEN = partial(jobs.train, steps=10)
+FIXTURE = {
+    "items": (754, "a9786f3f19dae88cb5a0c3f6671ee8a7"),
+    "loaded": (1, "2ec5be5c7409ced66fe99297161783d5"),
+    "counts": (2, "0111309afc838a6e035b9d908bbb2375"),
+}
 
 
 def names(data):
@@ -174,6 +179,3 @@ def test_a_directory_of_format_1_opens(running, data):
         found = {name: client.table(name) for name in ("items", "loaded", "counts")}
         assert {name: (t.step, t.digest()) for name, t in found.items()} == FIXTURE
         assert found["items"].session(1, 2, job="fixture").step == FIXTURE["items"][0]
-
-
-FIXTURE = {}

@@ -89,8 +89,8 @@ cdef class Dispatcher:
                 connection.refuse(
                     frame[0],
                     Code.STATE_LOST,
-                    "the server no longer has this table: it has been restarted, and the rows are "
-                    "gone. Create the table again to start afresh",
+                    "the server no longer has this table: it has been restarted without its rows. "
+                    "Start it on its --data-dir, load a checkpoint, or create the table again",
                 )
 
     cdef PyObject* find_table(self, uint64_t id) noexcept nogil:
