@@ -13,6 +13,7 @@ ctypedef struct Sender:
 cdef class Seating(Steps):
     cdef readonly object terms
     cdef dict fenced  # Tickets, oldest first.
+    cdef object newest_connections  # Of each client's opens, least recent first.
     cdef uint32_t taken_seats
     cdef readonly bint asynchronous
     cdef bint adds

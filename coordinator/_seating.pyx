@@ -7,6 +7,8 @@ from stepwire.coordinator._steps cimport Retired, Seat, Steps
 from stepwire.wire._codec cimport SUBMIT, Commit
 from stepwire.wire._codes cimport Code
 
+from collections import OrderedDict
+
 from stepwire.coordinator._events import Seated
 from stepwire.wire._errors import error
 from stepwire.wire._messages import Opened
@@ -14,12 +16,14 @@ from stepwire.wire._messages import Opened
 cdef enum:
     # An open is only sent again within its timeout, in which few takeovers can happen.
     FENCED_MAX = 1024
+    CLIENTS_MAX = 1 << 16  # One for each rank of the largest world.
 
 
 @cython.no_gc_clear
 cdef class Seating(Steps):
     def __cinit__(self, *arguments):
         self.fenced = {}
+        self.newest_connections = OrderedDict()
 
     def open(self, request, uint64_t ticket, uint64_t connection, uint64_t unused_id):
         """Takes a seat and returns the reply, or None if the open has to wait.
@@ -31,6 +35,7 @@ cdef class Seating(Steps):
         cdef bint joins = self.is_live() and self.opened and request.terms == self.terms
         if rank >= request.terms.world:
             raise error(Code.BAD_REQUEST, f"rank {rank} is outside world {request.terms.world}")
+        self._check_connection(request.client, connection)
         cdef uint64_t holder = self.seats[rank].ticket if joins else 0
         cdef bint overtaken = request.restart and holder not in (0, ticket, request.restart)
         if overtaken or ticket in self.fenced:
@@ -43,8 +48,6 @@ cdef class Seating(Steps):
             raise self._taken(f"raw session {self.config.session}")
         if self.is_live() and (joins or self.has_connected_rank()):
             if rank < self.config.world and self.seats[rank].client == request.client:
-                if connection < self.seats[rank].connection:
-                    raise error(Code.FENCED, "this open's client has moved to a newer connection")
                 if self.seats[rank].closed and not (joins and self.asynchronous):
                     return None
             if not joins:
@@ -65,6 +68,15 @@ cdef class Seating(Steps):
             self.report(event)
         seat.connected, seat.connection = True, connection
         return Opened(self.config.session, self.clock, seat.steps, seat.series)
+
+    def _check_connection(self, client, connection):
+        """The first copy of an open can arrive last, even after its session has ended."""
+        if connection < self.newest_connections.get(client, 0):
+            raise error(Code.FENCED, "this open's client has moved to a newer connection")
+        self.newest_connections[client] = connection
+        self.newest_connections.move_to_end(client)
+        if len(self.newest_connections) > CLIENTS_MAX:
+            self.newest_connections.popitem(last=False)
 
     def _check_step(self, request, int64_t steps):
         if request.step is None:

@@ -95,3 +95,12 @@ def test_only_the_holder_can_begin_a_count_anew():
         steps.open(Open(ASYNC, 1, 11, restart=99), 101, 1, 8)
     opened = steps.open(Open(ASYNC, 1, 10, restart=100), 102, 1, 8)
     assert (opened.steps, opened.series) == (0, 102)
+
+
+def test_an_open_that_is_late_on_an_old_connection_starts_no_session():
+    steps = fresh()
+    steps.open(Open(Terms(1), 0, 10), 100, 2, 7)
+    steps.replay(Closed(0))
+    with raises("fenced", "newer connection"):
+        steps.open(Open(Terms(1), 0, 10), 100, 1, 8)
+    assert steps.session is None
