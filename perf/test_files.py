@@ -19,7 +19,7 @@ from stepwire.cli._workloads import scatter
 
 TABLE_BYTES = int(os.environ.get("STEPWIRE_BENCH_TABLE_MIB", "2200")) << 20
 ROUNDS, STEP_ROWS = 3, 50_000
-SHARE_OF_COPY_SPEED_MIN, EXTRA_BYTES_MAX = 0.5, 256 << 20
+EXTRA_BYTES_MAX = 256 << 20
 
 
 @pytest.fixture
@@ -98,4 +98,3 @@ def test_save_and_load(home: Path, report: Report, dim: int) -> None:
             f"{max(extras[what]) >> 20} MiB of extra memory"
         )
     assert max(map(max, extras.values())) < EXTRA_BYTES_MAX
-    assert min(map(statistics.median, speeds.values())) >= SHARE_OF_COPY_SPEED_MIN

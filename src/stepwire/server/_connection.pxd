@@ -33,6 +33,8 @@ cdef class Connection:
     cdef size_t backlog_bytes_max
     cdef size_t backlog_bytes
     cdef Buffer* incoming
+    cdef bytes long_body  # In place of `incoming`, for a long request off the data path.
+    cdef char* destination  # Into whichever of the two is being filled.
     cdef uint64_t refused_commit  # Its other chunks get no reply.
     cdef Node parked, streaming
 

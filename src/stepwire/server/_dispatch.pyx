@@ -1,5 +1,6 @@
 """Gives a connection its turn: reads its frames, hands each to its table, and writes its rows."""
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.object cimport PyObject
 from libc.stdint cimport uint16_t, uint64_t
 
@@ -21,6 +22,8 @@ cdef enum:
     # A turn ends after this much, so that one client's long stream does not starve the others.
     TURN_BYTES = 512 << 10
     TURN_FRAMES = 64
+    # From here on it pays to read a body straight into the bytes that Python gets.
+    LONG_BODY_BYTES = 1 << 20
 
 TABLE_POSITION_BITS = POSITION_BITS
 
@@ -52,14 +55,15 @@ cdef class Dispatcher:
         cdef Frame* frame = &connection.link.frame
         if not connection.link.receive_header():
             return False
-        if not connection.incoming:
+        if not connection.destination:
             if frame.length <= self.frame_bytes_max:
-                connection.incoming = connection.workspace.pool.take(frame.length)
-            if not connection.incoming:
+                make_room(connection, frame)
+            if not connection.destination:
                 self.refuse_frame(connection, frame)
                 return False
-        if not connection.link.receive_body(connection.incoming.bytes()):
+        if not connection.link.receive_body(connection.destination):
             return False
+        connection.destination = NULL
         self.dispatch(connection, frame, &connection.incoming)
         connection.workspace.pool.give(connection.incoming)
         connection.incoming = NULL
@@ -110,5 +114,24 @@ cdef class Dispatcher:
                 frame.request,
                 <object>table if table else None,
                 frame.ticket,
-                body.bytes()[:body.size],
+                body.bytes()[:body.size] if body else connection.long_body,
             )
+            connection.long_body = None
+
+
+cdef void make_room(Connection connection, const Frame* frame) noexcept nogil:
+    """Sets the connection's destination, unless memory is short."""
+    if frame.op >= <uint16_t>Op.TABLE and frame.length >= LONG_BODY_BYTES:
+        make_long_body(connection, frame.length)
+        return
+    connection.incoming = connection.workspace.pool.take(frame.length)
+    if connection.incoming:
+        connection.destination = connection.incoming.bytes()
+
+
+cdef void make_long_body(Connection connection, size_t length) noexcept with gil:
+    try:
+        connection.long_body = PyBytes_FromStringAndSize(NULL, length)
+    except MemoryError:
+        return
+    connection.destination = PyBytes_AS_STRING(connection.long_body)

@@ -246,6 +246,7 @@ cdef class Loop:
         connection.in_all.leave()
         connection.in_awake.leave()
         connection.release_all()
+        connection.long_body = None
         self.watch(EPOLL_CTL_DEL, connection.link.stream.fd, 0, NULL)
         self.on_drop(connection)
         connection.link.stream.close()
