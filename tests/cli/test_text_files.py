@@ -21,6 +21,7 @@ SAVED = {
     "no-break spaces": CLEAN.replace(" ", "\xa0").replace("\t", "\xa0"),
     "trailing spaces": CLEAN.replace("\n", " \t \n"),
     "indented": "".join(f"  {line}" for line in CLEAN.splitlines(True)),
+    "quoted": '"' + CLEAN.replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
     "no last newline": CLEAN.rstrip(),
     "negative id": CLEAN.replace("18446744073709551615", "-1"),
     "other spellings": "+007\t02\t.50 -1.\n-1\t2\t1E-5 +3\n0\t2\t0.0 1e+2\n",
@@ -44,7 +45,7 @@ def test_it_gives_the_same_table(stepwire, how):
     ("line", "says"),
     [
         ("id\tdim\tvalues", "the id 'id' is not a whole number"),
-        ("1.23457E+18\t2\t1 2", "the id '1.23457E+18' is not a whole number"),
+        ("1.23457E+18\t2\t1 2", "the id '1.23457E+18' is written as a float"),
         ("1_0\t2\t1 2", "the id '1_0' is not"),
         ("9,2,1,2", "with tabs or spaces between them"),
         ("18446744073709551616\t2\t1 2", "does not fit in 64 bits"),

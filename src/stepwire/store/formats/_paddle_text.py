@@ -73,6 +73,7 @@ def _lines(path: Path) -> Iterator[tuple[int, int, int, str]]:
                 raise BadFile(f"line {number:,} is not UTF-8 text; unpack it, or save it as UTF-8")
             if len(line) == _LINE_CHARACTERS_MAX:
                 raise BadFile(f"line {number:,} has {len(line):,} characters or more; {_SHAPE}")
+            line = line.replace('"', " ")  # Spreadsheets may quote each field.
             if start := _START.match(line):
                 if not -(2**63) <= (key := int(start[1])) < 2**64:
                     raise BadFile(f"line {number:,}: the id {key} does not fit in 64 bits")
@@ -87,6 +88,8 @@ def _quote(word: str) -> str:
 
 def _fault_in_start(line: str) -> str:
     key, *rest = line.split(maxsplit=2)
+    if re.fullmatch("[-+]?[0-9]+[.eE][-+eE0-9]*", key):
+        return f"the id {_quote(key)} is written as a float, which may have lost digits"
     if not re.fullmatch("[-+]?[0-9]{1,30}", key):
         return f"the id {_quote(key)} is not a whole number of 64 bits"
     if rest and not re.fullmatch("[0-9]{1,30}", rest[0]):
