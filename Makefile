@@ -15,6 +15,7 @@ NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*
 # cannot be had, the RDMA test says so.
 test:
 	@ci/softroce-packages --install || true
+	@ci/install-tools || true
 	@$(MAKE) --no-print-directory lint .venv/torch
 	$(BIN)/pytest -rfEs -m "$(MARKS)" $(ARGS)
 
