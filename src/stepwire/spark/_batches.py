@@ -1,0 +1,67 @@
+"""A rank's rows, kept on its executor's disk and served a batch at a time."""
+
+import itertools
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow
+
+from stepwire.spark._meter import Meter
+
+
+def spool(arriving: Iterator[Any], columns: list[str]) -> Any:
+    """An Arrow table over a file that has no name, so a share may be larger than memory."""
+    if (first := next(arriving, None)) is None:
+        return pyarrow.table({})
+    scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or None
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        with pyarrow.ipc.new_stream(file, first.schema) as writer:
+            for batch in itertools.chain([first], arriving):
+                writer.write_batch(batch)
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pyarrow.ipc.open_stream(pyarrow.py_buffer(mapped)).read_all().rename_columns(columns)
+
+
+def batch_count(rows: int, batch_size: int) -> int:
+    return -(-rows // batch_size)
+
+
+class Batches:
+    """Yields pandas DataFrames through all the epochs, once. An epoch's last may be short."""
+
+    rows: int
+    """How many this rank has in one epoch."""
+
+    def __init__(
+        self, table: Any, batch_size: int, epochs: int, meter: Meter, check: Callable[[], None]
+    ) -> None:
+        self.rows = table.num_rows
+        self._table, self._batch_size, self._meter, self._check = table, batch_size, meter, check
+        self._count = epochs * batch_count(self.rows, batch_size)
+        self._epochs = (self._epoch() for _ in range(epochs))
+        self._all = itertools.chain.from_iterable(self._epochs)
+
+    def by_epoch(self) -> Iterator[Iterator[Any]]:
+        """The same batches, as an iterator for each epoch."""
+        return self._epochs
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._all)
+
+    def _epoch(self) -> Iterator[Any]:
+        for start in range(0, self.rows, self._batch_size):
+            self._check()
+            frame = self._table.slice(start, self._batch_size).to_pandas(use_threads=False)
+            self._meter.add(batches=1, rows=len(frame))
+            yield frame
+        self._meter.add(epochs=1)

@@ -1,0 +1,137 @@
+"""One rank, in an executor's Python worker."""
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import pyarrow
+from pyspark import TaskContext, cloudpickle
+
+import stepwire as sw
+from stepwire.spark._batches import Batches, spool
+from stepwire.spark._meter import Meter
+from stepwire.spark._roll import HANDLER, Failure, Orders, Report
+
+RESULT_SCHEMA = "rank int, result binary"
+_REPORT_SECONDS_MIN = 0.2
+_REPORTS_A_SECOND_MAX = 500  # From all ranks, since the driver answers them in Python.
+# What a rank raises because another has aborted the session, or the driver has stopped it.
+_ECHOES = ("session_failed", "closed")
+_pickle: Callable[[Any], bytes] = cloudpickle.dumps
+
+
+@dataclass(frozen=True)
+class Access:
+    urls: list[str]
+    token: str | None = field(repr=False)
+    timeout: float
+
+    def connect(self) -> sw.Client:
+        return sw.connect(self.urls, self.timeout, token=self.token)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Travels inside the task's code, which Spark neither logs nor shows, unlike its settings."""
+
+    fn: Callable[[Batches, sw.Client, int, int], Any]
+    columns: list[str]
+    world: int
+    batch_size: int
+    epochs: int
+    servers: Access
+    driver: Access
+    accumulators: dict[str, Any]
+
+    def train(self, arriving: Iterator[Any]) -> Iterator[Any]:
+        context = TaskContext.get()
+        assert context is not None
+        rank, meter, result = context.partitionId(), Meter(), None
+        with self.driver.connect() as driver:
+            line = _Line(driver, Report(rank, context.taskAttemptId()), meter)
+            try:
+                with line.kept_up(max(_REPORT_SECONDS_MIN, self.world / _REPORTS_A_SECOND_MAX)):
+                    result = _pickle(self._call_fn(arriving, rank, meter, line))
+            except BaseException as failure:  # The driver raises it, whatever it is.
+                is_echo = isinstance(failure, sw.StepwireError) and failure.code in _ECHOES
+                line.report.failure = Failure(_printable(traceback.format_exc()), is_echo)
+            line.report.ended = True
+            line.send()
+        for name, amount in meter.sums().items():
+            self.accumulators[name].add(amount)
+        columns = [pyarrow.array([rank], pyarrow.int32()), pyarrow.array([result], "binary")]
+        yield pyarrow.record_batch(columns, names=["rank", "result"])
+
+    def _call_fn(self, arriving: Iterator[Any], rank: int, meter: Meter, line: "_Line") -> Any:
+        table = spool(arriving, self.columns)
+        with self.servers.connect() as client:
+            line.client, line.report.rows = client, table.num_rows
+            with meter.timing("wait_seconds"):
+                line.wait_for_all()
+            meter.watch(client, line.announce)
+            batches = Batches(table, self.batch_size, self.epochs, meter, line.check)
+            return self.fn(batches, client, rank, self.world)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()[-100_000:]
+
+
+class _Line:
+    """Reports to the driver, and closes the rank's client when the driver says to stop."""
+
+    def __init__(self, driver: sw.Client, report: Report, meter: Meter) -> None:
+        self.report, self.orders = report, Orders()
+        self.client: sw.Client | None = None
+        self._driver, self._meter = driver, meter
+        self._sending = threading.Lock()
+
+    def send(self) -> None:
+        with self._sending:
+            self.report.sums = self._meter.sums()
+            answer = self._driver.call(HANDLER, msgspec.json.encode(self.report))
+            if self.orders.stop is None:
+                self.orders = msgspec.json.decode(answer, type=Orders)
+
+    def check(self) -> None:
+        if self.orders.stop is not None:
+            raise sw.SessionFailed("session_failed", f"the run has stopped: {self.orders.stop}")
+
+    def wait_for_all(self) -> None:
+        """No rank's timeouts start to run while another is still reading its rows."""
+        self.send()
+        while not self.orders.go:
+            self.check()
+            time.sleep(0.01)
+
+    def announce(self, table: str) -> None:
+        if table not in self.report.tables:
+            self.report.tables.append(table)
+            self.send()
+        self.check()
+
+    @contextlib.contextmanager
+    def kept_up(self, seconds: float) -> Iterator[None]:
+        done = threading.Event()
+
+        def keep_up() -> None:
+            while self.orders.stop is None and not done.wait(seconds):
+                try:
+                    self.send()
+                except sw.StepwireError as failure:
+                    self.orders = Orders(stop=f"the driver does not answer: {failure}")
+            if self.orders.stop is not None and self.client is not None:
+                self.client.close()  # Every call that waits raises at once.
+
+        thread = threading.Thread(target=keep_up, name="stepwire-spark", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
