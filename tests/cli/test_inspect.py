@@ -98,3 +98,49 @@ def test_the_servers_shares_are_described_and_exported_together(stepwire):
     stepwire("export", "items", "a.txt", *shares)
     stepwire("import", "copy", "a.txt")
     assert stepwire.rows("copy") == by_key(*sample())
+
+
+def test_a_data_directorys_log_is_described_and_checked(stepwire):
+    with (
+        sw.Server("tcp://127.0.0.1:0", data_dir="data") as server,
+        sw.connect(server.urls) as client,
+    ):
+        table = client.table("items", 5)
+        table.assign(*sample())
+        table.delete([0])
+        with table.session() as session:
+            for _ in range(3):
+                session.commit([1], np.ones((1, 5)))
+        assert "table 'items': 1 assign, 1 delete, 3 steps\n" in stepwire("inspect", "data")
+    (log,) = Path("data").glob("log-*")
+    said, whole = stepwire("inspect", "data"), log.read_bytes()
+    assert said == stepwire("inspect", log)
+    assert said.endswith(" bytes: every checksum matches\n  the server stopped cleanly\n")
+    log.write_bytes(whole[:-3])
+    assert "of an unfinished record" in stepwire("inspect", "data")
+    assert log.read_bytes() == whole[:-3]
+    log.write_bytes(whole[:2000] + bytes([whole[2000] ^ 1]) + whole[2001:])
+    assert "data_damaged" in stepwire.fails("inspect", "data")
+    assert "not checked" in stepwire("inspect", "data", "--quick")
+    log.rename("data/log-0000000002")
+    assert "it is missing" in stepwire.fails("inspect", "data")
+
+
+def test_a_folded_log_is_described_with_its_state(stepwire):
+    limits = sw.Limits(log_bytes=1 << 20)
+    server = sw.Server("tcp://127.0.0.1:0", data_dir="data", limits=limits)
+    with server, sw.connect(server.urls) as client:
+        table = client.table("items", 5)
+        for _ in range(2000):
+            table.assign(*sample(3000))
+            if any(Path("data").glob("state-*")):
+                break
+        client.save("saved")
+        client.load("saved")
+    said = stepwire("inspect", "data")
+    assert "data/state-0000000002: checkpoint " in said
+    assert "table 'items': 3,000 rows of dim 5" in said
+    assert "data/log-0000000002: log 2 " in said
+    assert "1 load\n" in said
+    Path("data/state-0000000002/manifest.json").unlink()
+    assert "no_checkpoint" in stepwire.fails("inspect", "data")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from stepwire.cli import _moving
+from stepwire.cli._inspect_log import inspect_log, inspect_logs, is_log
 from stepwire.cli._moving import counted, progress
 from stepwire.store._checkpoint_reader import Share, open_share, read_ahead
 from stepwire.store._manifest import FILE_NAME, TableEntry
@@ -19,8 +20,8 @@ _SHOWN_ROWS = 3
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Describes a checkpoint, a delta, a server's share or data directory, or an exported "
-        "file, and reads all of it to see that it is whole. It changes nothing."
+        "Describes a checkpoint, a delta, a server's share, log or data directory, or an "
+        "exported file, and reads all of it to see that it is whole. It changes nothing."
     )
     parser.add_argument("path", type=Path, metavar="PATH")
     parser.add_argument("--quick", action="store_true", help="describe it without checking it")
@@ -32,11 +33,13 @@ def run(options: argparse.Namespace) -> None:
     path = options.path.parent if options.path.name == FILE_NAME else options.path
     if (path / FILE_NAME).is_file():
         _inspect_share(open_share(path), options.quick)
-    elif shares := sorted(_shares_in(path)):
-        for share in shares:
-            _inspect_share(open_share(share), options.quick)
+    elif is_log(path):
+        inspect_log(path, options.quick)
     elif path.is_dir() and not any(path.glob("*.index")):
-        raise ValueError(f"{path} is a directory with no checkpoint in it: it has no {FILE_NAME}")
+        for share in (shares := sorted(_shares_in(path))):
+            _inspect_share(open_share(share), options.quick)
+        if not inspect_logs(path, options.quick) and not shares:
+            raise ValueError(f"{path} is a directory with no checkpoint in it, and no server's log")
     else:
         with _moving.about(path):
             _inspect_export(path, options)

@@ -1,0 +1,92 @@
+"""`stepwire inspect`, on the log of a server's data directory."""
+
+import contextlib
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import msgspec
+
+from stepwire.cli._moving import counted
+from stepwire.store import _log_notes as notes
+from stepwire.store._checkpoint_reader import open_share
+from stepwire.store._data_directory import DataDirectory
+from stepwire.store._log_reader import damaged, read_start, records
+from stepwire.store._log_writer import Kind
+
+_CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete"}
+
+
+def is_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"swlg"
+
+
+def inspect_logs(path: Path, quick: bool) -> bool:
+    """Those that a recovery would replay. False if the directory is no server's."""
+    directory = DataDirectory(path)
+    logs, states = directory.numbers("log"), directory.numbers("state")
+    if not logs and not states:
+        return False
+    if not states and 1 not in logs:
+        raise damaged(directory.file("state", logs[0]), "it is missing")
+    if states:
+        open_share(directory.file("state", states[-1]))  # It may have lost its manifest.
+    first, whole_bytes = max(states, default=1), None
+    for generation in range(first, max([first, *logs]) + 1):
+        if generation not in logs:
+            raise damaged(directory.file("log", generation), "it is missing")
+        start, end = inspect_log(directory.file("log", generation), quick)
+        if whole_bytes not in (None, start.follows_bytes):
+            cause = f"it is whole for {whole_bytes:,} of {start.follows_bytes:,} bytes"
+            raise damaged(directory.file("log", generation - 1), cause)
+        whole_bytes = end
+    return True
+
+
+def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
+    """Returns its first record and, unless `quick`, where its whole records end."""
+    size = path.stat().st_size
+    with contextlib.closing(records(path)) as each:
+        start = read_start(path, record := next(each, None))
+        assert record is not None
+        print(f"{path}: log {start.generation} of server {start.server}, format {start.format}")
+        if quick:
+            print(f"  {size:,} bytes: not checked")
+            return start, None
+        names = {table.created.table: table.created.name for table in start.tables}
+        changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        loading: dict[int, list[str]] = {}
+        note = None
+        for record in each:
+            if record.kind == Kind.STEP:
+                note = None
+                changes[int.from_bytes(record.body[:8], "little")]["step"] += 1
+                continue
+            try:
+                note, _ = notes.decode_note(record.body)
+            except msgspec.DecodeError as cause:
+                raise damaged(path, f"the record at byte {record.start:,}: {cause}") from None
+            match note:
+                case notes.Created():
+                    names[note.table] = note.name
+                case notes.Assigned() | notes.Deleted():
+                    changes[note.table][_CHANGES[type(note)]] += 1
+                case notes.LoadBegan():
+                    loading[note.load] = [table.name for table in note.begin.tables]
+                case notes.LoadEnded():
+                    for table, name in zip(
+                        note.tables or (), loading.pop(note.load, ()), strict=False
+                    ):
+                        names[table] = name
+                        changes[table]["load"] += 1
+    for table, name in names.items():
+        made = ", ".join(counted(count, what) for what, count in changes[table].items())
+        print(f"  table {name!r}: {made or 'no change'}")
+    print(f"  {record.end:,} bytes: every checksum matches")
+    if isinstance(note, notes.Stopped):
+        print("  the server stopped cleanly")
+    elif size > record.end:
+        print(f"  then {size - record.end:,} bytes of an unfinished record, which a start drops")
+    return start, record.end
