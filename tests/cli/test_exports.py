@@ -200,6 +200,22 @@ def test_a_mistake_is_one_line(stepwire, arguments, says):
     assert sorted(os.listdir()) == ["file", "pipe"]
 
 
+@pytest.mark.parametrize(("urls", "says"), [("", "give --server"), ("local://", "running server")])
+def test_rows_are_never_imported_into_nowhere(stepwire, monkeypatch, urls, says):
+    write("paddle-text", [1], [[2]])
+    monkeypatch.setenv("STEPWIRE_SERVERS", urls)
+    assert says in stepwire.fails("import", "items", "file")
+
+
+def test_a_reader_that_has_left_is_no_error(stepwire):
+    write("paddle-text", [1], [[2]])
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        ended = subprocess.run([*COMMAND, "inspect", "file"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
 @every_format
 @pytest.mark.parametrize("when", ["counted", "begun"])
 def test_a_table_that_changes_keeps_the_old_file(stepwire, monkeypatch, kind, when):

@@ -1,6 +1,8 @@
 """The `stepwire` command."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -23,6 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As with `| head`, which has what it wanted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (StepwireError, ValueError) as failure:
         return _fail(str(failure))
     except OSError as failure:
@@ -30,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"{failure.filename}: {failure.strerror}" if failure.filename else str(failure)
         )
     except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+        return _fail("interrupted", 128 + signal.SIGINT)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,9 +35,12 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(options: argparse.Namespace) -> sw.Client:
-    if any(url.lower().startswith("local:") for url in options.server or ()):
+    urls = ",".join(options.server or [os.environ.get("STEPWIRE_SERVERS", "")])
+    if not urls.strip():
+        raise ValueError("no server was named: give --server URL, or set STEPWIRE_SERVERS")
+    if any(url.strip().lower().startswith("local:") for url in urls.split(",")):
         raise ValueError("local:// would end with this command; give a running server's URL")
-    return sw.connect(options.server and ",".join(options.server), timeout=options.timeout)
+    return sw.connect(urls, timeout=options.timeout)
 
 
 def settings_of(table: sw.Table) -> TableSettings:
