@@ -62,4 +62,8 @@ class Fenced(_Event, frozen=True, tag="fenced"):
     ticket: int
 
 
-Event = Started | Seated | Closed | Failed | Remembered | Fenced
+class Uneven(_Event, frozen=True, tag="uneven"):
+    """The last step was asynchronous. That step implies it, so only `events()` gives this one."""
+
+
+Event = Started | Seated | Closed | Failed | Remembered | Fenced | Uneven

@@ -7,7 +7,7 @@ from stepwire.coordinator._steps cimport RETIRED_MAX, Retired, Seat
 from stepwire.wire._codec cimport SUBMIT, Commit
 from stepwire.wire._codes cimport Code
 
-from stepwire.coordinator._events import Closed, Failed, Fenced, Remembered, Seated, Started
+from stepwire.coordinator._events import Closed, Failed, Fenced, Remembered, Seated, Started, Uneven
 from stepwire.wire._codec import WORLD_MAX
 
 
@@ -24,6 +24,8 @@ cdef bint _redo(Seating steps, event) except -1:
     cdef Commit config
     if isinstance(event, Fenced):
         steps.fence(event.ticket)
+    elif isinstance(event, Uneven):
+        steps.uneven = True
     elif isinstance(event, Remembered):
         if not steps.prepare_retired():
             raise MemoryError
@@ -63,6 +65,7 @@ def redo_step(Seating steps not None, uint64_t session, uint32_t rank, int64_t s
         )
     steps.committed += 1
     steps.clock += 1
+    steps.uneven = alone
     if alone:
         steps.count_steps(rank, step + 1)
 
@@ -72,7 +75,7 @@ def summarize(Seating steps not None):
     cdef size_t n, place
     cdef Retired* past
     cdef bint failed = steps.config.session != 0 and not steps.is_live()
-    events = [Fenced(ticket) for ticket in steps.fenced]
+    events = [Fenced(ticket) for ticket in steps.fenced] + [Uneven()] * steps.uneven
     # A failed session is among the retired already, and must keep its place there.
     if failed and not steps.find_retired(steps.config.session):
         events += _present(steps, "")

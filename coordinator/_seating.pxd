@@ -23,6 +23,7 @@ cdef class Seating(Steps):
     cdef uint32_t slowest_seats
 
     cdef begin(self, const Commit* config, object terms, int64_t committed)
+    cdef level(self, int64_t clock)
     cdef seat(self, event)
     cdef fence(self, uint64_t ticket)
     cdef bint has_connected_rank(self) noexcept

@@ -16,6 +16,8 @@ from stepwire.wire._messages import Opened
 cdef enum:
     # An open is only sent again within its timeout, in which few takeovers can happen.
     FENCED_MAX = 1024
+    # Holds the loop for a second or so. A rank that dies leaves shards at most 65,536 steps apart.
+    LEVEL_STEPS_MAX = 1 << 20
     CLIENTS_MAX = 1 << 16  # One for each rank of the largest world.
 
 
@@ -53,6 +55,15 @@ cdef class Seating(Steps):
             if not joins:
                 raise self._taken(f"a session with {self.terms}, not {request.terms}")
 
+        cdef int64_t level = request.level if request.terms.mode == "sync" else 0
+        if level - self.clock > LEVEL_STEPS_MAX:
+            raise error(
+                Code.LIMIT_EXCEEDED,
+                f"this shard of table {self.name!r} is over {LEVEL_STEPS_MAX:,} steps behind "
+                "another; save the table and load it, to bring them level",
+            )
+        if level > self.clock and self.pauses:
+            return None
         cdef bint counts_on = holder and not request.restart
         cdef int64_t steps = self.seats[rank].steps if counts_on else 0
         self._check_step(request, steps)
@@ -67,7 +78,20 @@ cdef class Seating(Steps):
             self.seat(event)
             self.report(event)
         seat.connected, seat.connection = True, connection
-        return Opened(self.config.session, self.clock, seat.steps, seat.series)
+        self.level(level)
+        return Opened(self.config.session, self.clock, seat.steps, seat.series, self.uneven)
+
+    cdef level(self, int64_t clock):
+        """Commits empty steps until the table has had `clock`."""
+        cdef Commit header = self.config
+        cdef Code code
+        while self.clock < clock:
+            header.step = self.committed + 1
+            if not self.held.empty():
+                raise error(Code.OUT_OF_ORDER, f"step {header.step} has begun, and is not empty")
+            code = self.apply(&header, 0, 0)
+            if code != Code.OK:
+                raise error(code, self.explain(code, &header))
 
     def _check_connection(self, client, connection):
         """The first copy of an open can arrive last, even after its session has ended."""

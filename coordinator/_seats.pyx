@@ -91,6 +91,7 @@ cdef class SeatedSteps(Seating):
         header.kind = <uint32_t>ADD if self.adds else <uint32_t>SUBMIT
         cdef Code code = self.apply(&header, rank, rank + 1)
         if code == Code.OK:
+            self.uneven = True
             self.held.drop(rank)
             self.count_steps(rank, header.step + 1)
         return code
@@ -100,7 +101,6 @@ cdef class SeatedSteps(Seating):
         if not (self.opened and self.asynchronous):
             self.commit_if_complete()
             return
-        self.changes += 1
         for rank in range(self.config.world):
             if self.held.is_complete(rank):  # A failure drops the rest.
                 self.commit_alone(rank)

@@ -43,6 +43,8 @@ cdef class Steps:
     cdef public int64_t clock  # Set only before the first session, for a store that has steps.
     cdef readonly int64_t committed
     cdef readonly bint opened
+    # The last step was asynchronous, so other shards may have had more steps, or fewer.
+    cdef public bint uneven
     # Grows whenever a reply that was told to wait may have become ready.
     cdef uint64_t changes
     cdef Workspace workspace

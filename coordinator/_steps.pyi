@@ -16,6 +16,7 @@ class Steps:
     clock: int
     committed: int
     opened: bool
+    uneven: bool
     on_event: Callable[[Event], object] | None
     def __init__(self, name: str, dim: int, workspace: Workspace, sink: Sink) -> None: ...
     @property

@@ -84,6 +84,7 @@ cdef class Steps:
 
     def resume(self):
         self.pauses -= 1
+        self.changes += 1
         if self.is_live() and not self.pauses:
             with nogil:
                 self.catch_up()
@@ -225,6 +226,7 @@ cdef class Steps:
             return code
         self.committed += 1
         self.clock += 1
+        self.uneven = False
         return Code.OK
 
     cdef int64_t committed_for(self, uint32_t rank) noexcept nogil:

@@ -82,6 +82,7 @@ class Open(Struct):
     client: Id
     step: Count | None = None
     restart: Id | None = None  # If this ticket still holds the seat, it counts from 0 again.
+    level: Count = 0  # A synchronous session first commits empty steps up to this clock.
 
 
 class Opened(Struct):
@@ -90,6 +91,7 @@ class Opened(Struct):
     # For the asynchronous modes: the seat's steps, and the ticket of the open that they count from.
     steps: int = 0
     series: int = 0
+    uneven: bool = False  # The table's last step was asynchronous.
 
 
 class Leave(Struct):

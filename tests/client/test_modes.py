@@ -128,6 +128,24 @@ def test_a_successor_levels_shards_that_are_several_steps_apart(every):
         assert totals(table) == {511}
 
 
+@pytest.mark.parametrize("apart", [1, 3])
+def test_sync_levels_the_shards_that_an_asynchronous_job_left_apart(apart):
+    with Shards(3) as shards:
+        table = shards.table()
+        for n in range(apart):
+            relay, client = relayed(shards)
+            victim = seat(shards.table(client), n, apart, mode=sw.Async())
+            relay.close()
+            victim.commit([], [])
+            until(lambda n=n: [each.clock for each in statuses(table)] == [n + 1, n + 1, 0])
+            client.close()
+        table.abort()
+        first, second = seat(table, 0), seat(shards.table(), 1)
+        pending = first.submit(KEYS, grads(1))
+        assert second.commit(KEYS, grads(2)) == pending.wait() == apart
+        assert (totals(table), table.step) == ({3}, apart + 1)
+
+
 def test_a_seat_that_outlived_its_session_on_one_shard_counts_afresh():
     with Shards(2) as shards:
         relay, client = relayed(shards)

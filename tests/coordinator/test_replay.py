@@ -104,3 +104,14 @@ def test_an_open_that_is_late_on_an_old_connection_starts_no_session():
     with raises("fenced", "newer connection"):
         steps.open(Open(Terms(1), 0, 10), 100, 1, 8)
     assert steps.session is None
+
+
+def test_levelling_waits_for_a_pause_and_has_a_limit():
+    steps = rebuilt([Started(7, 2, 2, 0, 1, -1, ASYNC), Seated(1, 100, 10, 0, 100)])
+    steps.replay_step(7, 1, 0)
+    steps = rebuilt(steps.events(), steps.clock)
+    assert steps.open(Open(Terms(1), 0, 11), 101, 1, 8).uneven
+    with raises("limit_exceeded"):
+        steps.open(Open(Terms(1), 0, 11, level=2**40), 101, 1, 8)
+    steps.pause()
+    assert (steps.open(Open(Terms(1), 0, 11, level=2), 101, 1, 8), steps.clock) == (None, 1)

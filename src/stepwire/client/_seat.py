@@ -37,6 +37,8 @@ class Seat:
             opened = self._open(request, deadline, timeout)
             if terms.mode != "sync" and len({shard.series for shard in opened}) > 1:
                 opened = self._restart(request, deadline, timeout)
+            if terms.mode == "sync" and step is None:
+                opened = self._level(request, opened, deadline, timeout)
             # Outside Sync. A shard ignores whole submits, so none may span one of these.
             self.shard_steps = frozenset(shard.steps for shard in opened)
             if terms.mode == "sync":
@@ -67,6 +69,15 @@ class Seat:
         what = f"rank {self._rank}'s open"
         self._finish(self.query(0), what, deadline, timeout, lambda _: [], "")
         request.restart, self._ticket = self._ticket, 1 + secrets.randbits(62)
+        return self._open(request, deadline, timeout)
+
+    def _level(
+        self, request: messages.Open, opened: list[messages.Opened], deadline: float, timeout: float
+    ) -> list[messages.Opened]:
+        """A shard that an asynchronous job left ahead must not take our first step for a repeat."""
+        request.level = max((shard.clock for shard in opened if shard.uneven), default=0)
+        if all(shard.clock >= request.level for shard in opened):
+            return opened
         return self._open(request, deadline, timeout)
 
     def _choose_step(self, clocks: list[int], step: int | None) -> int:

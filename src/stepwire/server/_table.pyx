@@ -30,8 +30,8 @@ cdef class ServedTable:
 
     @property
     def synchronous(self):
-        """False if the latest session lets the shards' clocks differ."""
-        return not self.steps.opened or self.steps.terms.mode == "sync"
+        """False if the latest step lets the shards' clocks differ."""
+        return not self.steps.uneven
 
     @property
     def has_connected_rank(self):
@@ -43,7 +43,7 @@ cdef class ServedTable:
         self.steps.abort(self.steps.session or 0, "a checkpoint was loaded into the table")
         self.settings, self.group = settings, group
         self.store = self.rows.store = store
-        self.steps.clock = store.first_clock
+        self.steps.clock, self.steps.uneven = store.first_clock, False
         self.settle()
 
     def log_to(self, LogWriter writer not None):
