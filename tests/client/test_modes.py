@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import threading
 
 import numpy as np
@@ -234,6 +235,26 @@ def test_dense_parameters_take_every_mode(shards, mode):
         assert (session.pull() == -1.5).all()
         session.finish_thread()
     assert (dense.pull() == -1.5).all()
+
+
+@every_mode
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_raises_and_leaves_the_parents_queue_alone(shards, mode):
+    table = shards.table()
+    with seat(table, 0, 1, mode=mode) as session:
+        session.commit(KEYS, grads(1))
+        if not (child := os.fork()):
+            try:
+                for call in (session.flush, lambda: session.commit(KEYS, grads(64))):
+                    with raises("forked"):
+                        call()
+                session.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        session.commit(KEYS, grads(2))
+    assert totals(table) == {3}
 
 
 def test_a_dropped_session_leaves_no_thread(client):

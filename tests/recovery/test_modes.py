@@ -42,7 +42,7 @@ def test_killed_servers_lose_and_double_no_batch(tmp_path, mode):
         servers = [serve(shard) for shard in range(2)]
         table, ranks = connect(), [in_thread(run, connect(), rank) for rank in range(2)]
         for shard in (0, 1, None):
-            until(lambda goal=table.step + 20: table.step >= goal)  # noqa: B008
+            until(lambda goal=table.step + 20: table.step >= goal)
             if shard is not None:
                 servers[shard].kill()
                 servers[shard].wait()

@@ -94,7 +94,9 @@ class Outbox:
             self._cluster.driver.cancel(call)
 
     def join(self, seconds: float) -> None:
-        if (thread := self._thread) is not None and thread is not threading.current_thread():
+        with self._changed:
+            thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
             thread.join(seconds)
 
     def _wait(self, reached: Callable[[], bool], deadline: float) -> bool:
