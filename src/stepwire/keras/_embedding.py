@@ -1,0 +1,154 @@
+"""`keras.layers.Embedding`, on a table."""
+
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+import stepwire as sw
+from stepwire.keras._rows import LearningRate, Rows
+
+
+class _Commit(keras.constraints.Constraint):  # type: ignore[misc]
+    """An optimizer calls a weight's constraint once for each step, which is when ours is due."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __call__(self, switch: Any) -> Any:
+        zero = tf.numpy_function(self._rows.commit, [], tf.float32)
+        return tf.cast(tf.reshape(zero, switch.shape), switch.dtype)
+
+
+@keras.saving.register_keras_serializable("stepwire")
+class Embedding(keras.layers.Layer):  # type: ignore[misc]
+    """Takes int32, int64 or string keys. The table's own optimizer trains the rows.
+
+    `learning_rate` is a number, or a schedule that is given the session's step; by default the
+    table's. `session_options` are those of `Table.session`.
+    """
+
+    def __init__(
+        self,
+        table: sw.Table,
+        *,
+        mask_zero: bool = False,
+        learning_rate: LearningRate = None,
+        name: str | None = None,
+        trainable: bool = True,
+        dtype: Any = None,
+        **session_options: Any,
+    ) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError("stepwire.keras needs TensorFlow; set KERAS_BACKEND=tensorflow")
+        if not isinstance(table, sw.Table):
+            raise TypeError(f"expected a table from client.table(), not {type(table).__name__}")
+        if isinstance(session_options.get("mode"), sw.HalfAsync):
+            raise ValueError("HalfAsync counts threads, which TensorFlow chooses; use Async")
+        super().__init__(name=name, trainable=trainable, dtype=dtype, autocast=False)
+        if self.compute_dtype == "float16":
+            raise ValueError(
+                "float16 scales the loss, and the rows' gradients would stay scaled; use bfloat16"
+            )
+        self._rows = Rows(table, session_options)
+        self.mask_zero, self.learning_rate = mask_zero, learning_rate
+        self.supports_masking, self.supports_jit = mask_zero, False
+        # Always 0. Gradients flow to the rows only because they flow to it.
+        self._switch = self.add_weight(
+            shape=(), initializer="zeros", constraint=_Commit(self._rows), name="switch"
+        )
+        self.built = True
+
+    @property
+    def table(self) -> sw.Table:
+        return self._rows.table
+
+    @property
+    def learning_rate(self) -> LearningRate:
+        return self._rows.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        self._rows.learning_rate = rate
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(self.call(inputs.flat_values, training))
+        _check_dtype(inputs.dtype)
+        keys, places = tf.unique(tf.reshape(inputs, [-1]))
+        pull = partial(self._rows.pull, training=bool(training) and self.trainable)
+
+        def look_up(switch: Any) -> tuple[Any, Any]:
+            def record(gradients: Any) -> Any:
+                dense = tf.convert_to_tensor(gradients)
+                zero = tf.numpy_function(self._rows.record, [keys, dense], tf.float32)
+                return tf.cast(tf.reshape(zero, []), switch.dtype)
+
+            rows = tf.numpy_function(pull, [keys], tf.float32)
+            return tf.ensure_shape(rows, [None, self.table.dim]), record
+
+        switch = tf.convert_to_tensor(self._switch)
+        rows = tf.custom_gradient(look_up)(switch) if self.trainable else look_up(switch)[0]
+        outputs = tf.gather(rows, tf.reshape(places, tf.shape(inputs)))
+        outputs.set_shape(self.compute_output_shape(inputs.shape))
+        return tf.cast(outputs, self.compute_dtype)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        if not self.mask_zero:
+            return None
+        if isinstance(inputs, keras.KerasTensor):
+            return keras.KerasTensor(inputs.shape, "bool")
+        return tf.not_equal(inputs, tf.zeros([], inputs.dtype))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape, self.table.dim)
+
+    def compute_output_spec(self, inputs: Any, training: bool = False) -> Any:
+        _check_dtype(inputs.dtype)
+        shape = self.compute_output_shape(inputs.shape)
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged)
+
+    def close(self) -> None:
+        """Ends this rank's session, once all its steps are applied. Training opens another."""
+        self._rows.end(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        cause: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._rows.end(cause)
+
+    def get_config(self) -> dict[str, Any]:
+        """The session's options belong to a run, and are left out."""
+        rate = keras.saving.serialize_keras_object(self.learning_rate)
+        ours = {"table": self.table.name, "mask_zero": self.mask_zero, "learning_rate": rate}
+        return {**super().get_config(), **ours}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        name = config["table"]
+        table = keras.saving.get_registered_object(name)
+        if not isinstance(table, sw.Table):
+            raise ValueError(
+                f"the layer's rows are in table {name!r}; load the model with "
+                f"custom_objects={{{name!r}: client.table({name!r})}}"
+            )
+        rate = keras.saving.deserialize_keras_object(config["learning_rate"])
+        arguments: dict[str, Any] = config | {"table": table, "learning_rate": rate}
+        return cls(**arguments)
+
+
+def _check_dtype(dtype: Any) -> None:
+    kind = tf.as_dtype(dtype)
+    if not kind.is_integer and kind != tf.string:
+        raise TypeError(
+            f"keys must be integers or strings, not {kind.name}, which loses large ids; give the "
+            "model keras.Input(shape, dtype='int64')"
+        )
