@@ -16,13 +16,13 @@ NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*
 test:
 	@ci/softroce-packages --install || true
 	@ci/install-tools || true
-	@$(MAKE) --no-print-directory lint .venv/torch
+	@$(MAKE) --no-print-directory lint
 	$(BIN)/pytest -rfEs -m "$(MARKS)" $(ARGS)
 
-test-all: install-test-all
+test-all: .venv/torch install-test-all
 	@$(MAKE) --no-print-directory test MARKS=
 
-lint: install-test
+lint: .venv/torch install-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@echo cython-lint && $(BIN)/cython-lint $(CYTHON)
@@ -36,7 +36,7 @@ demo: install-demo
 bench: .venv/torch install-bench
 	$(BIN)/pytest perf $(ARGS)
 
-format: install-test
+format: .venv/torch install-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
@@ -44,7 +44,7 @@ format: install-test
 install: .venv/tools
 	$(INSTALL) .
 
-# Tests check the optimizers against it, and two of the benchmark's peers run on it.
+# The release that stepwire.torch is tested on, and that two of the benchmark's peers run on.
 .venv/torch: | .venv/tools
 	$(PIP) install torch==2.13.0
 	touch $@

@@ -23,6 +23,7 @@ from stepwire.store._settings import (
     Uniform,
     Zeros,
 )
+from stepwire.wire._arrays import as_keys
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Table",
     "Uniform",
     "Zeros",
+    "as_keys",
     "connect",
     "get_include",
 ]

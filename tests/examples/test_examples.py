@@ -19,7 +19,9 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, check=True, **options)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tables.md", "docs/linking.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tables.md", "docs/linking.md", "docs/pytorch.md"]
+)
 def test_the_programs_in_the_docs_print_what_they_say(page, tmp_path):
     programs = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert programs

@@ -100,6 +100,10 @@ class Dense:
         return self._cutting.shape
 
     @property
+    def optimizer(self) -> Optimizer:
+        return self._table.optimizer
+
+    @property
     def step(self) -> int:
         return self._table.step
 

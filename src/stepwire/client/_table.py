@@ -15,6 +15,7 @@ from stepwire.client._modes import Async, Geo, HalfAsync, Mode, Sync
 from stepwire.client._remote import RemoteTable
 from stepwire.client._session import Joining, Session
 from stepwire.client._sync import SyncSession
+from stepwire.store._settings import Optimizer
 from stepwire.wire import _checks
 from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Op
@@ -39,9 +40,22 @@ class Table:
         return self._remote.settings.dim
 
     @property
+    def optimizer(self) -> Optimizer:
+        return self._remote.settings.optimizer
+
+    @property
     def step(self) -> int:
         """How many steps every shard has committed."""
         return min(status.clock for status in self._remote.status())
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both came from one client, under one name."""
+        if not isinstance(other, Table):
+            return NotImplemented
+        return self._cluster is other._cluster and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __len__(self) -> int:
         return sum(status.rows or 0 for status in _contents.status(self._remote))

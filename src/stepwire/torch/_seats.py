@@ -1,0 +1,134 @@
+"""One rank's sessions on all of a model's tables, opened when they are first needed."""
+
+import atexit
+import contextlib
+import inspect
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+import stepwire as sw
+
+# For telling the other ranks of an exception, which a dead server must not hold up.
+_COURTESY_SECONDS = 1.0
+PATIENCE_SECONDS = 60.0  # For waits of our own, unless the sessions are given a timeout.
+
+
+def check_options(rank: int, world: int, options: dict[str, Any]) -> None:
+    """Now, because the sessions open much later, in the midst of a forward."""
+    inspect.signature(sw.Table.session).bind(None, rank, world, **options)
+    if not 0 <= rank < world:
+        raise ValueError(f"rank must be from 0 to world - 1, but rank is {rank} and world {world}")
+    if not isinstance(
+        mode := options.get("mode"), sw.Sync | sw.Async | sw.HalfAsync | sw.Geo | None
+    ):
+        raise TypeError(f"mode must be one of stepwire's modes, such as Async(), not {mode!r}")
+
+
+class _Shared:
+    """What deep copies of an optimizer have in common: they are the threads of one rank."""
+
+    def __init__(self) -> None:
+        self.sessions: dict[str, Any] = {}
+        self.finished: set[Seats] = set()
+        self.changed = threading.Condition()
+
+    def flush(self) -> None:
+        for session in self.sessions.values():
+            session.flush()
+
+
+class Seats:
+    def __init__(
+        self, tables: Sequence[sw.Table | sw.Dense], rank: int, world: int, options: dict[str, Any]
+    ) -> None:
+        check_options(rank, world, options)
+        mode = options.get("mode") or sw.Sync()
+        self.world, self.threads = world, mode.threads if isinstance(mode, sw.HalfAsync) else 1
+        self.synchronous = isinstance(mode, sw.Sync)
+        self.queued = isinstance(mode, sw.Async | sw.Geo)  # Nobody waits for a step.
+        self.averaged = self.synchronous and options.get("reduce", "mean") == "mean"
+        self._tables, self._options = tables, {"rank": rank, "world": world, **options}
+        self._shared = _Shared()
+        self._stepping_thread: int | None = None
+        self.expect()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _stepping_thread=None)
+        return twin
+
+    def expect(self) -> None:
+        """From now on other ranks and threads count on this one, even if it has no batches."""
+        self._is_expected = self.world * self.threads > 1
+
+    def session(self, name: str) -> Any:
+        shared, patience = self._shared, self._options.get("timeout") or PATIENCE_SECONDS
+        with shared.changed:
+            if not shared.changed.wait_for(lambda: self not in shared.finished, patience):
+                raise sw.StepTimeout(
+                    "timeout",
+                    f"after {patience:g} s, only {len(shared.finished)} of this rank's "
+                    f"{self.threads} threads have closed their optimizers; all must, before one "
+                    "trains again",
+                )
+            if not shared.sessions:
+                shared.sessions = self._open()
+                if self.queued:
+                    atexit.register(shared.flush)
+            return shared.sessions[name]
+
+    def _open(self, **changes: Any) -> dict[str, Any]:
+        options: dict[str, Any] = self._options | changes
+        sessions = {table.name: table.session(**options) for table in self._tables}
+        steps = [session.step for session in sessions.values()]
+        # A rank that died between two submits left some tables a step ahead. They ignore a repeat.
+        if self.synchronous and max(steps) == min(steps) + 1:
+            options["step"] = min(steps)
+            for table in self._tables:
+                if sessions[table.name].step > min(steps):
+                    sessions[table.name] = table.session(**options)
+        return sessions
+
+    def check_thread(self) -> None:
+        if self.threads > 1 and self._stepping_thread not in (None, threading.get_ident()):
+            raise RuntimeError(
+                "threads that share a model would each send the gradients of all; give every "
+                "thread its own copy.deepcopy((model, optimizer))"
+            )
+        self._stepping_thread = threading.get_ident()
+
+    def flush(self) -> None:
+        if self.queued:
+            self._shared.flush()
+
+    def close(self) -> None:
+        """After a timeout it can be called again."""
+        if self._is_expected:
+            self.session(self._tables[0].name)
+        with self._shared.changed:
+            is_last = len(self._shared.finished | {self}) >= self.threads
+            for session in self._shared.sessions.values():
+                if is_last:
+                    session.close()
+                else:
+                    session.finish_thread()
+            self._finish()
+
+    def abort(self, cause: BaseException) -> None:
+        with self._shared.changed:
+            if self._is_expected and not self._shared.sessions:
+                with contextlib.suppress(sw.StepwireError):
+                    self._shared.sessions = self._open(timeout=_COURTESY_SECONDS)
+            for session in self._shared.sessions.values():
+                session.__exit__(type(cause), cause, cause.__traceback__)
+            self._finish()
+
+    def _finish(self) -> None:
+        shared, self._is_expected, self._stepping_thread = self._shared, False, None
+        if shared.sessions:
+            shared.finished.add(self)
+        if len(shared.finished) >= self.threads:
+            shared.sessions, shared.finished = {}, set()
+            atexit.unregister(shared.flush)
+            shared.changed.notify_all()

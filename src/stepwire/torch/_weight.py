@@ -1,0 +1,163 @@
+"""What stands in for an embedding's weight: it fetches a batch's rows and keeps their gradient."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+import stepwire as sw
+from stepwire.torch._gradient import Gradient
+
+
+def on_host(values: Tensor) -> Tensor:
+    """As float32 that the client can send."""
+    if values.is_cuda:
+        return torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(values)
+    return values.to("cpu", torch.float32)
+
+
+def sharing_deepcopy(original: Any, shared: object, memo: dict[int, Any]) -> Any:
+    """A deep copy of `original` that refers to the same `shared`."""
+    memo[id(shared)] = shared
+    memo[id(original)] = twin = object.__new__(type(original))
+    vars(twin).update(copy.deepcopy(vars(original), memo))
+    return twin
+
+
+class Lookup:
+    """A batch of ids, as its distinct keys and each id's place among them."""
+
+    def __init__(self, ids: Tensor) -> None:
+        keys, self.places = torch.unique(ids, return_inverse=True)
+        self.keys: Tensor = keys.cpu()
+
+    def buffer(self, dim: int) -> Tensor:
+        pinned = self.places.is_cuda
+        return torch.empty(
+            len(self.keys), dim, dtype=torch.float32, device="cpu", pin_memory=pinned
+        )
+
+
+@dataclass(eq=False)
+class _Prefetch:
+    ids: Tensor
+    lookup: Lookup
+    sent: tuple[Tensor, sw.PendingPull] | None = None
+    has_met_a_step: bool = False
+
+
+class _Recorded(torch.autograd.Function):
+    """Makes rows part of the graph, and hands their gradient to `record`."""
+
+    @staticmethod
+    def forward(
+        context: Any, switch: Tensor, rows: list[Tensor], record: Callable[[Tensor], None]
+    ) -> Tensor:
+        context.switch, context.record = switch, record
+        return rows.pop()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        context.record(gradient.detach())
+        return torch.zeros_like(context.switch), None, None
+
+
+class Weight(nn.Module):
+    """Modules that are tied share one."""
+
+    def __init__(self, table: sw.Table) -> None:
+        super().__init__()
+        self.table = table
+        # The weight as autograd and DDP see it. It has the rows' dtype, and can be frozen.
+        self.switch = nn.Parameter(torch.zeros(1))
+        self.gradient = Gradient(table.dim)
+        self.session: Callable[[str], sw.Session] | None = None  # Given by the optimizer.
+        self._prefetches: list[_Prefetch] = []
+        self._step_is_due = False
+
+    @property
+    def is_recording(self) -> bool:
+        return torch.is_grad_enabled() and self.switch.requires_grad
+
+    def fetch(self, ids: Tensor) -> tuple[Lookup, Tensor]:
+        """With one row for each of the lookup's keys, on the device of the ids."""
+        if self.session is None or not self.is_recording:
+            lookup = Lookup(ids)
+            rows = lookup.buffer(self.table.dim)
+            self.table.pull(lookup.keys.numpy(), rows.numpy(), missing="initial")
+        else:
+            lookup, rows = self._fetch_in_session(ids, self.session(self.table.name))
+        return lookup, rows.to(ids.device, self.switch.dtype, non_blocking=True)
+
+    def _fetch_in_session(self, ids: Tensor, session: sw.Session) -> tuple[Lookup, Tensor]:
+        self._step_is_due = True
+        ahead = next((each for each in self._prefetches if _same(each.ids, ids)), None)
+        if ahead is not None:
+            self._prefetches.remove(ahead)
+            if ahead.sent is not None:
+                ahead.sent[1].wait()
+                return ahead.lookup, ahead.sent[0]
+        lookup = Lookup(ids) if ahead is None else ahead.lookup
+        rows = lookup.buffer(self.table.dim)
+        session.pull(lookup.keys.numpy(), rows.numpy())
+        return lookup, rows
+
+    def recorded(self, keys: Tensor, rows: Tensor, padding: int | None) -> Tensor:
+        """`rows`, whose gradient will be kept, except for the row at `padding`."""
+        if not self.is_recording:
+            return rows
+
+        def record(gradient: Tensor) -> None:
+            if padding is None:
+                self.gradient.add(keys, gradient)
+            else:
+                self.gradient.add(_without(keys, padding), _without(gradient, padding))
+
+        tracked: Tensor = _Recorded.apply(self.switch, [rows], record)  # type: ignore[no-untyped-call]
+        return tracked
+
+    def prefetch(self, ids: Tensor) -> None:
+        if self.session is not None and self.is_recording:
+            ahead = _Prefetch(ids.clone(), Lookup(ids))
+            if not self._step_is_due:  # Or the rows would be out of date before they were used.
+                self._send(ahead)
+            self._prefetches.append(ahead)
+
+    def _send(self, ahead: _Prefetch) -> None:
+        assert self.session is not None
+        rows, keys = ahead.lookup.buffer(self.table.dim), ahead.lookup.keys.numpy()
+        ahead.sent = rows, self.session(self.table.name).prefetch(keys, rows.numpy())
+
+    def follow_step(self) -> None:
+        """Sends the prefetches behind the step that has just been submitted."""
+        due = [each for each in self._prefetches if not each.has_met_a_step]
+        self.forget_prefetches()
+        for ahead in due:
+            ahead.has_met_a_step = True
+            self._send(ahead)
+            self._prefetches.append(ahead)
+
+    def forget_prefetches(self) -> None:
+        self._prefetches, self._step_is_due = [], False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self._prefetches)] = []
+        twin: Self = sharing_deepcopy(self, self.table, memo)
+        return twin
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """The rows are saved by the client."""
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """And loaded by it."""
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.device == second.device and torch.equal(first, second)
+
+
+def _without(values: Tensor, place: int) -> Tensor:
+    return torch.cat([values[:place], values[place + 1 :]])

@@ -1,0 +1,67 @@
+"""A small model that uses embeddings in every way, and batches for it."""
+
+import torch
+from torch import nn, optim
+
+ROWS, DIM = 30, 4
+
+
+class Model(nn.Module):
+    def __init__(self, sparse=True):
+        super().__init__()
+        self.users = nn.Embedding(ROWS, DIM, padding_idx=0, sparse=sparse)
+        self.tags = nn.EmbeddingBag(ROWS, DIM, padding_idx=0, sparse=sparse)
+        self.head = nn.Linear(3 * DIM, 1)
+
+    def forward(self, users, friends, tags, targets):
+        features = torch.cat([self.users(users), self.users(friends), self.tags(tags)], dim=1)
+        return (self.head(features.tanh())[:, 0].float() - targets).square().mean()
+
+
+def make(rule="SGD", seed=0, sparse=True):
+    """A model and a list of its optimizers."""
+    torch.manual_seed(seed)
+    model = Model(sparse)
+    if rule == "SparseAdam":
+        rows = optim.SparseAdam([model.users.weight, model.tags.weight], 0.02, (0.8, 0.9), 1e-6)
+        return model, [rows, optim.Adam(model.head.parameters(), 0.01)]
+    options = {"initial_accumulator_value": 0.01, "eps": 1e-6} if rule == "Adagrad" else {}
+    return model, [getattr(optim, rule)(model.parameters(), lr=0.1, **options)]
+
+
+def batch(step, rank=0, size=8):
+    random = torch.Generator().manual_seed(100 * step + rank)
+    users, friends = torch.randint(ROWS, (2, size), generator=random)
+    tags = torch.randint(ROWS, (size, 3), generator=random)
+    return users, friends, tags, (users % 3).float()
+
+
+def padding_batch(size=8):
+    ids = torch.zeros(size, dtype=torch.int64)
+    return ids, ids, ids[:, None].repeat(1, 3), torch.ones(size)
+
+
+def joined(*batches):
+    return [torch.cat(field) for field in zip(*batches, strict=True)]
+
+
+def train(model, optimizers, batches):
+    """Returns the losses."""
+    optimizers = optimizers if isinstance(optimizers, list) else [optimizers]
+    losses = []
+    for each in batches:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        loss = model(*each)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def assert_same_weights(converted, original, tolerance=1e-5):
+    found = converted.state_dict()
+    for name in ("users", "tags"):
+        found[f"{name}.weight"] = converted.get_submodule(name).to_torch(ROWS).weight.detach()
+    torch.testing.assert_close(found, original.state_dict(), atol=tolerance, rtol=tolerance)

@@ -1,0 +1,233 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+
+import stepwire as sw
+from stepwire.torch import Embedding, EmbeddingBag, _distribute, distribute
+from stepwire.torch._distribute import (
+    await_upload,
+    create_table,
+    find_embeddings,
+    swap_modules,
+    upload,
+)
+from stepwire.torch._matching import match_optimizer
+from stepwire.torch._optimizer import remove_parameters
+from tests.torch.models import ROWS, Model, assert_same_weights, batch, make, train
+
+
+def found(model, include=None):
+    return find_embeddings(model, {p for p in model.parameters() if p.requires_grad}, include)
+
+
+def tied():
+    model = Model()
+    model.tags.weight = model.users.weight
+    model.alias = model.users
+    return model
+
+
+@pytest.mark.parametrize(
+    ("include", "names"),
+    [
+        (None, ["0.users.weight", "0.tags.weight"]),
+        (["0.tags"], ["0.tags.weight"]),
+        ("0.tags", ["0.tags.weight"]),
+        (lambda name, module: isinstance(module, nn.Embedding) and name != "1", ["0.users.weight"]),
+    ],
+)
+def test_finding_passes_over_what_is_frozen_or_not_included(include, names):
+    model = nn.Sequential(Model(), nn.Embedding.from_pretrained(torch.ones(2, 2)))
+    assert [each.name for each in found(model, include)] == names
+
+
+def test_finding_gathers_every_use_of_a_tied_weight():
+    (only,) = found(tied(), ["tags"])
+    assert (only.name, list(only.modules)) == ("users.weight", ["users", "tags", "alias"])
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "expected"),
+    [
+        (lambda p: optim.SGD(p, torch.tensor(0.5)), sw.SGD(0.5)),
+        (lambda p: optim.Adagrad(p, 0.2, 0, 0, 0.1, 1e-3), sw.Adagrad(0.2, 0.1, 1e-3)),
+        (lambda p: optim.SparseAdam(p, 0.3, (0.5, 0.6), 1e-4), sw.Adam(0.3, (0.5, 0.6), 1e-4)),
+    ],
+)
+def test_matching(make_optimizer, expected):
+    weight = nn.Parameter(torch.ones(2, 2))
+    optimizer = make_optimizer([weight])
+    assert match_optimizer("w", optimizer, optimizer.param_groups[0], weight, True) == expected
+
+
+def test_creating(client):
+    table = create_table(client, "job/", found(Model())[1], sw.Adagrad(0.5))
+    assert (table.name, table.dim, table.optimizer) == ("job/tags.weight", 4, sw.Adagrad(0.5))
+
+
+def test_uploading_never_overwrites_a_row_or_touches_a_trained_table(client, monkeypatch):
+    monkeypatch.setattr(_distribute, "_UPLOAD_FLOATS", 6)
+    weight, table = torch.arange(20.0).view(10, 2), client.table("t", 2)
+    table.assign([4, 99], -np.ones((2, 2)))  # As an import, or an upload that was cut short.
+    upload(table, weight)
+    expected = weight.index_fill(0, torch.tensor(4), -1)
+    np.testing.assert_array_equal(table.pull(range(10)), expected)
+    table.delete([1, 2, 3])
+    with table.session() as session:
+        session.commit([], [])
+    upload(table, weight)
+    assert len(table) == 8
+
+
+def test_a_rank_that_waits_in_vain_for_the_upload_is_told_why(client):
+    with pytest.raises(sw.StepTimeout, match=r"0 of its 3 rows .* rank 0 uploads"):
+        await_upload(client.table("t", 2), torch.ones(3, 2), 0.1)
+
+
+def test_swapping_keeps_options_and_ties(client):
+    model = tied().double().eval()
+    model.tags.mode, model.tags.include_last_offset = "sum", True
+    assert swap_modules(model, found(model)[0], client.table("t", 4)) is model
+    assert (type(model.users), type(model.tags)) == (Embedding, EmbeddingBag)
+    assert (model.tags.mode, model.tags.include_last_offset, model.tags.padding_idx) == (
+        "sum",
+        True,
+        0,
+    )
+    assert model.alias is model.users
+    assert not model.users.training
+    assert model.users([1]).dtype == torch.float64
+
+
+def test_removing_takes_the_state_and_name_along():
+    model = Model()
+    optimizer = optim.Adagrad(model.named_parameters())
+    remove_parameters(optimizer, [model.users.weight, model.tags.weight])
+    assert optimizer.param_groups[0]["param_names"] == ["head.weight", "head.bias"]
+    assert (
+        set(optimizer.state)
+        == set(optimizer.param_groups[0]["params"])
+        == set(model.head.parameters())
+    )
+
+
+def test_tied_weights_with_a_padding_row_that_is_not_zeros_train_as_before(client):
+    def build():
+        torch.manual_seed(0)
+        model = tied()
+        del model.alias
+        model.tags.padding_idx = None
+        nn.init.normal_(model.users.weight)
+        return model, optim.Adagrad(model.parameters(), 0.1)
+
+    (original, stock), batches = build(), [batch(step) for step in range(10)]
+    train(original, stock, batches)
+    model, optimizer = distribute(*build(), client)
+    with optimizer:
+        train(model, optimizer, batches)
+    assert model.users.table is model.tags.table
+    assert_same_weights(model, original)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_model_may_be_an_embedding_and_one_on_meta_is_not_uploaded(client, device):
+    stock = nn.Embedding(5 if device == "cpu" else 10**12, 2, device=device)
+    model, optimizer = distribute(stock, optim.SGD(stock.parameters(), 1.0), client)
+    with optimizer:
+        model([3]).sum().backward()
+        optimizer.step()
+    assert len(client.table("weight")) == (5 if device == "cpu" else 1)
+
+
+def test_every_rank_starts_from_rank_0s_weights(client):
+    built = [make(seed=rank) for rank in range(2)]
+
+    def convert(rank):
+        return distribute(*built[rank], client, dense_on_server=True, rank=rank, world=2)[0]
+
+    with ThreadPoolExecutor() as pool:
+        for model in pool.map(convert, [1, 0]):
+            assert_same_weights(model, make(seed=0)[0], 0)
+
+
+def test_a_second_job_takes_the_trained_weights_and_its_own_rate(client):
+    first, optimizer = distribute(*make(), client, dense_on_server=True)
+    with optimizer:
+        train(first, optimizer, [batch(0)])
+    original, (stock,) = make()
+    train(original, stock, [batch(0)])
+    model, (local,) = make(seed=1)
+    local.param_groups[0]["lr"] = 0.5
+    model, optimizer = distribute(model, local, client, dense_on_server=True)
+    assert_same_weights(model, original)
+    assert {group["lr"] for group in optimizer.param_groups} == {0.5}
+
+
+class Subclass(nn.Embedding):
+    pass
+
+
+def sgd(model, **options):
+    return optim.SGD(model.parameters(), 0.1, **options)
+
+
+def changed(change):
+    def spoil(model):
+        change(model)
+        return sgd(model)
+
+    return spoil
+
+
+def used(model):
+    optimizer = optim.Adagrad(model.parameters())
+    train(model, optimizer, [batch(0)])
+    return optimizer
+
+
+def tie_to_output(model):
+    model.output = nn.Linear(4, ROWS)
+    model.output.weight = model.tags.weight
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda m: sgd(m, momentum=0.9), {}, "momentum=0.9; .*SparseAdam"),
+        (lambda m: sgd(m, weight_decay=0.1), {}, "weight_decay=0.1; .*GroupAdagrad"),
+        (lambda m: sgd(m, maximize=True), {}, "negate the loss"),
+        (lambda m: optim.Adagrad(m.parameters(), lr_decay=0.1), {}, "use a scheduler"),
+        (lambda m: optim.Adam(m.parameters()), {}, "every row .*SparseAdam"),
+        (lambda m: optim.RMSprop(m.parameters()), {}, "RMSprop; use torch.optim.SGD"),
+        (used, {}, "distribute before training"),
+        (lambda m: optim.lr_scheduler.StepLR(sgd(m), 1).optimizer, {}, "scheduler afterwards"),
+        (changed(lambda m: setattr(m.tags, "max_norm", 1)), {}, "'tags' .*max_norm; .*renorm"),
+        (changed(lambda m: setattr(m.tags, "scale_grad_by_freq", True)), {}, "use Adagrad"),
+        (changed(lambda m: setattr(m, "tags", Subclass(2, 2))), {}, "its class Subclass"),
+        (changed(lambda m: m.tags.register_forward_hook(print)), {}, "its hooks"),
+        (changed(tie_to_output), {}, "tie to 'output', a Linear"),
+        (changed(lambda m: m.tags.requires_grad_(False)), {"include": ["tags"]}, "being frozen"),
+        (sgd, {"include": ["tag"]}, r"embeddings are \['users', 'tags'\]"),
+        (sgd, {"include": ["tags"], "dense_on_server": True}, "add it to `include`"),
+        (sgd, {"include": []}, "has no table"),
+        (sgd, {"rank": 1}, "rank must be"),
+        (
+            lambda m: [sgd(m.users), optim.AdamW(m.head.parameters())],
+            {"dense_on_server": True},
+            "'head.weight' .*weight_decay",
+        ),
+    ],
+)
+def test_what_cannot_be_matched_says_what_to_use_and_changes_nothing(
+    client, spoil, options, message
+):
+    model = Model()
+    optimizer = spoil(model)
+    with pytest.raises(ValueError, match=message):
+        distribute(model, optimizer, client, **options)
+    assert type(model.users) is nn.Embedding
+    with pytest.raises(sw.StepwireError, match=r"users\.weight"):
+        client.table("users.weight")
