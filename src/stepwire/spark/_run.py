@@ -130,7 +130,7 @@ def _collect(stage: DataFrame, roll: Roll, refresh: Callable[[], None]) -> list[
     lost = None
     try:
         with _watched(stage.sparkSession.sparkContext, roll, refresh):
-            rows = stage.collect()
+            rows: list[Any] = stage.collect()
     except BaseException as failure:
         lost = failure if roll.cause() is None else None
         roll.stop(f"Spark ended the stage: {_first_lines(failure)}")
