@@ -49,8 +49,8 @@ def qualities(program, *arguments):
     return [float(q) for q in re.findall(r"epoch \d: [\d,]+ examples/s, \S+ (\S+)", ended.stdout)]
 
 
-# Each program, and each mode, at least once without the heavy tests.
-LIGHT = {("clicks", "half-async"), ("word2vec", "geo"), ("simnet", "async"), ("simnet", "plain")}
+# Each program, and each mode but plain, at least once without the heavy tests.
+LIGHT = {("clicks", "half-async"), ("word2vec", "geo"), ("simnet", "async")}
 # With the least quality. So little text has no WordSim score to speak of, but it is not NaN.
 SMALL = {"clicks": (criteo, 0.9), "word2vec": (prose, -1), "simnet": (queries, 10)}
 

@@ -96,6 +96,7 @@ def test_evaluation_after_training_sees_what_other_ranks_did_since(client):
         assert early[0]().item() == -10
 
 
+@pytest.mark.heavy
 def test_a_program_that_never_closes_loses_no_steps():
     program = (
         "import sys, stepwire as sw; from tests.torch.test_modes import counter, train;"
