@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.store._crc32c import crc32c
 from stepwire.store._log_reader import records
-from stepwire.store._log_writer import crc32c
 from stepwire.testing._waits import until
 from tests.recovery import jobs
 from tests.support.sites import raises
@@ -30,7 +30,7 @@ def refused(running, data, code, *words):
 def framed(kind, body):
     """From docs/recovery.md."""
     header = struct.pack("<4sIQI", b"swlg", kind, len(body), 0)
-    return header + struct.pack("<I", crc32c(header)) + body + struct.pack("<I", crc32c(body))
+    return header + struct.pack("<I", crc32c(0, header)) + body + struct.pack("<I", crc32c(0, body))
 
 
 @pytest.fixture

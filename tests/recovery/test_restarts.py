@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.store._log_writer import crc32c
+from stepwire.store._crc32c import crc32c
 from stepwire.testing._waits import until
 from stepwire.wire import Header, Kind, pack
 from tests.recovery import jobs
@@ -167,9 +167,9 @@ def test_settings_that_make_no_sense_are_refused(tmp_path):
 
 
 def test_the_checksum_is_crc32c():
-    assert crc32c(b"123456789") == 0xE3069283
+    assert crc32c(0, b"123456789") == 0xE3069283
     data = np.random.default_rng(0).bytes(100)
-    assert all(crc32c(data[:n]) == crc32c(data[:n], portable=True) for n in range(100))
+    assert all(crc32c(0, data[:n]) == crc32c(0, data[:n], portable=True) for n in range(100))
 
 
 def test_a_directory_of_format_1_opens(running, data):

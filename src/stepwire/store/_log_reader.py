@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from stepwire.store._crc32c import crc32c
 from stepwire.store._log_notes import FORMAT, Start
-from stepwire.store._log_writer import crc32c
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
@@ -50,7 +50,7 @@ def records(path: Path) -> Generator[Record, None, None]:
             if (end := start + _HEADER.size + body_bytes + _CRC_BYTES) > size:
                 return
             body = file.read(body_bytes)
-            if crc32c(body) != int.from_bytes(file.read(_CRC_BYTES), "little"):
+            if crc32c(0, body) != int.from_bytes(file.read(_CRC_BYTES), "little"):
                 break
             yield Record(kind, body, start, end)
             start = end
@@ -77,7 +77,7 @@ def _read_header(data: bytes) -> tuple[int, int] | None:
     if len(data) < _HEADER.size:
         return None
     magic, kind, body_bytes, _, crc = _HEADER.unpack(data)
-    return (kind, body_bytes) if magic == _MAGIC and crc == crc32c(data[:-_CRC_BYTES]) else None
+    return (kind, body_bytes) if magic == _MAGIC and crc == crc32c(0, data[:-_CRC_BYTES]) else None
 
 
 def _has_header_from(file: BinaryIO, offset: int) -> bool:

@@ -7,8 +7,6 @@ class Kind(IntEnum):
     NOTE = 1
     STEP = 2
 
-def crc32c(data: bytes, portable: bool = False) -> int: ...
-
 class LogWriter:
     full_bytes: int
     def __init__(

@@ -1,6 +1,5 @@
 """Appends records to the log, steps without the GIL, and applies a logged step again."""
 
-cimport csrc.log as native
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
 from libc.string cimport memcpy
 
@@ -16,12 +15,6 @@ from stepwire.wire._errors import error
 cpdef enum class Kind(int):
     NOTE = 1
     STEP = 2
-
-
-def crc32c(bytes data not None, bint portable=False):
-    if portable:
-        return native.crc32c_portable(0, data, len(data))
-    return native.crc32c(0, data, len(data))
 
 
 cdef class LogWriter:

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from io import BytesIO
 
+from stepwire.store._crc32c import crc32c
 from stepwire.store.formats._protobuf import take, take_varint, varint
 from stepwire.store.formats._rows import BadFile
 
@@ -11,12 +12,6 @@ _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_BYTES = 40
 _TRAILER = struct.Struct("<BI")  # The compression, and the checksum.
 _MASK = 0xA282EAD8
-
-
-def crc32c(total: int, data: bytes) -> int:
-    import google_crc32c  # Only this format needs it, and every command would wait for it.
-
-    return int(google_crc32c.extend(total, data))
 
 
 def masked(crc: int) -> int:

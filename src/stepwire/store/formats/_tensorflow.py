@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
+from stepwire.store._crc32c import crc32c
 from stepwire.store.formats import _sorted_table
 from stepwire.store.formats._output import replacing, write_columns
 from stepwire.store.formats._protobuf import Message, field, fixed32_field
 from stepwire.store.formats._rows import BadFile, Choice, Incoming, Outgoing
-from stepwire.store.formats._sorted_table import crc32c, masked, unmasked
+from stepwire.store.formats._sorted_table import masked, unmasked
 from stepwire.store.formats._tensors import Tensor, choose_rows
 
 _INDEX_BYTES_MAX = 64 << 20  # A tensor takes about 100 bytes.
