@@ -17,7 +17,7 @@ test:
 	@ci/softroce-packages --install || true
 	@ci/install-tools || true
 	@$(MAKE) --no-print-directory lint
-	$(BIN)/pytest -rfEs -m "$(MARKS)" $(ARGS)
+	$(BIN)/pytest -rfEs -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 test-all: .venv/torch install-test-all
 	@$(MAKE) --no-print-directory test MARKS=

@@ -98,8 +98,12 @@ def test_an_open_and_a_close_cut_at_every_byte_are_mended(remote: Site) -> None:
     assert table.step == sessions
 
 
+def shared_files() -> set[str]:
+    return {name for name in next(os.walk("/dev/shm"))[2] if "sem." not in name}
+
+
 def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote: Site) -> None:
-    shared_before = set(os.listdir("/dev/shm"))
+    shared_before = shared_files()
     session = make_table(remote.client).session(0, 2, timeout=BRIEF)
     pending = session.submit(*batch(0, 0, 5))
     remote.server.kill()
@@ -107,7 +111,7 @@ def test_a_killed_server_is_an_error_and_leaves_nothing_behind(remote: Site) -> 
     with raises("unreachable", rf"shard 0 .* was lost .* not mended within {BRIEF} s for .*step 0"):
         pending.wait()
     # Another process's segment has a name for a moment.
-    until(lambda: {name for name in os.listdir("/dev/shm") if "sem." not in name} <= shared_before)
+    until(lambda: shared_files() <= shared_before)
 
 
 def test_a_restarted_server_is_state_lost(remote: Site) -> None:
