@@ -26,23 +26,15 @@ def is_log(path: Path) -> bool:
 def inspect_logs(path: Path, quick: bool) -> bool:
     """Those that a recovery would replay. False if the directory is no server's."""
     directory = DataDirectory(path)
-    logs, states = directory.numbers("log"), directory.numbers("state")
-    if not logs and not states:
-        return False
-    if not states and 1 not in logs:
-        raise damaged(directory.file("state", logs[0]), "it is missing")
-    if states:
-        open_share(directory.file("state", states[-1]))  # It may have lost its manifest.
-    first, whole_bytes = max(states, default=1), None
-    for generation in range(first, max([first, *logs]) + 1):
-        if generation not in logs:
-            raise damaged(directory.file("log", generation), "it is missing")
+    generations, whole_bytes = directory.generations(), None
+    if (state := directory.newest_state()) is not None:
+        open_share(state)  # It may have lost its manifest.
+    for generation in generations:
         start, end = inspect_log(directory.file("log", generation), quick)
-        if whole_bytes not in (None, start.follows_bytes):
-            cause = f"it is whole for {whole_bytes:,} of {start.follows_bytes:,} bytes"
-            raise damaged(directory.file("log", generation - 1), cause)
+        if whole_bytes is not None:
+            directory.check_follows(generation, start, whole_bytes)
         whole_bytes = end
-    return True
+    return bool(generations)
 
 
 def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:

@@ -11,6 +11,7 @@ from stepwire.server._journal import Journal
 from stepwire.server._loop import Loop
 from stepwire.server._request import Reply, Request
 from stepwire.server._table import ServedTable
+from stepwire.store._checkpoint import StoredTable
 from stepwire.store._log_notes import Assigned, Deleted
 from stepwire.store._native import NativeStore
 from stepwire.store._plugins import only_pulls_and_applies
@@ -23,6 +24,10 @@ def native_store(table: ServedTable) -> NativeStore:
     if not isinstance(table.store, NativeStore):
         raise only_pulls_and_applies(f"table {table.steps.name!r}")
     return table.store
+
+
+def as_stored(table: ServedTable) -> StoredTable:
+    return StoredTable(table.steps.name, table.settings, table.steps.clock, native_store(table))
 
 
 def count_rows(data: bytes, row_bytes: int) -> int:

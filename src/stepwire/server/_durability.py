@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
-from stepwire.server._contents import native_store
+from stepwire.server._contents import as_stored, native_store
 from stepwire.server._recovery import Recovered, recover
 from stepwire.server._transfer import Surroundings
 from stepwire.store import _files
@@ -52,12 +52,14 @@ class Durability:
         action = f"use the data directory {str(self._directory.path)!r}"
         with _files.explained(action, "mend that, or choose another"):
             lock = self._locked.enter_context(close_in_children(self._directory.lock()))
-            self._locked.callback(
-                fcntl.flock, lock, fcntl.LOCK_UN
-            )  # A child may not have closed it.
+            # A child that has yet to exec would keep the lock past a mere close.
+            self._locked.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             found = recover(self._directory, self._catalog, self._around.storage)
             self._directory.remove_before(found.first_generation if found else 1)
-            self._go_on(found) if found else self._begin_next_log()
+            if found:
+                self._go_on(found)
+            else:
+                self._begin_next_log()
         self._catalog.journal.writer = self._writer
         self._catalog.after_load = self._fold_if_due
         for load in found.unended_loads if found else ():
@@ -80,9 +82,7 @@ class Durability:
     def fold(self) -> None:
         """Starts the next log, and has a worker write the state that it follows."""
         tables = list(self._catalog.tables)
-        stored = [
-            StoredTable(t.steps.name, t.settings, t.steps.clock, native_store(t)) for t in tables
-        ]
+        stored = [as_stored(table) for table in tables]
         self._uncounted_bytes = -self._writer.size
         try:
             self._begin_next_log()

@@ -9,7 +9,7 @@ import msgspec
 
 from stepwire.coordinator._events import Event
 from stepwire.server._catalog import Catalog
-from stepwire.server._contents import assign_rows, delete_rows, native_store
+from stepwire.server._contents import assign_rows, delete_rows
 from stepwire.server._table import ServedTable
 from stepwire.store import _log_notes as notes
 from stepwire.store._checkpoint import StoredTable, read_share
@@ -17,7 +17,7 @@ from stepwire.store._data_directory import DataDirectory
 from stepwire.store._dump import restore
 from stepwire.store._log_reader import Record, damaged, read_start, records
 from stepwire.store._log_writer import Kind, StepReplayer
-from stepwire.store._native import NativeStorage
+from stepwire.store._native import NativeStorage, NativeStore
 from stepwire.store._part import Layout, Part
 from stepwire.store._settings import TableSettings
 from stepwire.wire._transfer_messages import Begin
@@ -37,17 +37,11 @@ class Recovered:
 
 def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) -> Recovered | None:
     """Fills an empty catalog. None if no server has used the directory."""
-    logs, states = directory.numbers("log"), directory.numbers("state")
-    if not logs and not states:
+    if not (generations := directory.generations()):
         return None
-    first = max(states, default=1)
-    if first not in logs and not states:
-        raise damaged(directory.file("state", logs[0]), "it is missing")
     replay, server, sizes = _Replay(catalog, storage), "", list[int]()
-    for generation in range(first, max([first, *logs]) + 1):
+    for generation in generations:
         path = directory.file("log", generation)
-        if generation not in logs:
-            raise damaged(path, "it is missing")
         with contextlib.closing(records(path)) as each:
             start = read_start(path, record := next(each, None))
             assert record is not None
@@ -55,18 +49,17 @@ def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) 
                 raise damaged(path, "it belongs to another server, or has been renamed")
             if not sizes:
                 with _making_sense(path, record):
-                    replay.begin(start, directory.file("state", generation) if states else None)
-            elif start.follows_bytes != sizes[-1]:
-                earlier = directory.file("log", generation - 1)
-                raise damaged(
-                    earlier, f"it is whole for {sizes[-1]:,} of {start.follows_bytes:,} bytes"
-                )
+                    replay.begin(start, directory.newest_state())
+            else:
+                directory.check_follows(generation, start, sizes[-1])
             for record in each:
                 with _making_sense(path, record):
                     replay.redo(record)
         server = start.server
         sizes.append(record.end)
-    return Recovered(server, first, generation, sizes[-1], sum(sizes[:-1]), replay.drop_loads())
+    return Recovered(
+        server, generations[0], generation, sizes[-1], sum(sizes[:-1]), replay.drop_loads()
+    )
 
 
 @contextlib.contextmanager
@@ -143,10 +136,9 @@ class _Replay:
                 table.store.discard()
             return
         for table_id, table in zip(note.tables, staged, strict=True):
-            old = native_store(self._tables[table_id]) if table_id in self._tables else None
             place = begin.shard, begin.shards, begin.group
-            self._tables[table_id], _ = self._catalog.replace(table, *place, note.load, table_id)
-            if old is not None:
+            self._tables[table_id], old = self._catalog.replace(table, *place, note.load, table_id)
+            if isinstance(old, NativeStore):
                 old.discard()
 
     def _empty(self, name: str, fields: dict[str, object], clock: int) -> StoredTable:

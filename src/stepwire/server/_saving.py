@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepwire.server._contents import count_rows, native_store
+from stepwire.server._contents import as_stored, count_rows
 from stepwire.server._request import Reply, Request
 from stepwire.server._transfer import Surroundings, Transfer, position_in
 from stepwire.store._checkpoint import StoredTable, fill
@@ -38,12 +38,10 @@ class Saving(Transfer):
         self._tables, self.held = [], Held([])
         for table in served:
             around.catalog.check_group(table, self.begin.group)
-            name, clock, store = table.steps.name, table.steps.clock, native_store(table)
-            self._tables.append(StoredTable(name, table.settings, clock, store))
+            self._tables.append(stored := as_stored(table))
+            settings, rows = stored.settings.to_json(), stored.store.rows
             self.held.tables.append(
-                TableState(
-                    name, table.settings.to_json(), clock, store.rows, table.synchronous, table.load
-                )
+                TableState(stored.name, settings, stored.clock, rows, table.synchronous, table.load)
             )
         self._dump: tuple[int, Dump] | None = None  # The client takes one table after another.
         self._verdicts: queue.SimpleQueue[_Verdict] = queue.SimpleQueue()

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stepwire.store import _files
+from stepwire.store._log_notes import Start
+from stepwire.store._log_reader import damaged
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
@@ -27,6 +29,30 @@ class DataDirectory:
         return sorted(
             int(m["number"]) for m in matches if m["kind"] == kind and not m["unfinished"]
         )
+
+    def generations(self) -> range:
+        """Those whose logs a recovery replays. Raises if a file that it needs is missing."""
+        logs, states = self.numbers("log"), self.numbers("state")
+        if not logs and not states:
+            return range(0)
+        if not states and 1 not in logs:
+            raise damaged(self.file("state", logs[0]), "it is missing")
+        first = max(states, default=1)
+        needed = range(first, max([first, *logs]) + 1)
+        for generation in needed:
+            if generation not in logs:
+                raise damaged(self.file("log", generation), "it is missing")
+        return needed
+
+    def newest_state(self) -> Path | None:
+        states = self.numbers("state")
+        return self.file("state", states[-1]) if states else None
+
+    def check_follows(self, generation: int, start: Start, whole_bytes: int) -> None:
+        """`whole_bytes` is how much of the log before this one could be read."""
+        if start.follows_bytes != whole_bytes:
+            cause = f"it is whole for {whole_bytes:,} of {start.follows_bytes:,} bytes"
+            raise damaged(self.file("log", generation - 1), cause)
 
     def lock(self) -> BinaryIO:
         """Creates the directory if need be. The lock lasts while the file returned is open."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from stepwire.store import _files
 from stepwire.store.formats._rows import Keys, Outgoing, Values
 
 
@@ -42,11 +43,7 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
             with contextlib.suppress(OSError):
                 draft.unlink()
     for parent in {target.parent for target in targets}:
-        directory = os.open(parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        _files.sync_directory(parent)
 
 
 def write_columns(
