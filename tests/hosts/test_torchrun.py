@@ -45,6 +45,7 @@ def test_a_restart_trains_each_batch_once(tmp_path):
             *("--rdzv-endpoint", "127.0.0.1:29400", tmp_path / "train.py"),
             STEPWIRE_SERVERS=url,
             GLOO_SOCKET_IFNAME="lo",
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
         )
         printed = torchrun.communicate()[0]
     with sw.connect("local://") as client:
