@@ -15,7 +15,7 @@ import time
 
 import stepwire as sw
 from perf import harness
-from stepwire.cli._workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS, scatter
 from stepwire.transports.rdma._devices import list_ports
 from stepwire.transports.rdma._gids import Overrides, choose_gid
 from stepwire.transports.rdma._memlock import RING_BYTES_DEFAULT
@@ -47,7 +47,7 @@ def write_rate(options: argparse.Namespace, write_bytes: int, total_bytes: int) 
 
 def measure(options: argparse.Namespace, client: sw.Client) -> None:
     workload = WORKLOADS["wide"]
-    keys, grads = workload.keys(0, 0), workload.grads(0)
+    keys, grads = scatter(workload.indices(0, 0)), workload.grads(0)
     total_bytes = options.steps * (keys.nbytes + grads.nbytes)
     table = client.table("share", workload.dim, optimizer=sw.SGD(0.01), initializer=sw.Zeros())
     sent, applied = [], []
@@ -85,15 +85,10 @@ def main() -> None:
     host = f"[{options.host}]" if ":" in options.host else options.host
     ring = f"ring_bytes={options.ring_bytes}"
     listen = f"rdma://{host}:0?device={options.server_device}&{ring}"
-    command = [sys.executable, "-m", "stepwire", "serve", "--listen", listen]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            address = server.stdout.readline().split()[-1].partition("?")[0]
-            with sw.connect(f"{address}?device={options.client_device}&{ring}") as client:
-                measure(options, client)
-        finally:
-            server.terminate()
+    with harness.serving(listen) as (_, url):
+        address = url.partition("?")[0]
+        with sw.connect(f"{address}?device={options.client_device}&{ring}") as client:
+            measure(options, client)
 
 
 if __name__ == "__main__":
