@@ -45,10 +45,10 @@ def listing(directory):
 
 def test_tables_come_back_as_they_were(tmp_path):
     tables = [stored(10_000), stored(0, "../empty\n")]
-    write_share(tmp_path / "a" / "b", tables, 2, 5, {"note": [1]})
+    write_share(tmp_path / "a" / "b", tables, 2, 5)
     manifest, back = read_share(tmp_path / "a" / "b", NativeStorage(None).open)
     assert summary(back) == summary(tables)
-    assert (manifest.shard, manifest.shards, manifest.extra) == (2, 5, {"note": [1]})
+    assert (manifest.shard, manifest.shards) == (2, 5)
 
 
 def test_the_safetensors_library_reads_the_parts(tmp_path):

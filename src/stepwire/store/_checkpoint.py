@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stepwire.store import _manifest
 from stepwire.store._checkpoint_reader import open_share, read_ahead
@@ -26,17 +25,13 @@ class StoredTable:
 
 
 def write_share(
-    directory: Path,
-    tables: Sequence[StoredTable],
-    shard: int = 0,
-    shards: int = 1,
-    extra: dict[str, Any] | None = None,
+    directory: Path, tables: Sequence[StoredTable], shard: int = 0, shards: int = 1
 ) -> None:
     """Replaces the checkpoint at `directory`, lastingly and in one step.
 
-    Any thread may call it, while nothing changes the tables. `extra` is kept in the manifest.
+    Any thread may call it, while nothing changes the tables.
     """
-    manifest = Manifest(_manifest.new_id(), [], shard, shards, extra=extra or {})
+    manifest = Manifest(_manifest.new_id(), [], shard, shards)
     with Draft(directory, manifest.id) as draft:
         fill(draft, manifest, tables)
         draft.publish()

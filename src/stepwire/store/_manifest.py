@@ -2,7 +2,7 @@
 
 import secrets
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import xxhash
@@ -49,7 +49,6 @@ class Manifest(Struct):
     shard: Count = 0
     shards: Id = 1
     base: Base | None = None
-    extra: dict[str, Any] = {}  # Whatever else must be replaced together with the tables.
 
     def __post_init__(self) -> None:
         if self.shard >= self.shards:
