@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.client import _progress, _transfer
-from stepwire.store import _files
+from stepwire.client import _transfer
+from stepwire.store import _files, _progress
 from stepwire.testing._peers import Relay
 from stepwire.wire._codes import Op
 from tests.checkpoints.support import files, items, state, train

@@ -283,14 +283,16 @@ def test_a_server_that_fills_up_says_how_far_the_import_came(stepwire):
     assert "of the file's 20,000 rows; importing it again is safe" in said
 
 
-def test_a_terminal_shows_progress(stepwire):
+def test_a_terminal_shows_progress(stepwire, monkeypatch):
+    monkeypatch.setattr("stepwire.store._progress._QUIET_SECONDS", 0)
     stepwire.fill("items", *sample())
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
-    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "w") as terminal:
         for command in ("export", "import"):
-            arguments = [*COMMAND, command, "items", "a.safetensors"]
-            subprocess.run(arguments, stderr=terminal, check=True, timeout=PATIENCE)
+            with contextlib.redirect_stderr(terminal):
+                stepwire(command, "items", "a.safetensors")
+        terminal.flush()
         shown = screen.read(4096).decode()
     assert all(f"{doing}: " in shown for doing in ("exporting", "checking", "importing"))
 

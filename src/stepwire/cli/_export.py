@@ -8,9 +8,10 @@ import numpy as np
 
 import stepwire as sw
 from stepwire.cli import _moving
-from stepwire.cli._moving import counted, progress
+from stepwire.cli._moving import counted
 from stepwire.store._checkpoint_reader import Checkpoint
-from stepwire.store._settings import TableSettings
+from stepwire.store._progress import progress
+from stepwire.store._settings import Optimizer
 from stepwire.store.formats._registry import SUFFIXES, WRITERS
 from stepwire.store.formats._rows import Keys, Outgoing, Values, spell
 
@@ -50,27 +51,28 @@ def run(options: argparse.Namespace) -> None:
         )
     if options.checkpoint is None:
         with _moving.connect(options) as client:
-            table = client.table(options.table)
-            _export(options, _moving.settings_of(table), len(table), table.batches)
+            table = _moving.attach(client, options.table)
+            _export(options, table.dim, table.optimizer, len(table), table.batches)
         return
     if options.server:
         raise ValueError("give --server or --checkpoint, not both")
     tables = Checkpoint(options.checkpoint).tables
     if (saved := tables.get(options.table)) is None:
         raise ValueError(f"the checkpoint has no table {options.table!r}; it has {list(tables)}")
+    if saved.settings.shape is not None:
+        raise _moving.is_dense(options.table)
 
     def batches() -> Iterator[tuple[Keys, Values]]:
         return ((part.keys, part.values) for part in saved.parts())
 
-    _export(options, saved.settings, saved.rows, batches)
+    _export(options, saved.settings.dim, saved.settings.optimizer, saved.rows, batches)
 
 
 def _export(
-    options: argparse.Namespace, settings: TableSettings, total: int, batches: Batches
+    options: argparse.Namespace, dim: int, optimizer: Optimizer, total: int, batches: Batches
 ) -> None:
-    _moving.refuse_dense(options.table, settings)
     count = total
-    if isinstance(settings.optimizer, sw.GroupAdam | sw.GroupAdagrad) and not options.keep_zeros:
+    if isinstance(optimizer, sw.GroupAdam | sw.GroupAdagrad) and not options.keep_zeros:
         count, batches = _without_zeroed(total, batches)
 
     def exactly(advance: Callable[[int], object]) -> Iterator[tuple[Keys, Values]]:
@@ -79,7 +81,7 @@ def _export(
             if (seen := seen + len(keys)) > count:
                 break
             if not (finite := np.isfinite(values)).all():
-                key = spell(int(keys[finite.argmin() // settings.dim]))
+                key = spell(int(keys[finite.argmin() // dim]))
                 raise ValueError(f"the row of key {key} is not finite; assign or delete it first")
             yield keys, values
             advance(len(keys))
@@ -91,10 +93,10 @@ def _export(
             )
 
     with progress("exporting", count) as advance:
-        rows = Outgoing(options.table, settings.dim, count, exactly(advance))
+        rows = Outgoing(options.table, dim, count, exactly(advance))
         WRITERS[options.format](options.file, rows)
     left_out = f", leaving out {counted(total - count, 'zeroed row')}" if count < total else ""
-    print(f"exported {counted(count, 'row')} of dim {settings.dim} to {options.file}{left_out}")
+    print(f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}")
 
 
 def _without_zeroed(total: int, batches: Batches) -> tuple[int, Batches]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import stepwire as sw
 from stepwire.cli import _moving
-from stepwire.cli._moving import counted, progress
+from stepwire.cli._moving import counted
+from stepwire.store._progress import progress
 from stepwire.store._settings import TableSettings
 from stepwire.store.formats._registry import format_of, open_rows, stamp
 from stepwire.store.formats._rows import BadFile, Choice, Incoming
@@ -39,7 +40,6 @@ def run(options: argparse.Namespace) -> None:
     with _moving.about(path), _moving.connect(options) as client:
         # Whatever is quick to refuse comes before the long check.
         if (table := _existing(client, name)) is not None:
-            _moving.refuse_dense(name, _moving.settings_of(table))
             if rows.dim not in (0, table.dim):
                 raise BadFile(f"its rows have dim {rows.dim}, but table {name!r} has {table.dim}")
             if wanted:
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
             raise BadFile("it changed while it was being checked; import it once it is complete")
         if table is None:
             table = client.table(name, rows.dim, **wanted)
-            print(f"created table {name!r} with {_moving.settings_of(table).optimizer!r}")
+            print(f"created table {name!r} with {table.optimizer!r}")
         _assign(table, rows, count)
         if stamp(path, kind) != before:
             raise BadFile("it changed while its rows were being assigned; import it again")
@@ -74,7 +74,7 @@ def _parse_settings(text: str | None) -> dict[str, Any]:
 
 def _existing(client: sw.Client, name: str) -> sw.Table | None:
     try:
-        return client.table(name)
+        return _moving.attach(client, name)
     except sw.StepwireError as refusal:
         if refusal.code != "unknown_table":
             raise

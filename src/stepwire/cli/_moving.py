@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import stepwire as sw
-from stepwire.store._settings import TableSettings
+from stepwire.store._progress import progress
 from stepwire.store.formats._checking import check
 from stepwire.store.formats._registry import WRITERS
 from stepwire.store.formats._rows import BadFile, Incoming
@@ -43,32 +43,27 @@ def connect(options: argparse.Namespace) -> sw.Client:
     return sw.connect(urls, timeout=options.timeout)
 
 
-def settings_of(table: sw.Table) -> TableSettings:
-    return table._remote.settings
+def attach(client: sw.Client, name: str) -> sw.Table:
+    """The table of this name, which must not be a dense parameter."""
+    try:
+        client.dense(name)
+    except sw.StepwireError as refusal:
+        if refusal.code != "config_mismatch":
+            raise
+        return client.table(name)
+    raise is_dense(name)
 
 
-def refuse_dense(name: str, settings: TableSettings) -> None:
-    if settings.shape is not None:
-        raise ValueError(
-            f"{name!r} is a dense parameter, which has no keys; use client.dense({name!r}).pull() "
-            "and .assign()"
-        )
+def is_dense(name: str) -> ValueError:
+    return ValueError(
+        f"{name!r} is a dense parameter, which has no keys; use client.dense({name!r}).pull() and "
+        ".assign()"
+    )
 
 
 def end_on_sigterm_as_on_ctrl_c() -> None:
     """So that an unfinished file is removed."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
-@contextlib.contextmanager
-def progress(doing: str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """Counts rows on standard error, if that is a terminal."""
-    from tqdm import tqdm  # Or every command would wait for it.
-
-    with tqdm(
-        desc=doing, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
-    ) as bar:
-        yield bar.update
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from stepwire.client._call import Call, call_with_bytes
 from stepwire.client._cluster import Cluster
-from stepwire.client._progress import progress
+from stepwire.store._progress import progress
 from stepwire.wire._codes import Op
 from stepwire.wire._errors import StepwireError
 from stepwire.wire._messages import encode

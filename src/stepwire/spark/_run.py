@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import os
 import pickle
 import secrets
@@ -20,7 +21,6 @@ from stepwire.spark._meter import Stats
 from stepwire.spark._rank import RESULT_SCHEMA, Access, Task
 from stepwire.spark._roll import HANDLER, Roll
 from stepwire.spark._schemes import SCHEMES, Scheme
-from stepwire.wire import _checks
 
 T = TypeVar("T")
 
@@ -63,14 +63,16 @@ def run(
         raise TypeError(f"fn must be a function of (batches, client, rank, world), not {fn!r}")
     if scheme not in SCHEMES:
         raise ValueError(f"scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}")
-    world = _checks.integer("world", world, 1, _WORLD_MAX)
-    batch_size = _checks.integer("batch_size", batch_size, 1)
-    epochs, seed = _checks.integer("epochs", epochs, 1), _checks.integer("seed", seed, 0)
+    world = _whole("world", world, 1, _WORLD_MAX)
+    batch_size = _whole("batch_size", batch_size, 1)
+    epochs, seed = _whole("epochs", epochs, 1), _whole("seed", seed, 0)
+    if not isinstance(slots_timeout, numbers.Real) or not float(slots_timeout) >= 0:
+        raise ValueError(f"slots_timeout must be 0 or more seconds, not {slots_timeout!r}")
     context = df.sparkSession.sparkContext
     ask_seconds, network_seconds = _cluster.timeouts(conf := context.getConf())
-    listen, host = _cluster.driver_address(conf, _checks.integer("port", port, 0, 65_535))
+    listen, host = _cluster.driver_address(conf, _whole("port", port, 0, 65_535))
     servers = None if server is None else _access(server, token, ask_seconds)
-    _cluster.wait_for_slots(context, world, _checks.number("slots_timeout", slots_timeout, 0))
+    _cluster.wait_for_slots(context, world, slots_timeout)
 
     with contextlib.ExitStack() as stack:
         # A wrong URL or token shows here, before any work is done.
@@ -111,6 +113,14 @@ def run(
         show_reports()
         _show(bar, results.stats, world)
         return results
+
+
+def _whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low:,} to {high:,}, not {value}")
+    return int(value)
 
 
 def _access(server: sw.Server | str | Iterable[str], token: str | None, timeout: float) -> Access:

@@ -1,4 +1,4 @@
-"""A bar for work that takes long, shown only on a terminal."""
+"""A bar for reading or writing a file's rows, shown only on a terminal."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ def progress(what: str, rows: int | None) -> Iterator[Callable[[int], object]]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda more: None
         return
-    from tqdm import tqdm
+    from tqdm import tqdm  # Or every import of stepwire would wait for it.
 
     with tqdm(desc=what, total=rows, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS) as bar:
         yield bar.update
