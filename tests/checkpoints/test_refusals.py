@@ -175,6 +175,17 @@ def test_shares_that_do_not_make_a_checkpoint(servers, job):
         client.restore("saved")
 
 
+def test_a_delta_among_the_shares_is_not_restored_as_if_it_were_whole(servers, tmp_path):
+    client = servers.client()
+    table = train(items(client), 20)
+    client.save(tmp_path / "base")
+    before, (directory,) = state(train(table, 21)), servers.shares(client, "delta")
+    client.save(directory, base=tmp_path / "base")
+    with raises("bad_checkpoint", r"is a delta.*client\.load"):
+        client.restore("delta")
+    assert state(table) == before
+
+
 def save_under_a_size_limit(client, path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
     client.save(path)

@@ -9,7 +9,7 @@ from stepwire.server._catalog import read_settings
 from stepwire.server._request import Reply, Request
 from stepwire.server._transfer import Surroundings, Transfer, position_in
 from stepwire.store._checkpoint import StoredTable
-from stepwire.store._checkpoint_reader import PartFile, Share, open_share, sealed_ids
+from stepwire.store._checkpoint_reader import PartFile, Share, open_whole_share, sealed_ids
 from stepwire.store._dump import restore
 from stepwire.store._log_notes import LoadBegan, LoadEnded, LoadPart
 from stepwire.store._native import NativeStorage, NativeStore
@@ -21,7 +21,7 @@ from stepwire.wire._transfer_messages import FoundShare, ShareRequest, TableStat
 
 
 def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
-    manifest = open_share(directory, checkpoint_id).manifest
+    manifest = open_whole_share(directory, checkpoint_id).manifest
     tables = [
         TableState(table.name, table.settings.to_json(), table.clock, table.rows)
         for table in manifest.tables
@@ -67,7 +67,7 @@ class Loading(Transfer):
         directory = self.around.directory(wanted.name)
         self._start_work()
         self.around.in_background(
-            lambda: open_share(directory, wanted.id),
+            lambda: open_whole_share(directory, wanted.id),
             lambda found: self._attempt(lambda: self._plan(found.result(), wanted)),
         )
         return b""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepwire.store import _manifest
-from stepwire.store._checkpoint_reader import open_share, read_ahead
+from stepwire.store._checkpoint_reader import open_whole_share, read_ahead
 from stepwire.store._checkpoint_writer import Draft
 from stepwire.store._dump import Dump, restore
 from stepwire.store._manifest import Manifest, TableEntry
@@ -55,9 +55,7 @@ def fill(
 
 def read_share(directory: Path, open_store: OpenStore) -> tuple[Manifest, list[StoredTable]]:
     """The inverse of write_share(), checked. For the thread that owns the stores' budget."""
-    share, tables = open_share(directory), []
-    if share.manifest.base is not None:
-        raise _manifest.damaged(directory, "is a delta, and not a server's share")
+    share, tables = open_whole_share(directory), []
     for entry in share.manifest.tables:
         store = open_store(entry.name, entry.settings, entry.clock)
         for part in read_ahead(share.files(entry)):

@@ -156,6 +156,17 @@ def open_share(directory: Path, checkpoint_id: str | None = None) -> Share:
     return Share(directory, _manifest.read(directory))
 
 
+def open_whole_share(directory: Path, checkpoint_id: str | None = None) -> Share:
+    """For a server, which reads one directory, and would lose the rows that a delta leaves out."""
+    share = open_share(directory, checkpoint_id)
+    if share.manifest.base is not None:
+        raise error(
+            Code.BAD_CHECKPOINT,
+            f"{str(directory)!r} is a delta, and not a server's share; client.load() reads deltas",
+        )
+    return share
+
+
 def common_id(ids: Sequence[Sequence[str]]) -> str | None:
     """Given each share's published id and then its sealed ones: one that all of them can give."""
     return next((own[0] for own in ids if all(own[0] in other for other in ids)), None)
