@@ -9,10 +9,9 @@ import pytest
 
 import stepwire as sw
 from stepwire.store._crc32c import crc32c
-from stepwire.testing._waits import until
 from stepwire.wire import Header, Kind, pack
 from tests.recovery import jobs
-from tests.support.sites import PATIENCE, fresh_url, raises
+from tests.support.sites import PATIENCE, fresh_url, raises, until
 
 TEN = partial(jobs.train, steps=10)
 FIXTURE = {
@@ -136,6 +135,20 @@ def test_shards_keep_their_places(tmp_path):
             with sw.connect(urls) as client:
                 TEN(client)
                 assert jobs.state(client) == jobs.undisturbed(*[TEN] * (1 + attempt))
+
+
+def test_copies_that_an_operator_keeps_in_the_directory_stay(running, data):
+    with running() as client:
+        jobs.train(client, 10)
+        before = jobs.state(client)
+    names = ["log-0000000001.bak", "state-0000000001.tar.gz", ".log-0000000002"]
+    for name in names:
+        (data / name).write_text("mine")
+    with running(log_bytes=1) as client:
+        assert jobs.state(client) == before
+        jobs.train(client, 100)
+        until(lambda: not (data / "log-0000000001").exists())
+    assert [(data / name).read_text() for name in names] == ["mine"] * 3
 
 
 def test_two_servers_cannot_share_a_directory(running, data):

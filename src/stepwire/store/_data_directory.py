@@ -13,8 +13,10 @@ from stepwire.store._log_reader import damaged
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
-# With whatever a crash has left of one that was being written.
-_OURS = re.compile(r"\.?(?P<kind>log|state)-(?P<number>\d{10})(?P<unfinished>\..*)?")
+# With what a crash has left of one that was being written, and without the operator's own copies.
+_OURS = re.compile(
+    r"(?P<unfinished>\.)?(?P<kind>log|state)-(?P<number>[0-9]{10})(?(unfinished)\.partial)"
+)
 
 
 class DataDirectory:
