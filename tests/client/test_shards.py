@@ -1,10 +1,14 @@
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.store._settings import TableSettings
 from stepwire.testing._reference import assert_same_bits, batch
+from stepwire.wire._codes import Op
+from stepwire.wire._messages import TableRequest
 from tests.store.test_same_bits import OPTIMIZERS
 from tests.support.sites import fresh_url, raises
 
@@ -88,3 +92,18 @@ def test_other_urls_are_an_error_and_create_nothing(servers):
         sw.connect([a, a])
     with sw.connect(fresh) as client, raises("unknown_table"):
         client.table("items")
+
+
+def test_a_table_that_some_shards_lack_is_made_whole_and_then_found_with_one_request(servers):
+    with sw.connect(servers(3)) as client:
+        cluster, fields = client._cluster, TableSettings(1).to_json()
+        request = TableRequest("items", 0, 3, cluster.group, fields)
+        cluster.finish(cluster.call(Op.TABLE, [request, None, None]), "a test")
+        with raises("unknown_table"):
+            client.table("items")
+        with raises("config_mismatch", "dim=1, not 2"):
+            client.table("items", 2)
+        client.table("items", 1)
+        with mock.patch.object(cluster, "call", wraps=cluster.call) as asked:
+            table = client.table("items", 1, optimizer=sw.SGD(0.5))
+        assert (asked.call_count, table.optimizer.lr, len(table)) == (3, 0.5, 0)

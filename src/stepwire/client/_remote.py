@@ -1,6 +1,7 @@
 """One table across the shards: finding or creating it, and asking about it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,40 +35,14 @@ class RemoteTable:
     def find(cls, cluster: Cluster, name: str, settings: TableSettings | None) -> Self:
         """Attaches to the table. With `settings`, first creates it where it is missing."""
         deadline = time.monotonic() + min(cluster.timeout, _SWAP_SECONDS_MAX)
-        found = cls._ask(cluster, name, settings)
+        found = _look_up(cluster, name, settings)
         while len({reply.load for reply in found}) > 1:
             if time.monotonic() > deadline:
                 raise half_loaded(name)
             time.sleep(_SWAP_POLL_SECONDS)
-            found = cls._ask(cluster, name, settings)
-        settings = settings or TableSettings.from_json(found[0].settings)
+            found = _look_up(cluster, name, settings)
+        settings = settings or _settings_of(found[0])
         return cls(cluster, name, settings, [reply.table for reply in found])
-
-    @staticmethod
-    def _ask(cluster: Cluster, name: str, settings: TableSettings | None) -> list[TableReply]:
-        shards = len(cluster.urls)
-
-        def ask(shard: int, fields: dict[str, object] | None) -> TableReply:
-            requests: list[TableRequest | None] = [None] * shards
-            requests[shard] = TableRequest(name, shard, shards, cluster.group, fields)
-            call = cluster.finish(cluster.call(Op.TABLE, requests), f"a request for {name!r}")
-            return decode(call.reply(shard), TableReply)
-
-        # No shard creates anything until all have had the chance to object to this client's URLs.
-        found, missing = [], None
-        for shard in range(shards):
-            try:
-                found.append(ask(shard, None))
-            except StepwireError as refusal:
-                if refusal.code != "unknown_table":
-                    raise
-                missing = refusal
-        if settings is not None:
-            # In order, so that the first shard decides between clients that race.
-            found = [ask(shard, settings.to_json()) for shard in range(shards)]
-        elif missing is not None:
-            raise missing
-        return found
 
     def route(self) -> Route:
         by_hash = self.settings.partition == "hash"
@@ -76,3 +51,53 @@ class RemoteTable:
     def status(self) -> list[Status]:
         call = self.cluster.call(Op.STATUS, StatusRequest(), self.ids)
         return self.cluster.replies(self.cluster.finish(call, f"about {self.name!r}"), Status)
+
+
+def _look_up(cluster: Cluster, name: str, settings: TableSettings | None) -> list[TableReply]:
+    # No shard creates anything until all have had the chance to object to this client's URLs.
+    first, *others = everyone = range(len(cluster.urls))
+    try:
+        found = _ask(cluster, everyone, name, None)
+    except StepwireError as refusal:
+        if settings is None or refusal.code != "unknown_table":
+            raise
+    else:
+        if settings is None or not any(_settings_of(each).differences(settings) for each in found):
+            return found
+    # The first shard decides between clients that race.
+    return _ask(cluster, [first], name, settings) + _ask(cluster, others, name, settings)
+
+
+def _ask(
+    cluster: Cluster, shards: Sequence[int], name: str, settings: TableSettings | None
+) -> list[TableReply]:
+    """Asks these shards at once. A call for each, or one's `unknown_table` could hide worse."""
+    count, group = len(cluster.urls), cluster.group
+    fields = None if settings is None else settings.to_json()
+    calls = []
+    for shard in shards:
+        requests: list[TableRequest | None] = [None] * count
+        requests[shard] = TableRequest(name, shard, count, group, fields)
+        calls.append(cluster.call(Op.TABLE, requests))
+    found, missing = [], None
+    try:
+        for call in calls:
+            cluster.driver.start(call)
+        for shard, call in zip(shards, calls, strict=True):
+            try:
+                cluster.finish(call, f"a request for {name!r}")
+                found.append(decode(call.reply(shard), TableReply))
+            except StepwireError as refusal:
+                if refusal.code != "unknown_table":
+                    raise
+                missing = refusal
+    finally:
+        for call in calls:
+            cluster.driver.cancel(call)
+    if missing is not None:
+        raise missing
+    return found
+
+
+def _settings_of(reply: TableReply) -> TableSettings:
+    return TableSettings.from_json(reply.settings)
