@@ -51,6 +51,46 @@ def test_a_resume_never_takes_a_seat_back(shards):
     assert (relay.cuts, pending.wait(), totals(table)) == (1, 0, {3})
 
 
+def test_an_open_that_arrives_only_when_it_is_sent_again_is_the_newest(request, monkeypatch):
+    request.addfinalizer((shards := Shards(1)).close)
+    relay, client = relayed(shards)
+    late_table, table, rivals = shards.table(client), shards.table(), []
+    mend = client._cluster._mend
+
+    def let_a_rival_in(deadline):
+        if not rivals:
+            rivals.append(seat(table, 0, 1))
+            rivals[0].commit(KEYS, grads(1))
+        mend(deadline)
+
+    monkeypatch.setattr(client._cluster, "_mend", let_a_rival_in)
+    relay.cut_after("up", 0)
+    late = seat(late_table, 0, 1)
+    with raises("fenced"):
+        rivals[0].commit(KEYS, grads(64))
+    assert (relay.cuts, late.step) == (1, 1)
+
+
+def test_an_open_that_only_some_shards_refuse_fences_the_holder_and_loses_nothing():
+    with Shards(2) as shards:
+        relay, client = relayed(shards)
+        table, victim = shards.table(), seat(shards.table(client), 0, 1)
+        relay.close()
+        with times_out(victim, "shard 1", "unreachable", 0.2):
+            victim.commit(KEYS, grads(1))
+        client.close()
+        until(lambda: [each.clock for each in statuses(table)] == [1, 0])
+        holder = seat(table, 0, 1)
+        with raises("step_mismatch", "shard 1"):
+            seat(shards.table(), 0, 1, step=1)
+        with raises("fenced"):
+            holder.commit(KEYS, grads(1))
+        until(lambda: table.step == 1)
+        with seat(table, 0, 1) as successor:
+            assert successor.commit(KEYS, grads(2)) == 1
+        assert totals(table) == {3}
+
+
 def test_any_mended_call_resumes_the_seat(shards):
     relay, client = relayed(shards)
     table = shards.table(client)

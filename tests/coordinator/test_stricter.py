@@ -76,7 +76,12 @@ def test_a_new_job_replaces_a_failed_session(table):
     assert table.applied == [{8: 2.0}]
 
 
-def test_an_abort_that_overtakes_the_first_submit(table):
+@pytest.mark.parametrize("after_a_failure", [False, True])
+def test_an_abort_that_overtakes_the_first_submit(table, after_a_failure):
+    if after_a_failure:
+        table.send(9, world=2)
+        with raises("session_failed"):
+            table.send(9, world=2, kind=Kind.ABORT)
     with raises("session_failed"):
         table.send(1, rank=1, world=2, kind=Kind.ABORT)
     with raises("session_failed", "rank 1 aborted"):
