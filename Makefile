@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 # Builds in build/ with the tools in .venv, so that only what changed is compiled again.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
-MARKS = not heavy
+MARKS = not heavy and not cuda
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
@@ -20,7 +20,7 @@ test:
 	$(BIN)/pytest -rfEs -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 test-all: .venv/torch install-test-all
-	@$(MAKE) --no-print-directory test MARKS=
+	@$(MAKE) --no-print-directory test MARKS="not cuda"
 
 lint: .venv/torch install-test
 	$(BIN)/ruff check .

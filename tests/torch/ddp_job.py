@@ -1,4 +1,9 @@
-"""Each rank of two, under torchrun, checks itself against one process on the joint batches."""
+"""Each rank of two, under torchrun, checks itself against one process on the joint batches.
+
+Its argument is the device.
+"""
+
+import sys
 
 import pytest
 import torch
@@ -7,7 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stepwire as sw
 from stepwire.torch import distribute
-from tests.torch.models import assert_same_weights, batch, joined, make, padding_batch, train
+from tests.torch import models
+from tests.torch.models import assert_same_weights, batch, joined, padding_batch, train
+
+
+def make(rule, **options):
+    return models.make(rule, device=DEVICE, **options)
 
 
 def convert(name, rule="Adagrad", **options):
@@ -76,7 +86,7 @@ def accumulation_and_clipping(name, **options):
 def overflow_in_one_ranks_rows(name, unscale_first):
     original, stock = make("Adagrad")
     model, ddp, optimizer = convert(name)
-    scaler = torch.amp.GradScaler("cpu", 1024.0)
+    scaler = torch.amp.GradScaler(DEVICE, 1024.0)
     with optimizer:
         for step in range(4):
             optimizer.zero_grad()
@@ -95,7 +105,7 @@ def overflow_in_one_ranks_rows(name, unscale_first):
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
-    RANK, CLIENT = distributed.get_rank(), sw.connect()
+    DEVICE, RANK, CLIENT = sys.argv[1], distributed.get_rank(), sw.connect()
     scenarios = [
         (joint_batch, {"rule": "SGD"}),
         (joint_batch, {"rule": "Adagrad"}),

@@ -13,15 +13,16 @@ class Model(nn.Module):
         self.tags = nn.EmbeddingBag(ROWS, DIM, padding_idx=0, sparse=sparse)
         self.head = nn.Linear(3 * DIM, 1)
 
-    def forward(self, users, friends, tags, targets):
+    def forward(self, *batch):
+        users, friends, tags, targets = (each.to(self.head.bias.device) for each in batch)
         features = torch.cat([self.users(users), self.users(friends), self.tags(tags)], dim=1)
         return (self.head(features.tanh())[:, 0].float() - targets).square().mean()
 
 
-def make(rule="SGD", seed=0, sparse=True):
+def make(rule="SGD", seed=0, sparse=True, device="cpu"):
     """A model and a list of its optimizers."""
     torch.manual_seed(seed)
-    model = Model(sparse)
+    model = Model(sparse).to(device)
     if rule == "SparseAdam":
         rows = optim.SparseAdam([model.users.weight, model.tags.weight], 0.02, (0.8, 0.9), 1e-6)
         return model, [rows, optim.Adam(model.head.parameters(), 0.01)]
@@ -64,4 +65,6 @@ def assert_same_weights(converted, original, tolerance=1e-5):
     found = converted.state_dict()
     for name in ("users", "tags"):
         found[f"{name}.weight"] = converted.get_submodule(name).to_torch(ROWS).weight.detach()
-    torch.testing.assert_close(found, original.state_dict(), atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        found, original.state_dict(), atol=tolerance, rtol=tolerance, check_device=False
+    )

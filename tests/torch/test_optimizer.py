@@ -235,22 +235,25 @@ def test_every_table_is_submitted_before_any_wait_and_a_timeout_loses_nothing(cl
     assert optimizer.state_dict()["tables"]["a"]["step"] == 1
 
 
-def test_a_successor_brings_tables_that_are_a_step_apart_together(client):
-    model, optimizer, tables = two_tables(client)
+def test_a_successor_that_states_its_step_repeats_it_only_where_it_is_missing(client):
+    model, optimizer, tables = two_tables(client, step=0)
     tables[0].session().commit(IDS, -np.ones((2, 1)))  # And died before table b.
-    with optimizer:
-        count(model, optimizer)
-    assert counts(tables) == [(1, 1), (1, 1)]
+    for epochs in (1, 2):
+        with optimizer:
+            count(model, optimizer)
+        assert counts(tables) == [(epochs, epochs)] * 2
 
 
-def test_tables_with_unrelated_clocks_each_carry_on(client):
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async()])
+@pytest.mark.parametrize("lead", [1, 5])
+def test_tables_with_other_clocks_each_take_every_batch(client, lead, mode):
     model, optimizer, tables = two_tables(client)
-    with tables[0].session() as session:
-        for _ in range(5):
-            session.commit([], [])
+    with tables[0].session(mode=mode) as session:
+        for _ in range(lead):
+            session.submit([], []).wait()
     with optimizer:
         count(model, optimizer)
-    assert counts(tables) == [(6, 1), (1, 1)]
+    assert counts(tables) == [(lead + 1, 1), (1, 1)]
 
 
 def test_ranks_may_have_any_number_of_batches_in_each_epoch():

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import stepwire as sw
 from tests.support.sites import fresh_url
 
@@ -18,8 +20,9 @@ run.main([f"--master-addr={host}", f"--local-addr={host}", f"--master-port={port
 """
 
 
-def test_two_ranks_with_ddp_match_one_process_on_the_joint_batch():
-    arguments = ["--nproc-per-node=2", "-m", "tests.torch.ddp_job"]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_two_ranks_with_ddp_match_one_process_on_the_joint_batch(device):
+    arguments = ["--nproc-per-node=2", "-m", "tests.torch.ddp_job", device]
     with sw.Server(fresh_url("shm")) as first, sw.Server(fresh_url("tcp")) as second:
         servers = {"STEPWIRE_SERVERS": ",".join(first.urls + second.urls)}
         ended = subprocess.run(

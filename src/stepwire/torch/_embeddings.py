@@ -13,9 +13,10 @@ from stepwire.torch._weight import Weight
 _BAG_MODES = ("sum", "mean", "max")
 
 
-def _as_ids(input: Any) -> Tensor:
+def _as_ids(input: Any, device: torch.device | str) -> Tensor:
+    """`device` is for ids that are not on one yet."""
     if not isinstance(input, Tensor):
-        return torch.tensor(sw.as_keys(input).view(np.int64))
+        return torch.tensor(sw.as_keys(input).view(np.int64), device=device)
     if input.is_floating_point() or input.is_complex() or input.dtype == torch.bool:
         raise TypeError(f"ids must be integers or strings, not {input.dtype}")
     return input.long()
@@ -31,7 +32,7 @@ class TableModule(nn.Module):
         self.remote = Weight(table)
         self.embedding_dim = table.dim
         self.padding_idx = padding_idx
-        self._padding_key = None if padding_idx is None else int(_as_ids([padding_idx]))
+        self._padding_key = None if padding_idx is None else int(_as_ids([padding_idx], "cpu"))
         self._padding_is_stored = False  # As after distribute(), where it need not be zeros.
 
     @property
@@ -40,11 +41,11 @@ class TableModule(nn.Module):
 
     def prefetch(self, input: Any) -> None:
         """Fetches ahead for a forward of the same ids, in this step or the next."""
-        self.remote.prefetch(_as_ids(input))
+        self.remote.prefetch(_as_ids(input, self.remote.switch.device))
 
-    def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
+    def _look_up(self, input: Any) -> tuple[Tensor, Tensor, int | None]:
         """A small weight, with the input and the `padding_idx` that go with it."""
-        lookup, rows = self.remote.fetch(ids)
+        lookup, rows = self.remote.fetch(_as_ids(input, self.remote.switch.device))
         padding = None
         if self._padding_key is not None:
             place = int(torch.searchsorted(lookup.keys, self._padding_key))
@@ -79,7 +80,7 @@ class Embedding(TableModule):
         super().__init__(table, padding_idx)
 
     def forward(self, input: Any) -> Tensor:
-        rows, places, _ = self._look_up(_as_ids(input))
+        rows, places, _ = self._look_up(input)
         return functional.embedding(places, rows)
 
     def to_torch(self, num_embeddings: int) -> nn.Embedding:
@@ -107,7 +108,7 @@ class EmbeddingBag(TableModule):
     def forward(
         self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        rows, places, padding = self._look_up(_as_ids(input))
+        rows, places, padding = self._look_up(input)
         return functional.embedding_bag(
             places,
             rows,

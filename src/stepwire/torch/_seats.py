@@ -81,13 +81,7 @@ class Seats:
     def _open(self, **changes: Any) -> dict[str, Any]:
         options: dict[str, Any] = self._options | changes
         sessions = {table.name: table.session(**options) for table in self._tables}
-        steps = [session.step for session in sessions.values()]
-        # A rank that died between two submits left some tables a step ahead. They ignore a repeat.
-        if self.synchronous and max(steps) == min(steps) + 1:
-            options["step"] = min(steps)
-            for table in self._tables:
-                if sessions[table.name].step > min(steps):
-                    sessions[table.name] = table.session(**options)
+        self._options.pop("step", None)  # It says where the job starts, not where each epoch does.
         return sessions
 
     def check_thread(self) -> None:

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+import torch
+from torch import distributed, nn
+
+import stepwire as sw
+from stepwire.client._sync import SyncSession
+from stepwire.torch import Embedding, EmbeddingBag, Optimizer, _ranks, distribute
+from tests.support.sites import raises
+from tests.torch.models import assert_same_weights, batch, make, padding_batch, train
+
+pytestmark = pytest.mark.cuda
+BATCHES = [*map(batch, range(10)), padding_batch()]
+
+
+@pytest.fixture
+def table(client):
+    return client.table("t", 3, optimizer=sw.SGD(1.0), initializer=sw.Normal(1.0))
+
+
+@pytest.mark.parametrize("dense_on_server", [False, True])
+@pytest.mark.parametrize("rule", ["SGD", "Adagrad"])
+def test_a_converted_model_follows_the_original(client, rule, dense_on_server):
+    original, stock = make(rule, device="cuda")
+    model, optimizer = distribute(
+        *make(rule, device="cuda"), client, dense_on_server=dense_on_server
+    )
+    with optimizer:
+        losses = train(model, optimizer, BATCHES)
+    np.testing.assert_allclose(losses, train(original, stock, BATCHES), rtol=1e-4)
+    assert_same_weights(model, original)
+
+
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.HalfAsync(1), sw.Geo(every=3)])
+def test_a_model_may_move_to_the_gpu_after_it_is_converted(client, mode):
+    original, stock = make()
+    model, optimizer = distribute(*make(), client, dense_on_server=True, mode=mode)
+    with optimizer:
+        train(model.cuda(), optimizer, BATCHES)
+    train(original, stock, BATCHES)
+    assert_same_weights(model, original)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("module_device", ["cpu", "cuda"])
+def test_cuda_ids_give_the_bags_of_the_namesake(table, mode, module_device):
+    ours = EmbeddingBag(table, mode=mode, padding_idx=0).to(module_device)
+    stock = ours.to_torch(10).cuda()
+    inputs = [torch.tensor(each).cuda() for each in ([1, 2, 2, 0, 5, 0, 9], [0, 3, 3, 6])]
+    with Optimizer(ours) as optimizer:
+        outputs = [module(*inputs) for module in (ours, stock)]
+        torch.testing.assert_close(*outputs)
+        for output in outputs:
+            (output + 1).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.to_torch(10).weight, (stock.weight - stock.weight.grad).cpu())
+
+
+def test_strings_and_empty_inputs_give_rows_on_the_gpu(table):
+    words = Embedding(table).cuda()
+    expected = torch.from_numpy(table.pull(["lost", "card"], missing="initial")).cuda()
+    torch.testing.assert_close(words(["lost", "card"]).detach(), expected)
+    assert words(torch.zeros(0, dtype=torch.int64).cuda()).is_cuda
+
+
+def test_rows_and_gradients_pass_through_pinned_memory(table, monkeypatch):
+    pinned = {}
+
+    def watch(name, real):
+        def watched(session, keys, floats, *rest):
+            pinned[name] = torch.from_numpy(floats).is_pinned()
+            return real(session, keys, floats, *rest)
+
+        monkeypatch.setattr(SyncSession, name, watched)
+
+    for name in ("pull", "prefetch", "submit"):
+        watch(name, getattr(SyncSession, name))
+    module, ids = Embedding(table).cuda(), torch.arange(5).cuda()
+    with Optimizer(module) as optimizer:
+        module(ids).sum().backward()
+        module.prefetch(ids)
+        optimizer.step()
+    assert pinned == {"pull": True, "prefetch": True, "submit": True}
+
+
+def test_a_busy_gpu_gets_each_pulls_own_rows(table):
+    """Copies to the GPU do not wait, so a pinned buffer must not be reused before its turn."""
+    module, ids = Embedding(table).cuda(), torch.arange(40_000).view(40, -1)
+    busy, outputs = torch.ones(4096, 4096).cuda(), []
+    with torch.no_grad():
+        for each in ids.cuda():
+            busy @ busy
+            outputs.append(module(each))
+    expected = torch.from_numpy(table.pull(ids, missing="initial"))
+    assert torch.equal(torch.stack(outputs).cpu(), expected)
+
+
+def test_autocast_clipping_and_an_overflow_act_as_on_the_original(client):
+    def program(model, optimizer):
+        scaler = torch.amp.GradScaler("cuda", 1024.0)
+        for step in range(4):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                spike = model.users(torch.tensor([1]).cuda()).sum() * (1e38 if step == 1 else 0)
+                scaler.scale(model(*batch(step)) + spike).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 512
+
+    original, (stock,) = make(sparse=False, device="cuda")
+    program(original, stock)
+    model, optimizer = distribute(*make(device="cuda"), client)
+    with optimizer:
+        program(model, optimizer)
+    assert_same_weights(model, original, tolerance=1e-3)
+    assert model.users.table.step == 3
+
+
+def test_a_gradient_that_is_not_finite_names_its_id(table):
+    module = Embedding(table).cuda()
+    with Optimizer(module) as optimizer:
+        (module(torch.tensor([7]).cuda()).sum() * float("inf")).backward()
+        with raises("not_finite", "for id 7"):
+            optimizer.step()
+
+
+def test_ranks_compare_notes_over_nccl_too(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert _ranks.summed(torch.tensor(2.0)) == 2
+        rows = _ranks.joint_rows(torch.tensor([4, 4]), torch.ones(2, 1).cuda())
+        assert rows.tolist() == [[2]]
+    finally:
+        distributed.destroy_process_group()
