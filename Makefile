@@ -9,7 +9,7 @@ MARKS = not heavy and not cuda
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
-.PHONY: test test-all lint demo bench format install clean
+.PHONY: test test-all test-install lint demo bench format install clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
@@ -21,6 +21,9 @@ test:
 
 test-all: .venv/torch install-test-all
 	@$(MAKE) --no-print-directory test MARKS="not cuda"
+
+test-install:
+	ci/without-libibverbs $(PYTHON) ci/check_installs.py $(ARGS)
 
 lint: .venv/torch install-test
 	$(BIN)/ruff check .
