@@ -9,10 +9,13 @@ from stepwire.wire._codes import Code
 class StepwireError(Exception):
     """Any failure of the library.
 
-    `code` is a stable string, listed in docs/protocol.md. `pending` is the step or pull that is
+    `code` is a stable string (see docs/troubleshooting.md). `pending` is the step or pull that is
     still in flight, if there is one: `error.pending.wait()` waits for it again.
     """
 
+    __module__ = "stepwire"  # Tracebacks and pickles name it as users import it.
+    code: str
+    message: str
     pending: Any = None
 
     def __init__(self, code: str, message: str) -> None:
@@ -36,11 +39,14 @@ class StepwireError(Exception):
 class StepTimeout(StepwireError, TimeoutError):
     """A wait ran out. `missing` holds the ranks that were awaited, where they are known."""
 
+    __module__ = "stepwire"
     missing: Sequence[int] = ()
 
 
 class SessionFailed(StepwireError):
     """The session is over for this rank. To go on, open a new one."""
+
+    __module__ = "stepwire"
 
 
 _CLASSES: dict[int, type[StepwireError]] = {

@@ -8,6 +8,8 @@ from stepwire.transports.grpc._listener import GrpcListener
 
 
 class GrpcTransport(Transport):
+    """Serves and dials grpc:// and grpcs://."""
+
     def __init__(self, url: str) -> None:
         self._address = Address.parse(url)
 

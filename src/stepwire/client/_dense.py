@@ -3,13 +3,14 @@
 import math
 import time
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
 from stepwire.client._cluster import Cluster
+from stepwire.client._modes import Mode
 from stepwire.client._remote import RemoteTable
 from stepwire.client._session import PendingStep, Session
 from stepwire.client._table import Table
@@ -108,10 +109,21 @@ class Dense:
         return self._table.step
 
     def session(
-        self, rank: int = 0, world: int = 1, reduce: Literal["mean", "sum"] = "mean", **options: Any
+        self,
+        rank: int = 0,
+        world: int = 1,
+        reduce: Literal["mean", "sum"] = "mean",
+        *,
+        mode: Mode | None = None,
+        job: str | None = None,
+        step: int | None = None,
+        timeout: float | None = None,
     ) -> DenseSession:
-        """Takes the arguments of `Table.session`."""
-        return DenseSession(self._table.session(rank, world, reduce, **options), self._cutting)
+        """As `Table.session`."""
+        session = self._table.session(
+            rank, world, reduce, mode=mode, job=job, step=step, timeout=timeout
+        )
+        return DenseSession(session, self._cutting)
 
     def pull(self) -> NDArray[np.float32]:
         return self._cutting.join(self._table.pull(self._cutting.keys))

@@ -76,7 +76,7 @@ class HalfAsyncSession(QueuedSession):
         self._check()
         batch = self._copy(keys, grads)
         if (member := getattr(self._local, "member", None)) and member.last is not None:
-            if member.in_doubt and not member.last.applied:
+            if member.in_doubt and not member.last._applied:
                 raise self._still_pending(member.last)
             try:
                 self._await_step(member.last, deadline, self._timeout)

@@ -13,11 +13,11 @@ from stepwire.wire._errors import SessionFailed, StepwireError
 
 
 class QueuedStep(PendingStep):
-    __slots__ = ("_session", "applied")
+    __slots__ = ("_applied", "_session")
 
     def __init__(self, session: "QueuedSession", step: int) -> None:
         self._session, self.step = session, step
-        self.applied = False  # As far as the caller has been told.
+        self._applied = False  # As far as the caller has been told.
 
     def wait(self, timeout: float | None = None) -> int:
         seconds = self._session._seconds(timeout)
@@ -80,7 +80,7 @@ class QueuedSession(Session):
             self._cluster.driver.check_usable()
             if not self._outbox.wait_until_applied(pending.step + 1, deadline):
                 raise self._not_applied(pending, timeout)
-        pending.applied = True
+        pending._applied = True
 
     def _not_applied(self, pending: QueuedStep, timeout: float) -> StepwireError:
         failure = None if self._end is not None else self._outbox.overdue(timeout)

@@ -53,7 +53,8 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
                 "float16 scales the loss, and the rows' gradients would stay scaled; use bfloat16"
             )
         self._rows = Rows(table, session_options)
-        self.mask_zero, self.learning_rate = mask_zero, learning_rate
+        self.mask_zero: bool = mask_zero
+        self.learning_rate = learning_rate
         self.supports_masking, self.supports_jit = mask_zero, False
         # Always 0. Gradients flow to the rows only because they flow to it.
         self._switch = self.add_weight(

@@ -232,7 +232,7 @@ def swap_modules(model: Any, found: Found, table: sw.Table) -> Any:
     for name, old in found.modules.items():
         if old not in swapped:
             swapped[old] = new = _counterpart(old, table)
-            new.remote, new._padding_is_stored = weight, not found.weight.is_meta
+            new._remote, new._padding_is_stored = weight, not found.weight.is_meta
             new.train(old.training)
         if not name:
             return swapped[old]

@@ -29,23 +29,23 @@ class TableModule(nn.Module):
         super().__init__()
         if not isinstance(table, sw.Table):
             raise TypeError(f"expected a table from client.table(), not {type(table).__name__}")
-        self.remote = Weight(table)
-        self.embedding_dim = table.dim
-        self.padding_idx = padding_idx
+        self._remote = Weight(table)
+        self.embedding_dim: int = table.dim
+        self.padding_idx: int | str | None = padding_idx
         self._padding_key = None if padding_idx is None else int(_as_ids([padding_idx], "cpu"))
         self._padding_is_stored = False  # As after distribute(), where it need not be zeros.
 
     @property
     def table(self) -> sw.Table:
-        return self.remote.table
+        return self._remote.table
 
     def prefetch(self, input: Any) -> None:
         """Fetches ahead for a forward of the same ids, in this step or the next."""
-        self.remote.prefetch(_as_ids(input, self.remote.switch.device))
+        self._remote.prefetch(_as_ids(input, self._remote.switch.device))
 
     def _look_up(self, input: Any) -> tuple[Tensor, Tensor, int | None]:
         """A small weight, with the input and the `padding_idx` that go with it."""
-        lookup, rows = self.remote.fetch(_as_ids(input, self.remote.switch.device))
+        lookup, rows = self._remote.fetch(_as_ids(input, self._remote.switch.device))
         padding = None
         if self._padding_key is not None:
             place = int(torch.searchsorted(lookup.keys, self._padding_key))
@@ -53,7 +53,7 @@ class TableModule(nn.Module):
                 padding = place
                 if not self._padding_is_stored:
                     rows[place] = 0
-        return self.remote.recorded(lookup.keys, rows, padding), lookup.places, padding
+        return self._remote.recorded(lookup.keys, rows, padding), lookup.places, padding
 
     def _first_rows(self, count: int) -> tuple[Tensor, int | None]:
         """With the `padding_idx` that goes with them."""
@@ -103,7 +103,8 @@ class EmbeddingBag(TableModule):
         if mode not in _BAG_MODES:
             raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
         super().__init__(table, padding_idx)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode: str = mode
+        self.include_last_offset: bool = include_last_offset
 
     def forward(
         self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

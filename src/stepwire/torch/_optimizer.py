@@ -49,13 +49,13 @@ def _tie_weights(model: nn.Module) -> list[Weight]:
     """One for each table, because a rank has one seat at a table."""
     weights: dict[str, Weight] = {}
     for module in [each for each in model.modules() if isinstance(each, TableModule)]:
-        first = weights.setdefault(module.table.name, module.remote)
+        first = weights.setdefault(module.table.name, module._remote)
         if first.table != module.table:
             raise ValueError(
                 f"the model has tables named {first.table.name!r} from two clients; get them from "
                 "one client, or name them differently"
             )
-        module.remote = first
+        module._remote = first
     return list(weights.values())
 
 
@@ -170,7 +170,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step = None
 
     def _check_no_step_is_pending(self) -> None:
-        if self._step is not None and self._step.is_pending:
+        if self._step is not None and self._step._is_pending:
             failure = sw.StepwireError(
                 "step_pending",
                 "the last optimizer.step() was cut short, and may yet be applied; call "

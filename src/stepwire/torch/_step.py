@@ -30,7 +30,7 @@ class Step:
         self._meanwhile, self._afterwards = deque(meanwhile), deque(afterwards)
 
     @property
-    def is_pending(self) -> bool:
+    def _is_pending(self) -> bool:
         return any((self._unsent, self._meanwhile, self._sent, self._afterwards))
 
     def wait(self, timeout: float | None = None) -> None:
