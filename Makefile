@@ -9,7 +9,7 @@ MARKS = not heavy and not cuda
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
-.PHONY: test test-all test-install lint demo bench format install clean
+.PHONY: test test-all test-install lint demo bench format pins install clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
@@ -43,6 +43,9 @@ format: .venv/torch install-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+pins: install-test
+	$(BIN)/python -m tests.pins.surface
 
 install: .venv/tools
 	$(INSTALL) .
