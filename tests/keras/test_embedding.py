@@ -1,3 +1,4 @@
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -154,6 +155,33 @@ def test_two_ranks_count_every_batch_once(client, mode):
     with ThreadPoolExecutor() as pool:
         list(pool.map(rank, range(2)))
     assert table.pull(7) == (10 if mode == sw.Async() else 5)
+
+
+def test_closing_twice_opens_no_second_session(client):
+    table = filled(client)
+    other = table.session(1, 2)
+    with Embedding(table, rank=0, world=2, timeout=5) as layer:
+        layer.close()
+        other.close()
+    assert table.session(world=3).step == 0
+
+
+def test_an_exception_is_not_hidden_by_a_session_that_cannot_be_opened(client):
+    table = filled(client)
+    with table.session(), pytest.raises(KeyError), Embedding(table, rank=0, world=2):
+        raise KeyError
+
+
+def test_the_order_in_which_tensorflow_gives_the_gradients_does_not_change_the_bits(client):
+    digests = set()
+    for name, terms in enumerate(itertools.permutations([1e8, 1, -1e8])):
+        table = client.table(str(name), 1, optimizer=sw.SGD(1.0), initializer=sw.Zeros())
+        with Embedding(table) as layer:
+            for term in terms:
+                layer._rows.record(np.array([7]), np.array([[term]], np.float32))
+            layer._rows.commit()
+        digests.add(table.digest())
+    assert len(digests) == 1
 
 
 def test_a_gradient_that_is_not_finite_changes_no_row_and_frees_the_other_ranks(client):

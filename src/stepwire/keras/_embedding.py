@@ -116,6 +116,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         self._rows.end(None)
 
     def __enter__(self) -> Self:
+        self._rows.expect()
         return self
 
     def __exit__(

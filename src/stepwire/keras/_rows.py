@@ -1,6 +1,7 @@
 """What the layer does outside TensorFlow's graph: it reads rows, and collects and commits steps."""
 
 import atexit
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable
@@ -25,6 +26,11 @@ class Rows:
         self._session: sw.Session | None = None
         self._recorded: list[tuple[NDArray[np.uint64], Floats]] = []
         self._lock = threading.RLock()
+        self.expect()
+
+    def expect(self) -> None:
+        """Until end(), other ranks count on this one, even if it has no batches."""
+        self._is_expected = self._options.get("world", 1) > 1
 
     def session(self) -> sw.Session:
         with self._lock:
@@ -45,6 +51,10 @@ class Rows:
     def commit(self) -> np.float32:
         with self._lock:
             recorded, self._recorded = self._recorded, []
+        if (
+            len(recorded) > 1
+        ):  # TensorFlow's threads come in any order, which would change the sums.
+            recorded.sort(key=lambda pair: (pair[0].tobytes(), pair[1].tobytes()))
         nothing = np.empty(0, np.uint64), np.empty((0, self.table.dim), np.float32)
         keys, gradients = map(np.concatenate, zip(nothing, *recorded, strict=True))
         session, rate = self.session(), self.learning_rate
@@ -55,12 +65,13 @@ class Rows:
     def end(self, cause: BaseException | None) -> None:
         """Closes the session, or with a cause aborts it."""
         with self._lock:
-            if self._session is None and self._options.get("world", 1) == 1:
+            if self._session is None and not self._is_expected:
                 return
-            session = self.session()  # Other ranks count on this one, even with no batches.
             if cause is None:
-                session.close()
+                self.session().close()
             else:
-                session.__exit__(type(cause), cause, cause.__traceback__)
-            atexit.unregister(session.flush)
-            self._session, self._recorded = None, []
+                with contextlib.suppress(sw.StepwireError):  # It must not hide the cause.
+                    self.session().__exit__(type(cause), cause, cause.__traceback__)
+            if self._session is not None:
+                atexit.unregister(self._session.flush)
+            self._session, self._recorded, self._is_expected = None, [], False
