@@ -114,7 +114,7 @@ def test_what_is_not_a_checkpoint(tmp_path, job):
     for path in ("nothing", ".", "saved/manifest.json"):
         with raises("no_checkpoint"):
             client.load(tmp_path / path)
-    with raises("no_checkpoint", "nothing"):
+    with raises("no_checkpoint", "no checkpoint 'nothing'; give a name"):
         client.restore("nothing")
     for path in (None, 5, b"saved", [5]):
         with pytest.raises(TypeError, match="path"):

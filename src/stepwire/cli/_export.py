@@ -51,7 +51,10 @@ def run(options: argparse.Namespace) -> None:
         )
     if options.checkpoint is None:
         with _moving.connect(options) as client:
-            table = _moving.attach(client, options.table)
+            if (table := _moving.attach(client, options.table)) is None:
+                raise sw.StepwireError(
+                    "unknown_table", f"there is no table {options.table!r}; check its name"
+                )
             _export(options, table.dim, table.optimizer, len(table), table.batches)
         return
     if options.server:

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         rows = open_rows(path, kind, Choice(options.keys, options.values))
     with _moving.about(path), _moving.connect(options) as client:
         # Whatever is quick to refuse comes before the long check.
-        if (table := _existing(client, name)) is not None:
+        if (table := _moving.attach(client, name)) is not None:
             if rows.dim not in (0, table.dim):
                 raise BadFile(f"its rows have dim {rows.dim}, but table {name!r} has {table.dim}")
             if wanted:
@@ -70,15 +70,6 @@ def _parse_settings(text: str | None) -> dict[str, Any]:
     except (ValueError, RecursionError) as fault:
         raise ValueError(f"--settings takes JSON such as '{_EXAMPLE}': {fault}") from None
     return {name: getattr(settings, name) for name in fields}
-
-
-def _existing(client: sw.Client, name: str) -> sw.Table | None:
-    try:
-        return _moving.attach(client, name)
-    except sw.StepwireError as refusal:
-        if refusal.code != "unknown_table":
-            raise
-        return None
 
 
 def _assign(table: sw.Table, rows: Incoming, count: int) -> None:

@@ -43,11 +43,13 @@ def connect(options: argparse.Namespace) -> sw.Client:
     return sw.connect(urls, timeout=options.timeout)
 
 
-def attach(client: sw.Client, name: str) -> sw.Table:
-    """The table of this name, which must not be a dense parameter."""
+def attach(client: sw.Client, name: str) -> sw.Table | None:
+    """The table of this name, if there is one. It must not be a dense parameter."""
     try:
         client.dense(name)
     except sw.StepwireError as refusal:
+        if refusal.code == "unknown_table":
+            return None
         if refusal.code != "config_mismatch":
             raise
         return client.table(name)

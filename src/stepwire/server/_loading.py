@@ -21,6 +21,12 @@ from stepwire.wire._transfer_messages import FoundShare, ShareRequest, TableStat
 
 
 def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
+    if not directory.is_dir():
+        raise error(
+            Code.NO_CHECKPOINT,
+            f"this server has no checkpoint {directory.name!r}; give a name that was given to "
+            f"checkpoint(), as listed in {str(directory.parent)!r}",
+        )
     manifest = open_whole_share(directory, checkpoint_id).manifest
     tables = [
         TableState(table.name, table.settings.to_json(), table.clock, table.rows)

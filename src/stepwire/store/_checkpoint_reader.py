@@ -212,7 +212,7 @@ def _layers(paths: list[Path]) -> list[list[Share]]:
             raise error(
                 Code.BAD_CHECKPOINT,
                 f"{str(first.directory)!r} is one of {shards} shares, but those of shards {given} "
-                "were given; give a list with each server's directory once",
+                "were given; give a list with each share's directory once",
             )
         layers.append(layer)
     return layers
