@@ -23,3 +23,10 @@ cdef extern from "ring/segment.hpp" namespace "stepwire" nogil:
         bint map(int fd, size_t ring_bytes, bint is_server) noexcept
         void unmap() noexcept
         bint mapped() noexcept
+        char* base() noexcept
+        size_t bytes() noexcept
+
+cdef extern from "ring/shrink_guard.hpp" namespace "stepwire" nogil:
+    cdef cppclass ShrinkGuard:
+        bint cover(char* base, size_t bytes) noexcept
+        void release() noexcept

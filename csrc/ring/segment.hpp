@@ -19,6 +19,8 @@ class RingSegment {
   [[nodiscard]] bool map(int fd, size_t ring_bytes, bool is_server) noexcept;
   void unmap() noexcept;
   bool mapped() const noexcept { return base_; }
+  char* base() const noexcept { return base_; }
+  size_t bytes() const noexcept { return bytes_; }
 
   RingReader reader;
   RingWriter writer;

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -91,3 +92,18 @@ peer.connect("\\0stepwire/0/{site.serve("--limit=hello_seconds=1000").url.remove
 print(peer.recv(1))
 """
     assert subprocess.check_output([sys.executable, "-c", program], timeout=PATIENCE) == b"b''\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["-X", "faulthandler"]])
+@pytest.mark.parametrize("cause", ["file.truncate(0); mapped[0]", "os.kill(os.getpid(), 7)"])
+def test_a_bus_error_outside_the_segments_is_not_swallowed(flags, cause):
+    program = f"""
+import mmap, os, resource, tempfile, stepwire as sw
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+client, file = sw.connect("local://"), tempfile.TemporaryFile()
+file.truncate(1)
+mapped = mmap.mmap(file.fileno(), 1)
+{cause}
+"""
+    ended = subprocess.run([sys.executable, *flags, "-c", program], capture_output=True, text=True)
+    assert (ended.returncode, "Bus error" in ended.stderr) == (-signal.SIGBUS, bool(flags))

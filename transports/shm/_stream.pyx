@@ -4,10 +4,10 @@ The Unix socket that the segment came over stays open. A byte on it wakes a slee
 tells of a dead peer, so one descriptor serves for both.
 """
 
-from libc.errno cimport EAGAIN, ECONNRESET, EINTR, EPROTO, errno
+from libc.errno cimport EAGAIN, ECONNRESET, EINTR, ENOMEM, EPROTO, errno
 from posix.uio cimport iovec
 
-from csrc.ring cimport RingSegment, kControlBytes
+from csrc.ring cimport RingSegment, ShrinkGuard, kControlBytes
 from stepwire.transports._parts cimport copy, total_bytes
 from stepwire.transports._socket_stream cimport SocketStream
 from stepwire.transports._stream cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN
@@ -34,10 +34,14 @@ cdef class ShmStream(SocketStream):
     """Until map() is called, reading waits for the peer to send a segment."""
 
     cdef RingSegment segment
+    cdef ShrinkGuard guard
     cdef int ended  # An errno.
 
     def __cinit__(self, connected):
         self.in_memory = True
+
+    def __dealloc__(self):
+        self.guard.release()
 
     def map(self, int fd, bint is_server):
         size = os.fstat(fd).st_size
@@ -45,8 +49,13 @@ cdef class ShmStream(SocketStream):
         if ring_bytes not in RING_SIZES:
             raise OSError(EPROTO, f"a shared segment cannot have {size} bytes")
         os.posix_fallocate(fd, 0, size)
+        cdef int cause
         if not self.segment.map(fd, ring_bytes, is_server):
-            raise OSError(errno, os.strerror(errno))
+            cause = errno
+            raise OSError(cause, f"cannot map the shared segment: {os.strerror(cause)}")
+        if is_server and not self.guard.cover(self.segment.base(), self.segment.bytes()):
+            self.segment.unmap()
+            raise OSError(ENOMEM, os.strerror(ENOMEM))
 
     cdef void receive_segment(self) noexcept with gil:
         fds = []
@@ -59,6 +68,8 @@ cdef class ShmStream(SocketStream):
             pass
         except OSError as cause:
             self.ended = cause.errno or EPROTO
+        except MemoryError:
+            self.ended = ENOMEM
         finally:
             for fd in fds:
                 os.close(fd)
@@ -126,5 +137,6 @@ cdef class ShmStream(SocketStream):
 
     def abandon(self):
         self.ended = ECONNRESET
+        self.guard.release()
         self.segment.unmap()
         super().abandon()
