@@ -21,6 +21,13 @@ constexpr uint8_t kHopLimit = 64;
 
 int last_error() noexcept { return errno ? errno : EIO; }
 
+// The manual promises an errno, but providers also return -1, or minus an errno. Negated once more
+// on its way out of a read, that would pass for a count of bytes.
+constexpr int as_errno(int result) noexcept {
+  return result == -1 ? EIO : result < 0 ? -result : result;
+}
+static_assert(as_errno(0) == 0 && as_errno(-1) == EIO && as_errno(-ENOMEM) == as_errno(ENOMEM));
+
 ibv_context* open_device(const char* name) noexcept {
   ibv_device** const devices = ibv_get_device_list(nullptr);
   if (!devices) return nullptr;
@@ -52,7 +59,7 @@ int QueuePair::open(const char* device, uint8_t port, uint8_t gid_index) noexcep
   state.port_num = port;
   state.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
   const int fields = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-  if (const int cause = ibv_modify_qp(queue_, &state, fields)) return cause;
+  if (const int cause = as_errno(ibv_modify_qp(queue_, &state, fields))) return cause;
   return post_receives(kReceives);
 }
 
@@ -89,7 +96,7 @@ int QueuePair::connect(const QueuePeer& peer, uint32_t first_packet) noexcept {
   }
   const int to_receive = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                          IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-  if (const int cause = ibv_modify_qp(queue_, &state, to_receive)) return cause;
+  if (const int cause = as_errno(ibv_modify_qp(queue_, &state, to_receive))) return cause;
 
   state.qp_state = IBV_QPS_RTS;
   state.sq_psn = first_packet;
@@ -98,7 +105,7 @@ int QueuePair::connect(const QueuePeer& peer, uint32_t first_packet) noexcept {
   state.rnr_retry = 0;  // We write only to receives that the peer has said are there.
   const int to_send = IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                       IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-  return ibv_modify_qp(queue_, &state, to_send);
+  return as_errno(ibv_modify_qp(queue_, &state, to_send));
 }
 
 void QueuePair::stop() noexcept {
@@ -152,7 +159,7 @@ int QueuePair::post(ibv_send_wr& request) noexcept {
   request.wr_id = ++posted_;
   if (posted_ % kSignalEvery == 0) request.send_flags |= IBV_SEND_SIGNALED;
   ibv_send_wr* refused;
-  return ibv_post_send(queue_, &request, &refused);
+  return as_errno(ibv_post_send(queue_, &request, &refused));
 }
 
 int QueuePair::post_receives(uint32_t count) noexcept {
@@ -162,7 +169,7 @@ int QueuePair::post_receives(uint32_t count) noexcept {
     if (i) requests[i - 1].next = &requests[i];
   }
   ibv_recv_wr* refused;
-  return count ? ibv_post_recv(queue_, requests, &refused) : 0;
+  return count ? as_errno(ibv_post_recv(queue_, requests, &refused)) : 0;
 }
 
 int QueuePair::poll(ibv_wc* completions, int count) noexcept {
@@ -174,7 +181,7 @@ int QueuePair::poll(ibv_wc* completions, int count) noexcept {
 }
 
 int QueuePair::arm() noexcept {
-  return std::exchange(armed_, true) ? 0 : ibv_req_notify_cq(completions_, 0);
+  return std::exchange(armed_, true) ? 0 : as_errno(ibv_req_notify_cq(completions_, 0));
 }
 
 bool QueuePair::take_event() noexcept {
