@@ -10,6 +10,14 @@ from stepwire.transports._stream import Stream
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
+# accept(2) reports a new connection's pending errors as its own. The next one may be sound.
+_PASSING = {
+    *(errno.EAGAIN, errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENONET, errno.ENOPROTOOPT, errno.EOPNOTSUPP),
+    errno.EPROTO,
+}
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
 
 def cannot_listen(url: str, cause: OSError, if_busy: str) -> StepwireError:
     if cause.errno == errno.EADDRINUSE:
@@ -33,12 +41,16 @@ class SocketListener:
     def accept(self) -> Stream | None:
         try:
             accepted, _ = self.listening.accept()
-        except (BlockingIOError, ConnectionError):
-            return None
+        except OSError as cause:
+            if cause.errno in _PASSING:
+                return None
+            raise
         try:
             return self.wrap(accepted)
-        except OSError:
+        except OSError as cause:
             accepted.close()
+            if cause.errno in _SHORTAGES:
+                raise
             return None
 
     def close(self) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 import ipaddress
 import socket
+import time
+from typing import Any
 
 from stepwire.transports._socket_stream import SocketStream
 from stepwire.transports._sockets import SocketListener, cannot_listen
@@ -13,6 +15,8 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPC
 # Keepalive does not run while data is unacknowledged. A server always reads, so a client can
 # give up on such a connection and dial again.
 _UNACKNOWLEDGED_MS_MAX = 30_000
+# To a socket, a timeout of 0 means not to wait at all.
+_ATTEMPT_SECONDS_MIN = 0.01
 
 
 def _tune_for_loopback(connected: socket.socket) -> None:
@@ -30,6 +34,21 @@ def _stream(connected: socket.socket) -> SocketStream:
     if ipaddress.ip_address(connected.getpeername()[0]).is_loopback:
         _tune_for_loopback(connected)
     return SocketStream(connected)
+
+
+def _connect(family: socket.AddressFamily, address: Any, seconds: float) -> SocketStream:
+    connected = socket.socket(family)
+    try:
+        connected.settimeout(max(seconds, _ATTEMPT_SECONDS_MIN))
+        connected.connect(address)
+        # Dialling a free port of this machine again and again can connect a socket to itself.
+        if connected.getsockname() == connected.getpeername():
+            raise ConnectionRefusedError("nothing listens there")
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS_MAX)
+        return _stream(connected)
+    except BaseException:
+        connected.close()
+        raise
 
 
 class TcpEndpoint:
@@ -64,10 +83,10 @@ class TcpEndpoint:
     def dial(self, seconds: float) -> SocketStream:
         if self._port == 0:
             raise ValueError(f"cannot dial {self._url!r}: take the real port from server.urls")
-        connected = socket.create_connection((self._host, self._port), seconds)
-        # Dialling a free port of this machine again and again can connect a socket to itself.
-        if connected.getsockname() == connected.getpeername():
-            connected.close()
-            raise ConnectionRefusedError("nothing listens there")
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS_MAX)
-        return _stream(connected)
+        deadline = time.monotonic() + seconds
+        *others, last = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        # The addresses share the time, or a silent one would leave none for the next.
+        for family, *_, address in others:
+            with contextlib.suppress(OSError):
+                return _connect(family, address, seconds / (len(others) + 1))
+        return _connect(last[0], last[4], deadline - time.monotonic())
