@@ -18,10 +18,13 @@ size_t shelf_of(size_t capacity) noexcept {
 
 }  // namespace
 
-BufferPool::~BufferPool() {
-  for (Buffer* buffer : free_) {
+BufferPool::~BufferPool() { free_idle(); }
+
+void BufferPool::free_idle() noexcept {
+  for (Buffer*& buffer : free_) {
     while (buffer) std::free(std::exchange(buffer, buffer->next_free));
   }
+  idle_bytes_ = 0;
 }
 
 Buffer* BufferPool::take(size_t size) noexcept {
@@ -33,7 +36,13 @@ Buffer* BufferPool::take(size_t size) noexcept {
     idle_bytes_ -= capacity;
   } else {
     buffer = static_cast<Buffer*>(std::aligned_alloc(alignof(Buffer), sizeof(Buffer) + capacity));
-    if (!buffer) return nullptr;
+    if (!buffer) {
+      // Or the step that took the last of the memory would keep it from the tables for ever.
+      shed_bytes_ = kIdleBytesMax;
+      if (!idle_bytes_) return nullptr;
+      free_idle();
+      return take(size);
+    }
   }
   *buffer = {size, capacity, nullptr};
   return buffer;
@@ -41,7 +50,10 @@ Buffer* BufferPool::take(size_t size) noexcept {
 
 void BufferPool::give(Buffer* buffer) noexcept {
   if (!buffer) return;
-  if (idle_bytes_ + buffer->capacity > kIdleBytesMax) return std::free(buffer);
+  if (shed_bytes_ || idle_bytes_ + buffer->capacity > kIdleBytesMax) {
+    shed_bytes_ -= std::min(shed_bytes_, buffer->capacity);
+    return std::free(buffer);
+  }
   idle_bytes_ += buffer->capacity;
   buffer->next_free = std::exchange(free_[shelf_of(buffer->capacity)], buffer);
 }

@@ -33,8 +33,11 @@ class BufferPool {
   // Enough for the steps of real jobs; more would keep one outsized step's memory for ever.
   static constexpr size_t kIdleBytesMax = size_t{512} << 20;
 
+  void free_idle() noexcept;
+
   std::array<Buffer*, 4 * 64> free_{};  // Four sizes for each power of two.
   size_t idle_bytes_ = 0;
+  size_t shed_bytes_ = 0;  // So much of what comes back is freed, since memory ran out.
 };
 
 }  // namespace stepwire
