@@ -8,7 +8,7 @@ import os
 import secrets
 import select
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from stepwire.transports._link import Link
 from stepwire.wire._codes import Code, Op
@@ -46,8 +46,10 @@ def _expect(link: Link, expected: Op, kind: type[Message]) -> Generator[None, No
     return decode(body, kind)
 
 
-def answer_hello(link: Link, token: bytes | None, welcome: Welcome) -> Generator[None, None, None]:
-    """The server's side. A refusal is sent to the client, then raised."""
+def answer_hello(
+    link: Link, token: bytes | None, welcome: Callable[[], Welcome]
+) -> Generator[None, None, None]:
+    """The server's side. A refusal, which `welcome` may raise too, is sent and then raised."""
     op = Op.HELLO
     try:
         hello = yield from _expect(link, op, Hello)
@@ -66,7 +68,7 @@ def answer_hello(link: Link, token: bytes | None, welcome: Welcome) -> Generator
                 f"{'the token is wrong' if proof else 'the server needs a token'}; pass the "
                 "server's as token=, or set STEPWIRE_TOKEN",
             )
-        link.send(op, encode(welcome))
+        link.send(op, encode(welcome()))
     except StepwireError as refusal:
         link.send(op, refusal.message.encode(), status=status_of(refusal))
         raise

@@ -52,17 +52,18 @@ class Shard:
 
     def start(self):
         storage, workspace = NativeStorage(None), Workspace(LIMITS.held_bytes)
-        self.catalog, self._loop = Catalog(workspace, storage.open), Loop(workspace, LIMITS)
+        self.catalog = Catalog(workspace, storage.open, LIMITS.tables)
+        self._loop = Loop(workspace, LIMITS)
         self._workers, self._poll = Workers(self), select.poll()
-        self._holds = Holds(self._loop, self._workers)
+        self._holds = Holds(self._loop, self._workers, LIMITS.backlog_bytes)
         around = Surroundings(
             self.catalog, self._holds, self._loop, self._workers, storage, self.path
         )
         self._control = Control(
             self.catalog,
             Contents(self._loop, self._holds, self.catalog.journal),
-            Handlers({}, self._loop, LIMITS.frame_bytes),
-            Transfers(around, LIMITS.stall_seconds),
+            Handlers({}, self._loop, LIMITS),
+            Transfers(around, LIMITS),
         )
         self._dispatcher = Dispatcher(self.catalog.tables, self._control.handle, LIMITS.frame_bytes)
         self._durability = Durability(around, self.path, False, 1 << 40)

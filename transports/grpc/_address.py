@@ -1,10 +1,13 @@
 """The URL."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import parse_qsl, quote, urlsplit
 
-_OPTIONS = {"grpc": (), "grpcs": ("ca", "cert", "key")}
+_OPTIONS = {"grpc": ("connections",), "grpcs": ("ca", "cert", "connections", "key")}
+# Each costs a listener two threads.
+_CONNECTIONS_DEFAULT = 1024
 
 
 def join(host: str, port: int) -> str:
@@ -36,13 +39,19 @@ class Address:
         # In a path, a plus is a plus.
         options = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
         if unknown := options.keys() - _OPTIONS[scheme]:
-            known = ", ".join(_OPTIONS[scheme]) or "no options (for TLS, use grpcs://)"
+            known = ", ".join(_OPTIONS[scheme]) + " (for TLS, use grpcs://)" * (scheme == "grpc")
             raise ValueError(f"{url!r} has the unknown option {min(unknown)!r}; it takes {known}")
+        if not re.fullmatch(r"[1-9][0-9]{0,5}", options.get("connections", "1")):
+            raise ValueError(f"connections in {url!r} must be a number from 1 to 999999")
         return cls(url, scheme, host, port, options)
 
     @property
     def secure(self) -> bool:
         return self.scheme == "grpcs"
+
+    @property
+    def connections(self) -> int:
+        return int(self.options.get("connections", _CONNECTIONS_DEFAULT))
 
     def for_clients(self, host: str, port: int) -> str:
         """Without the options that only a server needs."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 import grpc
 
+from stepwire import StepwireError
 from stepwire.transports.grpc._address import Address, join
 from stepwire.transports.grpc._bridge import Bridge
 from stepwire.transports.grpc._forks import disown_sockets
@@ -75,6 +76,12 @@ def _dial_one(address: Address, ip: str, seconds: float) -> Bridge:
         if refusal is None:
             return stream
         check_refusal(address, refusal)
+        if "Concurrent RPC limit" in refusal:
+            raise StepwireError(
+                "limit_exceeded",
+                "the gRPC listener has all the clients that it takes; close those that are not in "
+                "use, or raise ?connections=N in the URL that it listens on",
+            )
         if "Connection refused" in refusal:
             raise ConnectionRefusedError("nothing listens there")
         raise ConnectionError(f"gRPC: {refusal}; does the server listen on {address.scheme}://?")

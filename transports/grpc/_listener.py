@@ -18,9 +18,6 @@ from stepwire.transports.grpc._forks import disown_sockets
 from stepwire.transports.grpc._service import LINGER_SECONDS, METHOD, OPTIONS, SERVICE
 from stepwire.transports.grpc._tls import server_credentials
 
-# Each costs two threads. A client that is turned away dials again.
-_CONNECTIONS_MAX = 1024
-
 _OPTIONS = [
     *OPTIONS,
     # By default a second server would share a busy port, and get half of its clients.
@@ -85,7 +82,7 @@ class GrpcListener(Listener):
             _DaemonThreads(),
             [grpc.method_handlers_generic_handler(SERVICE, methods)],
             options=_OPTIONS,
-            maximum_concurrent_rpcs=_CONNECTIONS_MAX,
+            maximum_concurrent_rpcs=address.connections,
         )
         try:
             if credentials:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import re
+import resource
 import signal
 
 from stepwire import Limits, Server
@@ -68,6 +69,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Each client takes a descriptor. The usual soft limit of 1,024 is for programs that select().
+    _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # The hard limit can be above what the kernel now allows.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors_max, descriptors_max))
     with (
         contextlib.suppress(KeyboardInterrupt),
         Server(

@@ -22,7 +22,8 @@ from stepwire.wire._messages import Message, Welcome, decode, encode
 
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
 # One attempt to dial and say hello. It gets the least even when the caller's time is nearly up.
-_DIAL_SECONDS_MIN, _DIAL_SECONDS_MAX = 0.25, 10.0
+_DIAL_SECONDS_MIN = 0.25
+_DIAL_SECONDS_MAX = 10.0
 
 
 class SeatHolder(Protocol):
@@ -158,6 +159,10 @@ class Cluster:
                     if time.monotonic() >= deadline:
                         return  # Or each silent shard would add its own attempt to the wait.
                 except StepwireError as refusal:
+                    # A full server may have yet to notice that our last connection has gone.
+                    if refusal.code == "limit_exceeded" and shard in self._welcomes:
+                        self._troubles[shard] = refusal.message
+                        continue
                     refusal.message = f"cannot connect to {self.urls[shard]}: {refusal.message}"
                     raise
         finally:

@@ -20,19 +20,20 @@ from stepwire.wire._messages import TableRequest
 
 log = logging.getLogger("stepwire")
 
-_TABLES_MAX = 1 << 16
-
 
 class Catalog:
     def __init__(
-        self, workspace: Workspace, open_store: Callable[[str, TableSettings], Store]
+        self,
+        workspace: Workspace,
+        open_store: Callable[[str, TableSettings], Store],
+        tables_max: int,
     ) -> None:
         self.tables: list[ServedTable] = []
         self.being_loaded: set[str] = set()  # Opens of these wait.
         self.after_load: Callable[[], object] = lambda: None
         self.journal = Journal()
         self._by_name: dict[str, ServedTable] = {}
-        self._workspace, self._open_store = workspace, open_store
+        self._workspace, self._open_store, self._tables_max = workspace, open_store, tables_max
         self._place: tuple[int, int] | None = None  # Fixed by the first table.
 
     @property
@@ -118,8 +119,13 @@ class Catalog:
             )
 
     def check_room(self, names: Set[str]) -> None:
-        if len(self.tables) + sum(name not in self._by_name for name in names) > _TABLES_MAX:
-            raise error(Code.LIMIT_EXCEEDED, f"a server holds at most {_TABLES_MAX:,} tables")
+        new = sum(name not in self._by_name for name in names)
+        if new and len(self.tables) + new > self._tables_max:
+            raise error(
+                Code.LIMIT_EXCEEDED,
+                f"this would make {len(self.tables) + new:,} tables, and the server's limit tables "
+                f"is {self._tables_max:,}; share a table between features, or use another server",
+            )
 
     def check_settings(self, name: str, saved: TableSettings) -> None:
         """Clients' handles outlive a load, so it cannot change what the table is."""

@@ -43,7 +43,10 @@ cdef class Connection:
             return
         if self.link.unsent_bytes() > self.backlog_bytes_max + SPARE_BACKLOG_BYTES:
             with gil:
-                self.break_off("it sends requests and does not read the replies")
+                self.break_off(
+                    f"it left over {self.backlog_bytes_max:,} bytes of replies unread (the limit "
+                    "backlog_bytes)"
+                )
             return
         frame.table = frame.ticket = 0
         self.link.post_copy(frame, body)
@@ -79,13 +82,7 @@ cdef class Connection:
         if self.backlog_bytes + size <= self.backlog_bytes_max:
             memory = self.workspace.pool.take(sizeof(Request) + room)
         if not memory:
-            with gil:
-                self.refuse(
-                    frame[0],
-                    Code.LIMIT_EXCEEDED,
-                    f"this client's unanswered requests would pass {self.backlog_bytes_max:,} "
-                    "bytes; wait for some, or raise the server's limit backlog_bytes",
-                )
+            refuse_to_hold(self, frame, size)
             return NULL
         cdef Request* request = <Request*>memory.bytes()
         request.by_table.init(request)
@@ -112,3 +109,19 @@ cdef class Connection:
             self.release(<Request*>self.streaming.first())
         self.workspace.pool.give(self.incoming)
         self.incoming = NULL
+
+
+cdef void refuse_to_hold(Connection connection, const Frame* frame, size_t size) noexcept with gil:
+    if connection.backlog_bytes + size <= connection.backlog_bytes_max:
+        connection.refuse(
+            frame[0],
+            Code.OUT_OF_MEMORY,
+            "the server has no memory left to keep this request; wait for the others first",
+        )
+        return
+    connection.refuse(
+        frame[0],
+        Code.LIMIT_EXCEEDED,
+        f"this client's unanswered requests would pass {connection.backlog_bytes_max:,} bytes; "
+        "wait for some, or raise the server's limit backlog_bytes",
+    )

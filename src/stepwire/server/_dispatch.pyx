@@ -70,11 +70,12 @@ cdef class Dispatcher:
         return True
 
     cdef void refuse_frame(self, Connection connection, Frame* frame) noexcept with gil:
-        fault = (
-            f"the server has no room for a frame of {frame.length:,} bytes; its limit frame_bytes "
-            f"is {self.frame_bytes_max:,}"
-        )
-        connection.refuse(frame[0], Code.LIMIT_EXCEEDED, fault)
+        cdef Code code = Code.OUT_OF_MEMORY
+        cause = "it has run out of memory; send less at a time"
+        if frame.length > self.frame_bytes_max:
+            code, cause = Code.LIMIT_EXCEEDED, f"its limit frame_bytes is {self.frame_bytes_max:,}"
+        fault = f"the server has no room for a frame of {frame.length:,} bytes: {cause}"
+        connection.refuse(frame[0], code, fault)
         connection.break_off(fault)
 
     cdef void dispatch(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from stepwire.server._limits import Limits
 from stepwire.server._loop import Loop
 from stepwire.server._request import Reply, Request
 from stepwire.wire import _checks
@@ -22,7 +23,6 @@ Handler = Callable[[bytes], "Buffer | None"]
 Outcome = bytes | StepwireError
 
 _THREADS = 4
-_RUNNING_MAX = 1024
 # A client whose connection fails sends its call again, and gets the outcome that was kept.
 _REMEMBERED_CALLS_MAX = 1 << 16
 _REMEMBERED_BYTES_MAX = 64 << 20
@@ -37,10 +37,11 @@ def check_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
 class Handlers:
     """A call is known by the ticket in its frame."""
 
-    def __init__(self, functions: dict[str, Handler], loop: Loop, reply_bytes_max: int) -> None:
-        self._functions, self._loop, self._reply_bytes_max = functions, loop, reply_bytes_max
+    def __init__(self, functions: dict[str, Handler], loop: Loop, limits: Limits) -> None:
+        self._functions, self._loop, self._limits = functions, loop, limits
         self._threads = ThreadPoolExecutor(_THREADS, "stepwire-handler")
         self._running: dict[int, Request] = {}  # The newest copy of each call.
+        self._running_bytes = 0
         self._finished: OrderedDict[int, None] = OrderedDict()
         self._outcomes: OrderedDict[int, Outcome] = OrderedDict()
         self._outcome_bytes = 0
@@ -61,12 +62,26 @@ class Handlers:
         if ticket in self._finished:
             return self._outcome(ticket)
         if ticket not in self._running:
-            if len(self._running) >= _RUNNING_MAX:
-                raise error(Code.LIMIT_EXCEEDED, f"{_RUNNING_MAX:,} calls are waiting already")
+            self._check_room()
             work = self._threads.submit(self._run, message.name, argument)
             work.add_done_callback(lambda _: self._loop.post(lambda: self._finish(ticket, work)))
+        else:
+            self._running_bytes -= len(self._running[ticket].body)
         self._running[ticket] = request
+        self._running_bytes += len(request.body)
         return None
+
+    def _check_room(self) -> None:
+        if len(self._running) >= self._limits.calls:
+            waiting, limit = f"{len(self._running):,} calls", "calls"
+        elif self._running_bytes > self._limits.backlog_bytes:
+            waiting, limit = f"{self._running_bytes:,} bytes of calls", "backlog_bytes"
+        else:
+            return
+        raise error(
+            Code.LIMIT_EXCEEDED,
+            f"{waiting} wait for handlers; try again later, or raise the server's limit {limit}",
+        )
 
     def _run(self, name: str, argument: bytes) -> Outcome:
         try:
@@ -75,18 +90,20 @@ class Handlers:
         except BaseException as failure:
             log.exception("handler %r failed", name)
             return error(Code.HANDLER_FAILED, f"handler {name!r} failed: {failure!r}")
-        if len(reply) > self._reply_bytes_max:
+        if len(reply) > self._limits.frame_bytes:
             return error(
                 Code.LIMIT_EXCEEDED,
                 f"handler {name!r} returned {len(reply):,} bytes, and the server's limit "
-                f"frame_bytes is {self._reply_bytes_max:,}",
+                f"frame_bytes is {self._limits.frame_bytes:,}",
             )
         return reply
 
     def _finish(self, ticket: int, work: Future[Outcome]) -> None:
         self._finished[ticket], self._outcomes[ticket] = None, work.result()
         self._outcome_bytes += _size(work.result())
-        self._running.pop(ticket).respond(lambda: self._outcome(ticket))
+        request = self._running.pop(ticket)
+        self._running_bytes -= len(request.body)
+        request.respond(lambda: self._outcome(ticket))
         if len(self._finished) > _REMEMBERED_CALLS_MAX:
             self._finished.popitem(last=False)
         while self._outcome_bytes > _REMEMBERED_BYTES_MAX:

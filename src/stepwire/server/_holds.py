@@ -12,7 +12,6 @@ from stepwire.server._table import ServedTable
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
-_WAITING_BYTES_MAX = 1 << 30
 _REQUEST_OVERHEAD_BYTES = 1024
 
 Result = TypeVar("Result")
@@ -25,8 +24,8 @@ class Holds:
     when the hold begins; that store stays as it is until the hold ends.
     """
 
-    def __init__(self, loop: Loop, workers: Executor) -> None:
-        self._loop, self._workers = loop, workers
+    def __init__(self, loop: Loop, workers: Executor, waiting_bytes_max: int) -> None:
+        self._loop, self._workers, self._waiting_bytes_max = loop, workers, waiting_bytes_max
         self._counts: Counter[ServedTable] = Counter()
         self._waiting: dict[ServedTable, deque[Callable[[], object]]] = {}
         self._waiting_bytes = 0
@@ -82,11 +81,11 @@ class Holds:
         self, request: Request, operation: Callable[[Request], Reply]
     ) -> Callable[[], None]:
         """A task that answers the request. Until it has run, the request counts towards a limit."""
-        if self._waiting_bytes > _WAITING_BYTES_MAX:
+        if self._waiting_bytes > self._waiting_bytes_max:
             raise error(
                 Code.LIMIT_EXCEEDED,
-                f"over {_WAITING_BYTES_MAX:,} bytes of requests wait for a digest or a save; try "
-                "again later",
+                f"over {self._waiting_bytes_max:,} bytes of requests wait for a digest or a save; "
+                "try again later, or raise the server's limit backlog_bytes",
             )
         size = len(request.body) + _REQUEST_OVERHEAD_BYTES
         self._waiting_bytes += size

@@ -11,6 +11,7 @@ from stepwire.transports._link cimport Link
 from stepwire.transports._stream cimport POLLIN
 
 import collections
+import functools
 import logging
 import os
 import select
@@ -46,7 +47,7 @@ log = logging.getLogger("stepwire")
 
 
 cdef class Loop:
-    """Other threads reach the loop through post() and stop() alone."""
+    """Other threads reach the loop through post(), admit() and stop() alone."""
 
     cdef object __weakref__
     cdef Dispatcher dispatcher
@@ -56,6 +57,7 @@ cdef class Loop:
     cdef int epoll_fd, bell
     cdef int64_t stall_ticks_max
     cdef uint64_t last_number
+    cdef Py_ssize_t arriving
     cdef bint stopping
     cdef Node everyone, awake
 
@@ -95,18 +97,37 @@ cdef class Loop:
         for connection in self.connections:
             (<Connection>connection).link.failure = ECONNABORTED
 
+    @property
+    def connection_count(self):
+        """With those that admit() has yet to hand over."""
+        return len(self.connections) + self.arriving
+
+    def admit(self, Link link not None):
+        """Has the loop's thread adopt the link."""
+        self.post(functools.partial(self._arrive, link))
+        self.arriving += 1
+
+    def _arrive(self, Link link):
+        try:
+            self.adopt(link)
+        except BaseException:
+            link.stream.close()
+            raise
+        finally:
+            self.arriving -= 1
+
     def adopt(self, Link link not None):
         """Serves a link whose hello has succeeded. For the loop's thread."""
         self.last_number += 1
         cdef Connection connection = Connection(
             link, self.last_number, self.workspace, self.limits.backlog_bytes
         )
+        self.connections.add(connection)
         if self.watch(EPOLL_CTL_ADD, link.stream.fd, POLLIN, <void*>connection) < 0:
-            link.stream.close()
-            raise OSError("cannot add a connection to epoll")
+            self.connections.discard(connection)
+            raise OSError("cannot add a connection to epoll; check fs.epoll.max_user_watches")
         connection.events = POLLIN
         connection.awake_list = &self.awake
-        self.connections.add(connection)
         self.everyone.append(&connection.in_all)
         connection.rouse()
 
@@ -234,23 +255,26 @@ cdef class Loop:
             if count_stall(<Connection>node.owner) > self.stall_ticks_max:
                 with gil:
                     (<Connection>node.owner).break_off(
-                        f"it stopped in mid-frame, or read nothing, for {self.stall_ticks_max} s"
+                        f"it stopped in mid-frame, or read nothing, for {self.stall_ticks_max} s "
+                        "(the limit stall_seconds)"
                     )
             node = node.next
 
     cdef void drop(self, void* borrowed) noexcept with gil:
         cdef Connection connection = <Connection>borrowed
-        if connection.fault:
-            log.warning("dropped connection %d: %s", connection.number, connection.fault)
         connection.dropped = True
         connection.in_all.leave()
         connection.in_awake.leave()
         connection.release_all()
         connection.long_body = None
         self.watch(EPOLL_CTL_DEL, connection.link.stream.fd, 0, NULL)
-        self.on_drop(connection)
-        connection.link.stream.close()
         self.connections.discard(connection)
+        try:
+            self.on_drop(connection)
+        finally:
+            connection.link.stream.close()
+        if connection.fault:
+            log.warning("dropped connection %d: %s", connection.number, connection.fault)
 
 
 cdef inline bint is_quiet(Connection connection, int64_t now) noexcept nogil:

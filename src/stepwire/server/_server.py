@@ -7,7 +7,6 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire.coordinator._steps import Workspace
@@ -22,12 +21,12 @@ from stepwire.server._holds import Holds
 from stepwire.server._limits import Limits
 from stepwire.server._loop import Loop
 from stepwire.server._transfer import Surroundings
-from stepwire.server._transfers import TRANSFERS_MAX, Transfers
+from stepwire.server._transfers import Transfers
 from stepwire.store._checkpoint_reader import as_path
 from stepwire.store._native import NativeStorage, active_kernels
 from stepwire.store._plugins import plug_in
 from stepwire.transports._forks import close_in_children
-from stepwire.transports._handshake import answer_hello, find_token
+from stepwire.transports._handshake import find_token
 from stepwire.transports._registry import find_endpoint
 from stepwire.transports._urls import list_urls
 from stepwire.wire import _checks
@@ -103,7 +102,8 @@ class Server:
         with _Running() as running:
             last = running.enter_context(contextlib.ExitStack())
             workers = running.enter_context(ThreadPoolExecutor(2, "stepwire-worker"))
-            filers = running.enter_context(ThreadPoolExecutor(TRANSFERS_MAX, "stepwire-files"))
+            filer_count = limits.transfers + 1  # One more, so that a fold waits for none of them.
+            filers = running.enter_context(ThreadPoolExecutor(filer_count, "stepwire-files"))
             listeners = []
             for endpoint in endpoints:
                 listeners.append(
@@ -119,12 +119,13 @@ class Server:
             for _ in range(threads - 1 if store is None else 0):
                 _start(running, "helper", native.help, native.stop)
             workspace = Workspace(limits.held_bytes)
-            catalog, loop = Catalog(workspace, open_store), Loop(workspace, limits)
-            calls = Handlers(functions, loop, limits.frame_bytes)
+            catalog, loop = Catalog(workspace, open_store, limits.tables), Loop(workspace, limits)
+            calls = Handlers(functions, loop, limits)
             running.callback(calls.close)
-            holds, storage = Holds(loop, workers), native if store is None else None
+            holds = Holds(loop, workers, limits.backlog_bytes)
+            storage = native if store is None else None
             around = Surroundings(catalog, holds, loop, filers, storage, directory)
-            transfers = Transfers(around, limits.stall_seconds)
+            transfers = Transfers(around, limits)
             control = Control(catalog, Contents(loop, holds, catalog.journal), calls, transfers)
             durability = None
             if directory is not None:
@@ -145,12 +146,7 @@ class Server:
 
             identity = durability.server if durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
-            greeter = Greeter(
-                listeners,
-                lambda link: answer_hello(link, secret, welcome),
-                lambda link: loop.post(partial(loop.adopt, link)),
-                limits.hello_seconds,
-            )
+            greeter = Greeter(listeners, loop, secret, welcome, limits)
             _start(running, "greeter", greeter.run, greeter.stop)
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)

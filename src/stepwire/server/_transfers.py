@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from stepwire.server._connection import Connection
+from stepwire.server._limits import Limits
 from stepwire.server._loading import Loading, find_share
 from stepwire.server._request import Reply, Request
 from stepwire.server._saving import Saving
@@ -19,7 +20,6 @@ from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
 from stepwire.wire._transfer_messages import TABLE_BITS, End, ShareRequest
 
-TRANSFERS_MAX = 256
 _REMEMBERED_MAX = 1024
 
 Kind = TypeVar("Kind", bound=Transfer)
@@ -30,8 +30,9 @@ class Transfers:
     afresh. Only a swap or a publish that has taken effect is answered as it was the first time.
     """
 
-    def __init__(self, around: Surroundings, silence_seconds_max: float) -> None:
-        self._around, self._silence_seconds_max = around, silence_seconds_max
+    def __init__(self, around: Surroundings, limits: Limits) -> None:
+        self._around, self._silence_seconds_max = around, limits.stall_seconds
+        self._running_max = limits.transfers
         self._running: dict[int, Transfer] = {}
         self._timers: dict[Transfer, threading.Timer] = {}
         self._completed: deque[int] = deque(maxlen=_REMEMBERED_MAX)
@@ -100,8 +101,12 @@ class Transfers:
             raise error(Code.BAD_REQUEST, "a save or a load needs a ticket in its frame")
         if number in self._running:
             raise self._interrupted()
-        if len(self._running) >= TRANSFERS_MAX:
-            raise error(Code.LIMIT_EXCEEDED, f"{TRANSFERS_MAX} saves and loads are running already")
+        if len(self._running) >= self._running_max:
+            raise error(
+                Code.LIMIT_EXCEEDED,
+                f"{self._running_max:,} saves and loads are running already; let one rank do them, "
+                "or raise the server's limit transfers",
+            )
         return self._around.storage
 
     def _find(self, request: Request, kind: type[Kind]) -> Kind:
