@@ -9,7 +9,7 @@ MARKS = not heavy and not cuda
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
 
-.PHONY: test test-all test-install lint demo bench format pins install clean
+.PHONY: test test-all test-install lint soak demo bench format pins install clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
@@ -32,6 +32,9 @@ lint: .venv/torch install-test
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy -p stepwire
 	$(BIN)/mypy examples ci
+
+soak: install-test
+	$(BIN)/python -m tests.hardening.soak $(ARGS)
 
 demo: install-demo
 	$(BIN)/python examples/movielens.py $(ARGS)
