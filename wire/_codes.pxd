@@ -37,6 +37,7 @@ cpdef enum class Code(int):
     TABLE_IN_USE = 33
     INTERRUPTED = 34
     HALF_LOADED = 35
+    HALF_DROPPED = 36
     DATA_DAMAGED = 45
     DATA_DIR_IN_USE = 46
     # From here on, raised where they happen and never sent.
@@ -83,3 +84,5 @@ cpdef enum class Op(int):
     SWAP = 27
     PROGRESS = 28
     END = 29
+    STATS = 30
+    DROP = 31

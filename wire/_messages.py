@@ -121,6 +121,11 @@ class Status(Struct):
     unclosed: list[int] = []
 
 
+class Drop(Struct):
+    table: Id  # Here and not in the frame, so that a repeat is answered as the first was.
+    check: bool = False  # Only refuses what a drop would.
+
+
 class Scan(Struct):
     page: Count
 

@@ -10,13 +10,12 @@ from stepwire.cli._workloads import WORKLOADS
 from tests.support.sites import fresh_url
 
 
-def test_it_reports_each_workload_and_leaves_no_rows(capsys):
+def test_it_reports_each_workload_and_leaves_no_table(capsys):
     with sw.Server(fresh_url("shm")) as one, sw.Server(fresh_url("tcp")) as two:
         urls = one.urls + two.urls
         assert main(["bench", *urls, "--workload=tiny", "--workload=fetch", "--max-rows=999"]) == 0
         with sw.connect(urls) as client:
-            table = client.table("stepwire-bench-tiny")
-            assert (len(table), table.step) == (0, 1632)
+            assert [(each["tables"], each["bytes"]) for each in client.stats()] == [([], 0)] * 2
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "p99" in heading
     assert [line.split()[0] for line in lines] == ["tiny", "fetch"]

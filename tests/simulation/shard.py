@@ -65,7 +65,9 @@ class Shard:
             Handlers({}, self._loop, LIMITS),
             Transfers(around, LIMITS),
         )
-        self._dispatcher = Dispatcher(self.catalog.tables, self._control.handle, LIMITS.frame_bytes)
+        self._dispatcher = Dispatcher(
+            self.catalog.by_position, self._control.handle, LIMITS.frame_bytes
+        )
         self._durability = Durability(around, self.path, False, 1 << 40)
         self.running = True
         self._durability.open()

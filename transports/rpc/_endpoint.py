@@ -57,6 +57,7 @@ class TcpEndpoint:
         parts, _ = split_url(url, form)
         try:
             host, port = parts.hostname, parts.port
+            (host or "").encode("idna")  # As the resolver will, with a message that helps nobody.
         except ValueError:
             host = port = None
         if not host or port is None:

@@ -15,7 +15,7 @@ from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
 # Two of these for each of 8 ranks take half of a container's 64 MB.
-_RING_BYTES_DEFAULT = 2 << 20
+RING_BYTES_DEFAULT = 2 << 20
 _FORM = "shm://NAME, with up to 80 letters, digits, dots, dashes and underscores in the name"
 
 
@@ -56,7 +56,7 @@ class ShmEndpoint:
         parts, options = split_url(url, _FORM, ["ring_bytes"])
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,80}", parts.netloc):
             raise ValueError(f"{url!r} should look like {_FORM}")
-        ring_bytes = options.get("ring_bytes", str(_RING_BYTES_DEFAULT))
+        ring_bytes = options.get("ring_bytes", str(RING_BYTES_DEFAULT))
         if ring_bytes not in map(str, RING_SIZES):
             raise ValueError(
                 f"ring_bytes in {url!r} must be a power of two from {RING_SIZES[0]} to "

@@ -1,33 +1,55 @@
 """The `stepwire` command."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from stepwire import StepwireError
-from stepwire.cli import _bench, _export, _import, _inspect, _serve
+from stepwire.cli import _abort, _bench, _doctor, _drop, _export, _import, _inspect, _serve, _stats
+from stepwire.cli._terminal import complain, plain
+
+_COMMANDS = {
+    "serve": (_serve.configure, "run one shard until SIGTERM or Ctrl-C"),
+    "stats": (_stats.configure, "show servers' tables, sessions and step latency"),
+    "abort": (_abort.configure, "end a table's session"),
+    "drop": (_drop.configure, "remove a table, and free its memory"),
+    "doctor": (_doctor.configure, "check this machine, and say how to mend what is wrong"),
+    "bench": (_bench.configure, "time training steps on running servers"),
+    "export": (_export.configure, "write a table's weights to a file"),
+    "import": (_import.configure, "read a table's weights from a file"),
+    "inspect": (_inspect.configure, "describe and check a saved file"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {plain(message)}; see `{self.prog} --help`\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="stepwire", description="A parameter server for sparse embedding tables.")
+    parser.add_argument("--version", action="version", version=f"stepwire {version('stepwire')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (configure, summary) in _COMMANDS.items():
+        configure(commands.add_parser(name, help=summary))
+    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="stepwire", description="A parameter server for sparse embedding tables."
-    )
-    parser.add_argument("--version", action="version", version=f"stepwire {version('stepwire')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _serve.configure(commands.add_parser("serve", help="run one shard until SIGTERM or Ctrl-C"))
-    _bench.configure(commands.add_parser("bench", help="time training steps on running servers"))
-    _export.configure(commands.add_parser("export", help="write a table's weights to a file"))
-    _import.configure(commands.add_parser("import", help="read a table's weights from a file"))
-    _inspect.configure(commands.add_parser("inspect", help="describe and check a saved file"))
-    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that its encoding lacks.
     try:
-        options.run(options)
-        sys.stdout.flush()
+        try:
+            options = _parser().parse_args(arguments)
+            status: int | None = options.run(options)
+        finally:
+            _flush()
     except BrokenPipeError:  # As with `| head`, which has what it wanted.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (StepwireError, ValueError) as failure:
         return _fail(str(failure))
@@ -35,13 +57,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(
             f"{failure.filename}: {failure.strerror}" if failure.filename else str(failure)
         )
+    except MemoryError:
+        return _fail("this command has run out of memory; free some, or raise `ulimit -v`")
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT)
-    return 0
+    return status or 0
+
+
+def _flush() -> None:
+    try:
+        print(end="", flush=True)  # Which also allows for there being no standard output.
+    except OSError:
+        # Or Python would try again as it exits, and print that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def _fail(message: str, status: int = 1) -> int:
-    # A file's name may hold a line break, or a terminal's escape.
-    line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
-    print(f"stepwire: {line}", file=sys.stderr)
+    complain(message)
     return status

@@ -9,6 +9,7 @@ import numpy as np
 import stepwire as sw
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
+from stepwire.cli._terminal import say
 from stepwire.store._checkpoint_reader import Checkpoint
 from stepwire.store._progress import progress
 from stepwire.store._settings import Optimizer
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Writes a table's keys and weights, without its optimizer's slots, from running servers "
         "or from a checkpoint."
     )
-    parser.add_argument("table", metavar="TABLE")
+    parser.add_argument("table", metavar="TABLE", help="its name")
     parser.add_argument("file", type=Path, metavar="FILE", help="for TensorFlow, the prefix")
     parser.add_argument(
         "--format", choices=WRITERS, help=f"default: by the suffix, one of {', '.join(SUFFIXES)}"
@@ -99,7 +100,7 @@ def _export(
         rows = Outgoing(options.table, dim, count, exactly(advance))
         WRITERS[options.format](options.file, rows)
     left_out = f", leaving out {counted(total - count, 'zeroed row')}" if count < total else ""
-    print(f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}")
+    say(f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}")
 
 
 def _without_zeroed(total: int, batches: Batches) -> tuple[int, Batches]:

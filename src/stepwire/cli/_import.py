@@ -8,6 +8,7 @@ from typing import Any
 import stepwire as sw
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
+from stepwire.cli._terminal import say
 from stepwire.store._progress import progress
 from stepwire.store._settings import TableSettings
 from stepwire.store.formats._registry import format_of, open_rows, stamp
@@ -51,12 +52,12 @@ def run(options: argparse.Namespace) -> None:
             raise BadFile("it changed while it was being checked; import it once it is complete")
         if table is None:
             table = client.table(name, rows.dim, **wanted)
-            print(f"created table {name!r} with {table.optimizer!r}")
+            say(f"created table {name!r} with {table.optimizer!r}")
         _assign(table, rows, count)
         if stamp(path, kind) != before:
             raise BadFile("it changed while its rows were being assigned; import it again")
     origin = f": {rows.origin}" if rows.origin else ""
-    print(f"imported {counted(count, 'row')} of dim {table.dim} into {name!r}{origin}")
+    say(f"imported {counted(count, 'row')} of dim {table.dim} into {name!r}{origin}")
 
 
 def _parse_settings(text: str | None) -> dict[str, Any]:

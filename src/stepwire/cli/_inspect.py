@@ -9,6 +9,7 @@ import numpy as np
 from stepwire.cli import _moving
 from stepwire.cli._inspect_log import inspect_log, inspect_logs, is_log
 from stepwire.cli._moving import counted
+from stepwire.cli._terminal import say
 from stepwire.store._checkpoint_reader import Share, open_share, read_ahead
 from stepwire.store._manifest import FILE_NAME, TableEntry
 from stepwire.store._progress import progress
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Describes a checkpoint, a delta, a server's share, log or data directory, or an "
         "exported file, and reads all of it to see that it is whole. It changes nothing."
     )
-    parser.add_argument("path", type=Path, metavar="PATH")
+    parser.add_argument("path", type=Path, metavar="PATH", help="for TensorFlow, the prefix")
     parser.add_argument("--quick", action="store_true", help="describe it without checking it")
     _moving.add_reading_flags(parser)
     parser.set_defaults(run=run)
@@ -59,18 +60,19 @@ def _inspect_share(share: Share, quick: bool) -> None:
     manifest = share.manifest
     kind = "checkpoint" if manifest.base is None else "delta"
     whose = f", the share of shard {manifest.shard} of {manifest.shards}" * (manifest.shards > 1)
-    print(f"{share.directory}: {kind} {manifest.id}{whose}")
+    say(f"{share.directory}: {kind} {manifest.id}{whose}")
     if manifest.base is not None:
-        print(f"  base: {manifest.base.id}, at {', '.join(map(repr, manifest.base.paths))}")
+        say(f"  base: {manifest.base.id}, at {', '.join(map(repr, manifest.base.paths))}")
     for table in manifest.tables:
-        print(*_describe_table(table), sep="\n", flush=True)
+        for line in _describe_table(table):
+            say(line)
     files = [file for table in manifest.tables for file in share.files(table)]
     size = f"{counted(len(files), 'part')}, {sum(file.entry.bytes for file in files):,} bytes"
     if not quick:
         with progress("checking", sum(file.entry.rows for file in files)) as advance:
             for part in read_ahead(files):
                 advance(len(part.keys))
-    print(f"  {size}: {'not checked' if quick else 'every checksum matches'}")
+    say(f"  {size}: {'not checked' if quick else 'every checksum matches'}")
 
 
 def _describe_table(table: TableEntry) -> Iterator[str]:
@@ -96,17 +98,17 @@ def _inspect_export(path: Path, options: argparse.Namespace) -> None:
     try:
         rows = open_rows(path, kind, Choice(options.keys, options.values))
     except NoChoice as several:
-        print(f"{path}: {kind}, {counted(len(several.tensors), 'tensor')}")
+        say(f"{path}: {kind}, {counted(len(several.tensors), 'tensor')}")
         for tensor in several.tensors:
-            print(f"  {tensor}")
-        print("  not checked: name a table's tensors with --values and --keys")
+            say(f"  {tensor}")
+        say("  not checked: name a table's tensors with --values and --keys")
         return
     count = rows.count if options.quick else _moving.checked_count(rows)
     size = "rows" if count is None else counted(count, "row")
-    print(f"{path}: {kind}, {f'{size} of dim {rows.dim}' if rows.dim else 'no rows'}")
+    say(f"{path}: {kind}, {f'{size} of dim {rows.dim}' if rows.dim else 'no rows'}")
     if rows.origin:
-        print(f"  {rows.origin}")
+        say(f"  {rows.origin}")
     if first := next(rows.batches(), None):
         for key, row in zip(first.keys[:_SHOWN_ROWS], first.values, strict=False):
-            print(f"  {key}: {np.array2string(row, 200, precision=4, threshold=8)}")
-    print("  not checked" if options.quick else "  every value is finite, and no id repeats")
+            say(f"  {key}: {np.array2string(row, 200, precision=4, threshold=8)}")
+    say("  not checked" if options.quick else "  every value is finite, and no id repeats")

@@ -7,13 +7,14 @@ from pathlib import Path
 import msgspec
 
 from stepwire.cli._moving import counted
+from stepwire.cli._terminal import say
 from stepwire.store import _log_notes as notes
 from stepwire.store._checkpoint_reader import open_share
 from stepwire.store._data_directory import DataDirectory
 from stepwire.store._log_reader import damaged, read_start, records
 from stepwire.store._log_writer import Kind
 
-_CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete"}
+_CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}
 
 
 def is_log(path: Path) -> bool:
@@ -43,9 +44,9 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
     with contextlib.closing(records(path)) as each:
         start = read_start(path, record := next(each, None))
         assert record is not None
-        print(f"{path}: log {start.generation} of server {start.server}, format {start.format}")
+        say(f"{path}: log {start.generation} of server {start.server}, format {start.format}")
         if quick:
-            print(f"  {size:,} bytes: not checked")
+            say(f"  {size:,} bytes: not checked")
             return start, None
         names = {table.created.table: table.created.name for table in start.tables}
         changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -63,7 +64,7 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
             match note:
                 case notes.Created():
                     names[note.table] = note.name
-                case notes.Assigned() | notes.Deleted():
+                case notes.Assigned() | notes.Deleted() | notes.Dropped():
                     changes[note.table][_CHANGES[type(note)]] += 1
                 case notes.LoadBegan():
                     loading[note.load] = [table.name for table in note.begin.tables]
@@ -75,10 +76,10 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
                         changes[table]["load"] += 1
     for table, name in names.items():
         made = ", ".join(counted(count, what) for what, count in changes[table].items())
-        print(f"  table {name!r}: {made or 'no change'}")
-    print(f"  {record.end:,} bytes: every checksum matches")
+        say(f"  table {name!r}: {made or 'no change'}")
+    say(f"  {record.end:,} bytes: every checksum matches")
     if isinstance(note, notes.Stopped):
-        print("  the server stopped cleanly")
+        say("  the server stopped cleanly")
     elif size > record.end:
-        print(f"  then {size - record.end:,} bytes of an unfinished record, which a start drops")
+        say(f"  then {size - record.end:,} bytes of an unfinished record, which a start drops")
     return start, record.end

@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 import stepwire as sw
+from stepwire.cli import _servers
 from stepwire.store._progress import progress
 from stepwire.store.formats._checking import check
 from stepwire.store.formats._registry import WRITERS
@@ -35,11 +35,8 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(options: argparse.Namespace) -> sw.Client:
-    urls = ",".join(options.server or [os.environ.get("STEPWIRE_SERVERS", "")])
-    if not urls.strip():
+    if not (urls := _servers.listed(options.server or [])):
         raise ValueError("no server was named: give --server URL, or set STEPWIRE_SERVERS")
-    if any(url.strip().lower().startswith("local:") for url in urls.split(",")):
-        raise ValueError("local:// would end with this command; give a running server's URL")
     return sw.connect(urls, timeout=options.timeout)
 
 

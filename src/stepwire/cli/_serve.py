@@ -7,10 +7,22 @@ import logging
 import re
 import resource
 import signal
+from fractions import Fraction
 
 from stepwire import Limits, Server
+from stepwire.cli._terminal import plain
 
 _LIMITS = [field.name for field in dataclasses.fields(Limits)]
+
+
+class _PlainFormatter(logging.Formatter):
+    """Only a record's first line starts in the first column, whatever a peer has put in it."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(plain, super().format(record).split("\n")))
 
 
 def _limit(text: str) -> tuple[str, int]:
@@ -25,7 +37,8 @@ def _size(text: str) -> int:
     if not match:
         raise argparse.ArgumentTypeError("expected a size such as 8GiB, 500MB or 1000000")
     number, prefix, binary = match.groups("")
-    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix.upper() or " "))
+    unit: int = (1024 if binary else 1000) ** " KMGT".index(prefix.upper() or " ")
+    return int(Fraction(number) * unit)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,11 +76,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=INTEGER",
         help=f"change one of {', '.join(_LIMITS)}; may be repeated",
     )
+    parser.add_argument(
+        "--metrics",
+        metavar="HOST:PORT",
+        help="serve /metrics for Prometheus, and /ready; beyond loopback it needs "
+        "STEPWIRE_METRICS_TOKEN or --insecure",
+    )
+    parser.add_argument(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        type=str.lower,
+        metavar="LEVEL",
+        default="warning",
+        help="of what goes to standard error: %(choices)s (default: warning)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("stepwire").setLevel(options.log_level.upper())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Each client takes a descriptor. The usual soft limit of 1,024 is for programs that select().
     _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -84,8 +114,11 @@ def run(options: argparse.Namespace) -> None:
             insecure=options.insecure,
             advertise=options.advertise,
             limits=Limits(**dict(options.limit)),
+            metrics=options.metrics,
         ) as server,
     ):
         for url in server.urls:
             print(f"listening on {url}", flush=True)
+        if server.metrics_url:
+            print(f"metrics at {server.metrics_url}", flush=True)
         server.wait()

@@ -7,13 +7,14 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import msgspec
 from numpy.typing import ArrayLike
 
 from stepwire.client import _loading, _saving
 from stepwire.client._call import call_with_bytes
 from stepwire.client._cluster import Cluster
 from stepwire.client._dense import Dense, attach_dense, create_dense
-from stepwire.client._remote import RemoteTable
+from stepwire.client._remote import RemoteTable, drop
 from stepwire.client._table import Table
 from stepwire.store._checkpoint_reader import PathLike, Paths
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
@@ -22,6 +23,7 @@ from stepwire.wire._codec import as_bytes, read_answer
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
 from stepwire.wire._messages import HandlerCall, encode_with
+from stepwire.wire._stats_messages import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -85,6 +87,23 @@ class Client:
         if optimizer is not None:
             raise ValueError("optimizer needs initial as well; to attach, give the name alone")
         return attach_dense(self._cluster, name)
+
+    def drop(self, name: str) -> bool:
+        """Removes a table or a dense parameter, and frees its memory. False if there is none.
+
+        It may have no session. Whoever still has a handle to it gets `state_lost`.
+        """
+        self._found.pop(_checks.label("the table's name", name), None)
+        return drop(self._cluster, name)
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Each shard's tables, memory, sessions and step latency; see docs/operating.md."""
+        cluster = self._cluster
+        call = cluster.finish(call_with_bytes(Op.STATS, [b""] * len(cluster.urls)), "for its stats")
+        return [
+            {"url": url, **msgspec.to_builtins(stats)}
+            for url, stats in zip(cluster.urls, cluster.replies(call, Stats), strict=True)
+        ]
 
     def save(self, path: PathLike, base: Paths | None = None) -> None:
         """Writes every table to a directory, in place of the checkpoint that it has, if any.

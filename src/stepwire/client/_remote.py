@@ -10,7 +10,7 @@ from stepwire.client._route import Route
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Status, StatusRequest, TableReply, TableRequest, decode
+from stepwire.wire._messages import Drop, Status, StatusRequest, TableReply, TableRequest, decode
 
 # The shards of a load that is going well swap within moments of each other.
 _SWAP_SECONDS_MAX, _SWAP_POLL_SECONDS = 2.0, 0.05
@@ -53,24 +53,45 @@ class RemoteTable:
         return self.cluster.replies(self.cluster.finish(call, f"about {self.name!r}"), Status)
 
 
+def drop(cluster: Cluster, name: str) -> bool:
+    """False if no shard has the table."""
+    found = _ask(cluster, range(len(cluster.urls)), name, None)
+    first, *others = found
+    # Shard 0 goes first, as in a creation, so that a drop that is cut short can be told from one.
+    for replies, check in ((found, True), ([first], False), ([None, *others], False)):
+        drops = [Drop(reply.table, check) if reply else None for reply in replies]
+        drops += [None] * (len(found) - len(drops))
+        if any(drops):
+            cluster.finish(cluster.call(Op.DROP, drops), f"a request to drop {name!r}")
+    return any(found)
+
+
 def _look_up(cluster: Cluster, name: str, settings: TableSettings | None) -> list[TableReply]:
     # No shard creates anything until all have had the chance to object to this client's URLs.
     first, *others = everyone = range(len(cluster.urls))
-    try:
-        found = _ask(cluster, everyone, name, None)
-    except StepwireError as refusal:
-        if settings is None or refusal.code != "unknown_table":
-            raise
-    else:
-        if settings is None or not any(_settings_of(each).differences(settings) for each in found):
-            return found
-    # The first shard decides between clients that race.
-    return _ask(cluster, [first], name, settings) + _ask(cluster, others, name, settings)
+    found = _ask(cluster, everyone, name, None)
+    # Shard 0 is asked again, since another client may have created the table between the answers.
+    suspect = found[first] is None and any(each and not each.load for each in found)
+    if suspect and _ask(cluster, [first], name, None) == [None]:
+        raise error(
+            Code.HALF_DROPPED,
+            f"table {name!r} has been dropped from some shards and not from the others; drop it "
+            "again",
+        )
+    if settings and any(not each or _settings_of(each).differences(settings) for each in found):
+        # The first shard decides between clients that race.
+        found = _ask(cluster, [first], name, settings) + _ask(cluster, others, name, settings)
+    if None in found:
+        where = f" on {cluster.name(found.index(None))}" * any(found)
+        raise error(
+            Code.UNKNOWN_TABLE, f"there is no table {name!r}{where}; give its dim to create it"
+        )
+    return [each for each in found if each]
 
 
 def _ask(
     cluster: Cluster, shards: Sequence[int], name: str, settings: TableSettings | None
-) -> list[TableReply]:
+) -> list[TableReply | None]:
     """Asks these shards at once. A call for each, or one's `unknown_table` could hide worse."""
     count, group = len(cluster.urls), cluster.group
     fields = None if settings is None else settings.to_json()
@@ -79,7 +100,7 @@ def _ask(
         requests: list[TableRequest | None] = [None] * count
         requests[shard] = TableRequest(name, shard, count, group, fields)
         calls.append(cluster.call(Op.TABLE, requests))
-    found, missing = [], None
+    found: list[TableReply | None] = []
     try:
         for call in calls:
             cluster.driver.start(call)
@@ -90,12 +111,10 @@ def _ask(
             except StepwireError as refusal:
                 if refusal.code != "unknown_table":
                     raise
-                missing = refusal
+                found.append(None)
     finally:
         for call in calls:
             cluster.driver.cancel(call)
-    if missing is not None:
-        raise missing
     return found
 
 

@@ -82,8 +82,8 @@ def _hold(transfer: Transfer) -> list[TableEntry]:
     if uneven := set.union(*names) - set.intersection(*names):
         raise error(
             Code.UNKNOWN_TABLE,
-            f"table {min(uneven)!r} is on some shards only, so nothing was saved; finish creating "
-            "or loading it",
+            f"table {min(uneven)!r} is on some shards only, so nothing was saved; finish creating, "
+            "loading or dropping it",
         )
     if not names[0]:
         # Which is also what a restarted server looks like, and that must not replace a checkpoint.

@@ -11,7 +11,7 @@ from stepwire.server._dispatch import TABLE_POSITION_BITS
 from stepwire.server._journal import Journal
 from stepwire.server._table import ServedTable
 from stepwire.store._checkpoint import StoredTable
-from stepwire.store._log_notes import Created
+from stepwire.store._log_notes import Created, Dropped
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
@@ -27,14 +27,21 @@ class Catalog:
         workspace: Workspace,
         open_store: Callable[[str, TableSettings], Store],
         tables_max: int,
+        max_memory: int | None = None,
     ) -> None:
-        self.tables: list[ServedTable] = []
+        self.max_memory = max_memory
+        self.by_position: list[ServedTable | None] = []  # The low bits of an id index it.
+        self._vacant: set[int] = set()
         self.being_loaded: set[str] = set()  # Opens of these wait.
-        self.after_load: Callable[[], object] = lambda: None
+        self.after_load_or_drop: Callable[[], object] = lambda: None
         self.journal = Journal()
         self._by_name: dict[str, ServedTable] = {}
         self._workspace, self._open_store, self._tables_max = workspace, open_store, tables_max
-        self._place: tuple[int, int] | None = None  # Fixed by the first table.
+        self._place: tuple[int, int] | None = None  # Fixed while there is a table.
+
+    @property
+    def tables(self) -> list[ServedTable]:
+        return list(self._by_name.values())
 
     @property
     def place(self) -> tuple[int, int]:
@@ -59,6 +66,7 @@ class Catalog:
             self.check_room({request.name})
             table = self._create(request, wanted, self._open_store(request.name, wanted))
             self.journal.note(self.describe(table))
+            log.info("created table %r, of dim %d", request.name, wanted.dim)
             return table
         self.check_group(table, request.group)
         if wanted is not None and (differences := table.settings.differences(wanted)):
@@ -83,16 +91,32 @@ class Catalog:
         table.load = load
         return table, old
 
+    def with_id(self, table_id: int) -> ServedTable | None:
+        position = table_id % (1 << TABLE_POSITION_BITS)
+        table = self.by_position[position] if position < len(self.by_position) else None
+        return table if table is not None and table.id == table_id else None
+
+    def drop(self, table: ServedTable) -> None:
+        """Frees its name and position. The caller frees its rows, once nothing reads them."""
+        position = table.id % (1 << TABLE_POSITION_BITS)
+        self.by_position[position] = None
+        self._vacant.add(position)
+        del self._by_name[table.steps.name]
+        if not self._by_name:
+            self._place = None
+        self.journal.note(Dropped(table.id))
+        table.drop()
+
     def stop_loading(self, names: Set[str]) -> None:
         self.being_loaded -= names
         for name in names & self._by_name.keys():
             self._by_name[name].wake_watchers()
-        self.after_load()
+        self.after_load_or_drop()
 
     def close(self) -> None:
-        self._by_name.clear()
-        while self.tables:
-            table = self.tables.pop()
+        self.by_position.clear()
+        while self._by_name:
+            _, table = self._by_name.popitem()
             try:
                 table.store.close()
             except Exception:
@@ -120,11 +144,12 @@ class Catalog:
 
     def check_room(self, names: Set[str]) -> None:
         new = sum(name not in self._by_name for name in names)
-        if new and len(self.tables) + new > self._tables_max:
+        if new and (count := len(self._by_name) + new) > self._tables_max:
             raise error(
                 Code.LIMIT_EXCEEDED,
-                f"this would make {len(self.tables) + new:,} tables, and the server's limit tables "
-                f"is {self._tables_max:,}; share a table between features, or use another server",
+                f"this would make {count:,} tables, and the server's limit tables is "
+                f"{self._tables_max:,}; drop one, share one between features, or use another "
+                "server",
             )
 
     def check_settings(self, name: str, saved: TableSettings) -> None:
@@ -150,12 +175,38 @@ class Catalog:
                 "ranks open their sessions, or end it with table.abort()",
             )
 
+    def check_droppable(self, table: ServedTable) -> None:
+        name = table.steps.name
+        if name in self.being_loaded:
+            raise error(
+                Code.TABLE_IN_USE, f"a client is loading table {name!r}; drop it once that is done"
+            )
+        # Even with no rank connected: after a restart, they are all on their way back.
+        if table.steps.session:
+            raise error(
+                Code.TABLE_IN_USE,
+                f"table {name!r} has a session; close it, or end it with table.abort() or "
+                "`stepwire abort`, and then drop the table",
+            )
+
+    def _take_position(self, table_id: int) -> int:
+        """That of a recovered id, or for 0 any that is free."""
+        if not table_id and self._vacant:
+            return self._vacant.pop()
+        position = table_id % (1 << TABLE_POSITION_BITS) if table_id else len(self.by_position)
+        while len(self.by_position) <= position:
+            self._vacant.add(len(self.by_position))
+            self.by_position.append(None)
+        self._vacant.remove(position)
+        return position
+
     def _create(
         self, request: TableRequest, settings: TableSettings, store: Store, table_id: int = 0
     ) -> ServedTable:
+        position = self._take_position(table_id)
         random_part = 1 + secrets.randbits(62 - TABLE_POSITION_BITS)
         table = ServedTable(
-            table_id or random_part << TABLE_POSITION_BITS | len(self.tables),
+            table_id or random_part << TABLE_POSITION_BITS | position,
             request.name,
             settings,
             request.group,
@@ -163,7 +214,7 @@ class Catalog:
             self._workspace,
         )
         self.journal.follow(table)
-        self.tables.append(table)
+        self.by_position[position] = table
         self._by_name[request.name] = table
         self._place = request.shard, request.shards
         return table

@@ -76,17 +76,23 @@ class Contents:
         self._journal.note(Deleted(request.table.id), request.body)
         return b""
 
+    def discard(self, table: ServedTable) -> None:
+        """Frees a dropped table's rows, after any save or digest that is reading them."""
+        self._holds.when_free(table, native_store(table).discard)
+
     def digest(self, request: Request) -> Reply:
         store, table = native_store(request.table), request.table
         # Digests take turns, or a stream of them could keep a step waiting for ever.
         if table in self._next_digests:
             self._next_digests[table].append(self._holds.postponed(request, self.digest))
         else:
-            self._holds.read([table], store.digest, partial(self._digested, request))
+            self._holds.read([table], store.digest, partial(self._digested, request, table))
             self._next_digests[table] = []
         return None
 
-    def _digested(self, request: Request, work: Future[tuple[int, int]]) -> None:
+    def _digested(
+        self, request: Request, table: ServedTable, work: Future[tuple[int, int]]
+    ) -> None:
         request.respond(lambda: Digest(*work.result()))
-        for later in self._next_digests.pop(request.table):
+        for later in self._next_digests.pop(table):
             self._loop.post(later)  # After the changes that waited.

@@ -1,13 +1,15 @@
 """The operations off the data path. They run on the loop's thread, as ordinary Python."""
 
+import logging
 import secrets
 from collections.abc import Callable
 
 from stepwire.server._catalog import Catalog
 from stepwire.server._connection import Connection
-from stepwire.server._contents import Contents
+from stepwire.server._contents import Contents, native_store
 from stepwire.server._handlers import Handlers
 from stepwire.server._request import Reply, Request
+from stepwire.server._stats import take_stats
 from stepwire.server._table import ServedTable
 from stepwire.server._transfers import Transfers
 from stepwire.store._native import NativeStore
@@ -15,6 +17,8 @@ from stepwire.wire import _messages as messages
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
+
+log = logging.getLogger("stepwire")
 
 _MODES = ("sync", "async", "half_async", "geo")
 _WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
@@ -24,7 +28,7 @@ class Control:
     def __init__(
         self, catalog: Catalog, contents: Contents, handlers: Handlers, transfers: Transfers
     ) -> None:
-        self._catalog, self._transfers = catalog, transfers
+        self._catalog, self._contents, self._transfers = catalog, contents, transfers
         self._waiting_opens: dict[tuple[Connection, int], Request] = {}  # By their tickets.
         self._operations: dict[int, Callable[[Request], Reply]] = {
             Op.TABLE: self._table,
@@ -32,6 +36,8 @@ class Control:
             Op.LEAVE: self._leave,
             Op.ABORT: self._abort,
             Op.STATUS: self._status,
+            Op.STATS: lambda _: take_stats(catalog),
+            Op.DROP: self._drop,
             Op.DIGEST: contents.digest,
             Op.ASSIGN: contents.assign,
             Op.DELETE: contents.delete,
@@ -57,6 +63,7 @@ class Control:
             del self._waiting_opens[key]
         for (table, rank), ticket in connection.seats.items():
             table.steps.leave(rank, ticket, connection.number)
+        log.debug("connection %d has ended", connection.number)
         for table in {table for table, _ in connection.seats}:
             table.settle()
         self._transfers.dropped(connection)
@@ -91,6 +98,13 @@ class Control:
             self._open_later(request)
             return None
         connection.seats[table, wanted.rank] = request.ticket
+        log.info(
+            "table %r: rank %d opened on connection %d, with %s",
+            table.steps.name,
+            wanted.rank,
+            connection.number,
+            wanted.terms,
+        )
         return opened
 
     def _open_later(self, request: Request) -> None:
@@ -114,10 +128,26 @@ class Control:
 
     def _abort(self, request: Request) -> Reply:
         abort, steps = decode(request.body, messages.Abort), request.table.steps
+        session = steps.session
         if abort.rank is None:
             steps.abort(abort.session % 2**64, abort.reason)
         elif steps.holds(abort.rank, request.ticket):
             steps.abort(abort.session % 2**64, f"rank {abort.rank} aborted it: {abort.reason}")
+        if steps.session != session:
+            log.info("table %r: its session was aborted: %r", steps.name, abort.reason)
+        return b""
+
+    def _drop(self, request: Request) -> Reply:
+        wanted, catalog = decode(request.body, messages.Drop), self._catalog
+        if (table := catalog.with_id(wanted.table)) is None:
+            return b""
+        native_store(table)
+        catalog.check_droppable(table)
+        if not wanted.check:
+            catalog.drop(table)
+            self._contents.discard(table)
+            catalog.after_load_or_drop()
+            log.info("dropped table %r", table.steps.name)
         return b""
 
     def _status(self, request: Request) -> Reply:

@@ -8,7 +8,7 @@ TABLE_POSITION_BITS: int
 class Dispatcher:
     def __init__(
         self,
-        tables: list[ServedTable],
+        tables: list[ServedTable | None],
         control: Callable[[Connection, int, int, ServedTable | None, int, bytes], None],
         frame_bytes_max: int,
     ) -> None: ...

@@ -13,6 +13,7 @@ from stepwire.wire._codes cimport Code, Op
 
 # Only the loop's thread changes the list of tables, so it can read it without the GIL.
 cdef extern from "Python.h" nogil:
+    PyObject* Py_None  # In the place of a table that was dropped.
     Py_ssize_t PyList_GET_SIZE(PyObject* items)
     PyObject* PyList_GET_ITEM(PyObject* items, Py_ssize_t position)
 
@@ -94,8 +95,9 @@ cdef class Dispatcher:
                 connection.refuse(
                     frame[0],
                     Code.STATE_LOST,
-                    "the server no longer has this table: it has been restarted without its rows. "
-                    "Start it on its --data-dir, load a checkpoint, or create the table again",
+                    "the server no longer has this table: it was dropped, or the server has been "
+                    "restarted without its rows. Start it on its --data-dir, load a checkpoint, "
+                    "or create the table again",
                 )
 
     cdef PyObject* find_table(self, uint64_t id) noexcept nogil:
@@ -103,7 +105,7 @@ cdef class Dispatcher:
         if position >= PyList_GET_SIZE(<PyObject*>self.tables):
             return NULL
         cdef PyObject* table = PyList_GET_ITEM(<PyObject*>self.tables, position)
-        return table if (<ServedTable>table).id == id else NULL
+        return table if table != Py_None and (<ServedTable>table).id == id else NULL
 
     cdef void call_control(
         self, Connection connection, Frame* frame, PyObject* table, Buffer* body

@@ -58,10 +58,11 @@ class Durability:
             self._directory.remove_before(found.first_generation if found else 1)
             if found:
                 self._go_on(found)
+                log.info("recovered the tables in %r", str(self._directory.path))
             else:
                 self._begin_next_log()
         self._catalog.journal.writer = self._writer
-        self._catalog.after_load = self._fold_if_due
+        self._catalog.after_load_or_drop = self._fold_if_due
         for load in found.unended_loads if found else ():
             self._catalog.journal.note(LoadEnded(load, None))
         for table in self._catalog.tables:

@@ -62,6 +62,9 @@ class Holds:
             waiting = self._waiting.get(table)
             while waiting and not self._counts[table]:
                 waiting.popleft()()
+            if not self._counts[table]:  # Or a dropped table would stay here for ever.
+                del self._counts[table]
+                self._waiting.pop(table, None)
 
     def when_free(self, table: ServedTable, task: Callable[[], object]) -> None:
         """Calls `task` now, or in its turn once nothing holds the table."""

@@ -9,7 +9,7 @@ import msgspec
 
 from stepwire.coordinator._events import Event
 from stepwire.server._catalog import Catalog
-from stepwire.server._contents import assign_rows, delete_rows
+from stepwire.server._contents import assign_rows, delete_rows, native_store
 from stepwire.server._table import ServedTable
 from stepwire.store import _log_notes as notes
 from stepwire.store._checkpoint import StoredTable, read_share
@@ -120,6 +120,9 @@ class _Replay:
                 assign_rows(self._tables[note.table], data, note.replace)
             case notes.Deleted():
                 delete_rows(self._tables[note.table], data)
+            case notes.Dropped():
+                self._catalog.drop(dropped := self._tables.pop(note.table))
+                native_store(dropped).discard()
             case notes.LoadBegan():
                 staged = [self._empty(t.name, t.settings, t.clock) for t in note.begin.tables]
                 self._loads[note.load] = note.begin, staged

@@ -31,6 +31,9 @@ class Request:
     def table(self) -> ServedTable:
         if self.named_table is None:
             raise error(Code.BAD_REQUEST, f"operation {self.op} needs a table in its frame")
+        if self.named_table.dropped:
+            name = self.named_table.steps.name
+            raise error(Code.STATE_LOST, f"table {name!r} has been dropped; create it again")
         return self.named_table
 
     def respond(self, work: Callable[[], Reply]) -> None:

@@ -54,10 +54,13 @@ class Server:
     survive a power cut. See docs/recovery.md.
     `max_memory` caps the bytes of all tables together. `store` is your own storage in place of the
     native table, and `handlers` are functions for `client.call`; see docs/linking.md.
+    `metrics` is a `HOST:PORT` for Prometheus and a readiness check; see docs/operating.md.
     """
 
     urls: list[str]
     """What a client would dial, with the real ports."""
+    metrics_url: str | None = None
+    """What Prometheus would scrape, with the real port."""
 
     def __init__(
         self,
@@ -73,6 +76,7 @@ class Server:
         insecure: bool = False,
         advertise: str | None = None,
         limits: Limits | None = None,
+        metrics: str | None = None,
     ) -> None:
         endpoints = [find_endpoint(url) for url in list_urls(urls)]
         secret = find_token(token)
@@ -115,11 +119,19 @@ class Server:
                         "STEPWIRE_TOKEN or pass token=, or say insecure=True (--insecure)"
                     )
             self.urls = [listener.url for listener in listeners]
+            monitor = None
+            if metrics is not None:
+                from stepwire.server._monitor import Monitor  # Or every client would import it.
+
+                monitor = Monitor(_checks.label("metrics", metrics), secret, insecure)
+                self.metrics_url = running.enter_context(monitor).url
+                _start(running, "metrics", monitor.run, monitor.shutdown)
 
             for _ in range(threads - 1 if store is None else 0):
                 _start(running, "helper", native.help, native.stop)
             workspace = Workspace(limits.held_bytes)
-            catalog, loop = Catalog(workspace, open_store, limits.tables), Loop(workspace, limits)
+            catalog = Catalog(workspace, open_store, limits.tables, max_memory)
+            loop = Loop(workspace, limits)
             calls = Handlers(functions, loop, limits)
             running.callback(calls.close)
             holds = Holds(loop, workers, limits.backlog_bytes)
@@ -135,7 +147,7 @@ class Server:
             stopped = self._stopped = Future[StepwireError | None]()
 
             def serve() -> None:
-                dispatcher = Dispatcher(catalog.tables, control.handle, limits.frame_bytes)
+                dispatcher = Dispatcher(catalog.by_position, control.handle, limits.frame_bytes)
                 loop.run(dispatcher, control.dropped)
                 if durability is not None:
                     durability.stop()
@@ -148,6 +160,8 @@ class Server:
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
             greeter = Greeter(listeners, loop, secret, welcome, limits)
             _start(running, "greeter", greeter.run, greeter.stop)
+            if monitor is not None:
+                monitor.watch(loop, catalog, stopped)
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)
 

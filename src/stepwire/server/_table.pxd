@@ -4,6 +4,7 @@ from csrc.base cimport Buffer, Node
 from stepwire.coordinator._seats cimport SeatedSteps
 from stepwire.server._connection cimport Connection, Request
 from stepwire.server._rows cimport ServedRows
+from stepwire.server._stopwatch cimport Stopwatch
 from stepwire.wire._codec cimport Commit, Frame
 from stepwire.wire._codes cimport Code
 
@@ -15,6 +16,8 @@ cdef class ServedTable:
     cdef readonly object store
     cdef public uint64_t load  # Stands for the load that last replaced the table, or 0.
     cdef readonly SeatedSteps steps
+    cdef readonly Stopwatch stopwatch
+    cdef readonly bint dropped
     cdef ServedRows rows
     cdef Node parked
     cdef uint64_t settled_changes

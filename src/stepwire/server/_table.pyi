@@ -2,6 +2,7 @@ from collections.abc import Callable
 
 from stepwire.coordinator._seats import SeatedSteps
 from stepwire.coordinator._steps import Workspace
+from stepwire.server._stopwatch import Stopwatch
 from stepwire.store._log_writer import LogWriter
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
@@ -13,6 +14,8 @@ class ServedTable:
     store: Store
     load: int
     steps: SeatedSteps
+    stopwatch: Stopwatch
+    dropped: bool
     def __init__(
         self,
         id: int,
@@ -26,6 +29,12 @@ class ServedTable:
     def synchronous(self) -> bool: ...
     @property
     def has_connected_rank(self) -> bool: ...
+    @property
+    def is_waiting(self) -> bool: ...
+    @property
+    def world(self) -> int: ...
+    def disconnected_ranks(self) -> list[int]: ...
+    def drop(self) -> None: ...
     def replace(self, settings: TableSettings, group: str, store: Store) -> None: ...
     def wake_watchers(self) -> None: ...
     def log_to(self, writer: LogWriter) -> None: ...

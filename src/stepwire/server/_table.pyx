@@ -1,12 +1,14 @@
 """One table on the data path: payloads go to its steps, and replies wait here for other ranks."""
 
-from libc.stdint cimport int64_t, uint16_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from csrc.base cimport Buffer, Node
 from stepwire.coordinator._seating cimport Sender
 from stepwire.coordinator._seats cimport SeatedSteps
+from stepwire.coordinator._steps cimport Seat
 from stepwire.server._connection cimport Connection, Request
 from stepwire.server._rows cimport ServedRows
+from stepwire.server._stopwatch cimport Stopwatch
 from stepwire.store._log_writer cimport LogWriter
 from stepwire.wire._codec cimport (
     COMMIT_BYTES, KEY_BYTES, SUBMIT, Commit, Frame, decode_header, decode_payload, explain_payload
@@ -25,6 +27,7 @@ cdef class ServedTable:
         self.rows = ServedRows(store, settings.dim)
         self.steps = SeatedSteps(name, settings.dim, workspace, self.rows)
         self.steps.clock = store.first_clock
+        self.stopwatch = Stopwatch()
         self.watchers = []
         self.parked.init(NULL)
 
@@ -37,10 +40,38 @@ cdef class ServedTable:
     def has_connected_rank(self):
         return self.steps.is_live() and self.steps.has_connected_rank()
 
+    @property
+    def is_waiting(self):
+        """Whether a step has begun, or a reply waits for other ranks."""
+        return not (self.steps.held.empty() and self.parked.alone())
+
+    @property
+    def world(self):
+        """Of the live session, raw or opened, or 0."""
+        return self.steps.config.world if self.steps.is_live() else 0
+
+    def disconnected_ranks(self):
+        """Those that have opened and not closed, and whose connection is gone."""
+        cdef uint32_t rank
+        cdef Seat* seat
+        ranks = []
+        for rank in range(self.world):
+            seat = &self.steps.seats[rank]
+            if seat.ticket and not (seat.connected or seat.closed):
+                ranks.append(rank)
+        return ranks
+
+    def drop(self):
+        """Leaves no request that reads its store, or waits for it. It may have no session."""
+        self.finish_pulls()
+        self.dropped = True
+        self.call_watchers()
+
     def replace(self, settings, str group, store):
         """Ends the session, and serves another store of the same dim from that store's clock."""
         self.finish_pulls()
         self.steps.abort(self.steps.session or 0, "a checkpoint was loaded into the table")
+        self.stopwatch.cancel()
         self.settings, self.group = settings, group
         self.store = self.rows.store = store
         self.steps.clock, self.steps.uneven = store.first_clock, False
@@ -76,6 +107,8 @@ cdef class ServedTable:
         if code != Code.OK:
             refuse_bytes(connection, frame, code, body[0])
             return
+        if header.kind == SUBMIT and self.steps.held.empty():
+            self.stopwatch.start(self.steps.clock)
         if opened:
             self.resume_seat(connection, frame, &header)
             code = self.steps.commit(&header, sender_of(connection, frame), body, &committed)
@@ -154,6 +187,7 @@ cdef class ServedTable:
     cdef void review_parked(self) noexcept nogil:
         cdef Node* node = self.parked.next
         cdef Request* request
+        self.stopwatch.look(self.steps.clock, not self.steps.held.empty())
         if self.settled_changes == self.steps.changes:
             return
         self.settled_changes = self.steps.changes

@@ -60,6 +60,10 @@ class Deleted(Note):
     table: int
 
 
+class Dropped(Note):
+    table: int
+
+
 class LoadBegan(Note):
     load: int
     begin: Begin
@@ -82,7 +86,9 @@ class Stopped(Note):
     """Follows the last change, so that damage to that one is not taken for a torn record."""
 
 
-AnyNote = Created | Happened | Assigned | Deleted | LoadBegan | LoadPart | LoadEnded | Stopped
+AnyNote = (
+    Created | Happened | Assigned | Deleted | Dropped | LoadBegan | LoadPart | LoadEnded | Stopped
+)
 _DECODER: msgspec.json.Decoder[AnyNote] = msgspec.json.Decoder(AnyNote)
 
 

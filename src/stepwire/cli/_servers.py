@@ -1,0 +1,59 @@
+"""How a command is told of running servers."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+import stepwire as sw
+
+
+def add_urls(parser: argparse.ArgumentParser, meaning: str, timeout: int) -> None:
+    parser.add_argument("urls", nargs="*", metavar="URL", help=meaning)
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=timeout,
+        metavar="SECONDS",
+        help=f"for each wait (default: {timeout})",
+    )
+
+
+def add_shards(parser: argparse.ArgumentParser) -> None:
+    add_urls(parser, "one for each shard, in order (default: STEPWIRE_SERVERS)", 30)
+
+
+def add_shards_and_table(parser: argparse.ArgumentParser) -> None:
+    add_shards(parser)
+    parser.add_argument("table", metavar="TABLE", help="its name")
+
+
+def connect_for_table(options: argparse.Namespace) -> sw.Client:
+    if "://" in options.table and not listed(options.urls):
+        raise ValueError("give the servers' URLs, and then the table's name")
+    return sw.connect(required(options.urls), options.timeout)
+
+
+def listed(given: Sequence[str]) -> list[str]:
+    """The URLs given, or else those in the environment. There may be none."""
+    text = ",".join(given) if given else os.environ.get("STEPWIRE_SERVERS", "")
+    urls = [url.strip() for url in text.split(",") if url.strip()]
+    if any(url.lower().startswith("local:") for url in urls):
+        raise ValueError(
+            "local:// would end with this command; give a running server's URL, as `stepwire "
+            "serve` prints it"
+        )
+    return urls
+
+
+def required(given: Sequence[str]) -> list[str]:
+    if not (urls := listed(given)):
+        raise ValueError(
+            "no server was named: give a URL such as shm://NAME or tcp://HOST:PORT, or set "
+            "STEPWIRE_SERVERS"
+        )
+    return urls
+
+
+def no_table(name: str) -> sw.StepwireError:
+    message = f"there is no table {name!r}; `stepwire stats` lists those that there are"
+    return sw.StepwireError("unknown_table", message)

@@ -1,0 +1,1 @@
+"""The checks behind `stepwire doctor`. Nothing here is public."""

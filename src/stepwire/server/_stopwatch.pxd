@@ -1,0 +1,14 @@
+from libc.stdint cimport int64_t
+
+cdef enum:
+    BOUNDS = 23
+
+
+cdef class Stopwatch:
+    cdef bint running
+    cdef int64_t began_ns, began_clock, total_ns
+    cdef int64_t buckets[BOUNDS + 1]
+
+    cdef void start(self, int64_t clock) noexcept nogil
+    cdef void cancel(self) noexcept nogil
+    cdef void look(self, int64_t clock, bint holds_chunks) noexcept nogil

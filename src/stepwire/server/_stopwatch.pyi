@@ -1,0 +1,9 @@
+BOUNDS_SECONDS: tuple[float, ...]
+
+class Stopwatch:
+    @property
+    def counts(self) -> list[int]: ...
+    @property
+    def total_seconds(self) -> float: ...
+    @property
+    def running_seconds(self) -> float: ...
