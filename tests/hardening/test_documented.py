@@ -17,7 +17,7 @@ SUFFIXES = (".py", ".pyx", ".pxd", ".hpp")
 # constants, which only the source has.
 FIGURES = {
     "| Clients of a gRPC listener | ": "transports/grpc _CONNECTIONS_DEFAULT",
-    "| A `shm://` ring | ": "transports/shm _RING_BYTES_DEFAULT",
+    "| A `shm://` ring | ": "transports/shm RING_BYTES_DEFAULT",
     "| An `rdma://` ring | ": "transports/rdma RING_BYTES_DEFAULT",
     "| A Geo rank's copies of rows | ": sw.Geo().max_rows,
     "| Ranks of a session | ": "wire WORLD_LIMIT",
