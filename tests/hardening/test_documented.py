@@ -16,6 +16,9 @@ SUFFIXES = (".py", ".pyx", ".pxd", ".hpp")
 # What comes before each figure on the page, and the folder and name of its constant. Many are C
 # constants, which only the source has.
 FIGURES = {
+    "| Connections to the [metrics](operating.md#who-may-read-them) | ": (
+        "src/stepwire/server/_monitor.py _CONNECTIONS_MAX"
+    ),
     "| Clients of a gRPC listener | ": "transports/grpc _CONNECTIONS_DEFAULT",
     "| A `shm://` ring | ": "transports/shm RING_BYTES_DEFAULT",
     "| An `rdma://` ring | ": "transports/rdma RING_BYTES_DEFAULT",

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import shutil
 import sys
@@ -68,14 +69,17 @@ def test_each_problem_comes_with_its_remedy(private):
 
 def test_warnings_leave_the_status_alone(private):
     script = shm("size=16m") + huge_pages("[always] madvise never") + NO_DEVICES
+    script += "export STEPWIRE_KERNELS=baseline"
     libc = ctypes.CDLL(None)
     found = doctor(
         private(script), status=0, preexec_fn=lambda: libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
     )
     says(found["/dev/shm"], "warning", "3 shm://")
     says(found["huge pages"], "warning", "PR_SET_THP_DISABLE")
+    says(found["vector instructions"], "warning" if platform.machine() == "x86_64" else "ok")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("blocks_short", [0, 1])
 def test_it_agrees_with_a_real_connection_on_what_is_too_small(private, blocks_short):
     size = (4 << 20) + (64 << 10) - blocks_short * os.sysconf("SC_PAGE_SIZE")

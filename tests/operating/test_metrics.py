@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import resource
+import select
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import stepwire as sw
 from stepwire.server import _monitor
 from tests.client.shards import KEYS, grads, seat, until_awaited
 from tests.operating.support import COMMAND, PIPES, get, scrape
-from tests.support.sites import PATIENCE, fresh_url, raises, until
+from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises, until
 
 ANY_PORT = "127.0.0.1:0"
 
@@ -156,7 +157,16 @@ def test_beyond_loopback_it_needs_its_own_token(private):
 
 
 @pytest.mark.parametrize(
-    "address", ["9464", ":9464", "127.0.0.1", "127.0.0.1:99999", "http://127.0.0.1:1", "::1:9464"]
+    "address",
+    [
+        "9464",
+        ":9464",
+        "127.0.0.1",
+        "127.0.0.1:99999",
+        "http://127.0.0.1:1",
+        "::1:9464",
+        "127.0..1:1",
+    ],
 )
 def test_a_mistyped_address_says_what_was_expected(address):
     with pytest.raises(ValueError, match="should look like HOST:PORT"):
@@ -179,5 +189,17 @@ def test_idle_connections_and_junk_shut_no_probe_out(server, capfd):
         idle[-1].sendall(b"\x00\xff junk\r\n\r\n")
         assert get(server.metrics_url, "/ready")[0] == 200
         assert idle[0].recv(1) == b""
-        until(lambda: sum("process_request" in each.name for each in threading.enumerate()) <= 32)
+        until(lambda: sum("process_request" in each.name for each in threading.enumerate()) <= 8)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_probe_waits_while_there_is_no_descriptor():
+    with ServerProcess(fresh_url("shm"), f"--metrics={ANY_PORT}") as server:
+        url = urlsplit(server.stdout.readline().split()[-1])
+        before = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, before[1]))
+        with socket.create_connection((url.hostname, url.port), PATIENCE) as probe:
+            probe.sendall(b"GET /ready HTTP/1.0\r\n\r\n")
+            assert select.select([probe], [], [], 0.3)[0] == []
+            resource.prlimit(server.pid, resource.RLIMIT_NOFILE, before)
+            assert b" 200 " in probe.recv(100)

@@ -43,6 +43,7 @@ def test_in_every_command(stepwire, tmp_path, name):
     assert shows("export", "--", name, "none.safetensors") == 1
     table = stepwire.fill(name, [1, 2], np.ones((2, 2)))
     table.session(job=name)
+    assert shows("drop", *stepwire.tcp_urls.split(","), "--", name) == 1
     assert (shows("stats"), shows("drop", "--", name), shows("abort", "--", name)) == (0, 1, 0)
     as_json = stepwire("stats", "--json")
     assert is_plain(as_json)

@@ -9,6 +9,7 @@ import socket
 import socketserver
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from http import HTTPStatus
@@ -27,11 +28,12 @@ from stepwire.wire._stats_messages import Stats
 
 log = logging.getLogger("stepwire")
 
-# Each has a thread. One more takes the place of the oldest, so idle ones cannot shut a probe out.
-_CONNECTIONS_MAX = 32
+# One more takes the place of the oldest, so that idle ones cannot shut a probe out. They must leave
+# most of the descriptors that the server keeps back for its log.
+_CONNECTIONS_MAX = 8
 _SILENCE_SECONDS_MAX = 10
 _LOOP_SECONDS_MAX = 5  # Half of the time that Prometheus gives a scrape by default.
-_STOP_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 Result = TypeVar("Result")
 
@@ -75,7 +77,7 @@ class Monitor(socketserver.ThreadingTCPServer):
         self._served = loop, catalog, stopped
 
     def run(self) -> None:
-        self.serve_forever(_STOP_POLL_SECONDS)
+        self.serve_forever(_POLL_SECONDS)
 
     def why_not_ready(self) -> str | None:
         if self._served is None:
@@ -103,6 +105,13 @@ class Monitor(socketserver.ThreadingTCPServer):
         done, _ = wait([answer, stopped], _LOOP_SECONDS_MAX, FIRST_COMPLETED)
         answer.cancel()
         return answer.result() if answer in done else None
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(_POLL_SECONDS)  # With no descriptor left, this would be called in a spin.
+            raise
 
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._lock:
@@ -169,7 +178,7 @@ def _split(address: str) -> tuple[str, int]:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
         if host and port is not None and parts.netloc == address and "@" not in address:
-            return host, port
+            return host.encode("idna").decode(), port
     raise ValueError(
         "the address for metrics should look like HOST:PORT, such as 127.0.0.1:9464 or [::1]:9464, "
         f"not {address!r}"
