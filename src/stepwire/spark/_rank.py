@@ -1,21 +1,18 @@
 """One rank, in an executor's Python worker."""
 
-import contextlib
-import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import pyarrow
 from pyspark import TaskContext, cloudpickle
 
 import stepwire as sw
 from stepwire.spark._batches import Batches, spool
+from stepwire.spark._line import Line
 from stepwire.spark._meter import Meter
-from stepwire.spark._roll import HANDLER, Failure, Orders, Report
+from stepwire.spark._roll import Failure, Report
 
 RESULT_SCHEMA = "rank int, result binary"
 _REPORT_SECONDS_MIN = 0.2
@@ -53,7 +50,7 @@ class Task:
         assert context is not None
         rank, meter, result = context.partitionId(), Meter(), None
         with self.driver.connect() as driver:
-            line = _Line(driver, Report(rank, context.taskAttemptId()), meter)
+            line = Line(driver, Report(rank, context.taskAttemptId()), meter)
             try:
                 with line.kept_up(max(_REPORT_SECONDS_MIN, self.world / _REPORTS_A_SECOND_MAX)):
                     result = _pickle(self._call_fn(arriving, rank, meter, line))
@@ -67,7 +64,7 @@ class Task:
         columns = [pyarrow.array([rank], pyarrow.int32()), pyarrow.array([result], "binary")]
         yield pyarrow.record_batch(columns, names=["rank", "result"])
 
-    def _call_fn(self, arriving: Iterator[Any], rank: int, meter: Meter, line: "_Line") -> Any:
+    def _call_fn(self, arriving: Iterator[Any], rank: int, meter: Meter, line: Line) -> Any:
         table = spool(arriving, self.columns)
         with self.servers.connect() as client:
             line.client, line.report.rows = client, table.num_rows
@@ -80,58 +77,3 @@ class Task:
 
 def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()[-100_000:]
-
-
-class _Line:
-    """Reports to the driver, and closes the rank's client when the driver says to stop."""
-
-    def __init__(self, driver: sw.Client, report: Report, meter: Meter) -> None:
-        self.report, self.orders = report, Orders()
-        self.client: sw.Client | None = None
-        self._driver, self._meter = driver, meter
-        self._sending = threading.Lock()
-
-    def send(self) -> None:
-        with self._sending:
-            self.report.sums = self._meter.sums()
-            answer = self._driver.call(HANDLER, msgspec.json.encode(self.report))
-            if self.orders.stop is None:
-                self.orders = msgspec.json.decode(answer, type=Orders)
-
-    def check(self) -> None:
-        if self.orders.stop is not None:
-            raise sw.SessionFailed("session_failed", f"the run has stopped: {self.orders.stop}")
-
-    def wait_for_all(self) -> None:
-        """No rank's timeouts start to run while another is still reading its rows."""
-        self.send()
-        while not self.orders.go:
-            self.check()
-            time.sleep(0.01)
-
-    def announce(self, table: str) -> None:
-        if table not in self.report.tables:
-            self.report.tables.append(table)
-            self.send()
-        self.check()
-
-    @contextlib.contextmanager
-    def kept_up(self, seconds: float) -> Iterator[None]:
-        done = threading.Event()
-
-        def keep_up() -> None:
-            while self.orders.stop is None and not done.wait(seconds):
-                try:
-                    self.send()
-                except sw.StepwireError as failure:
-                    self.orders = Orders(stop=f"the driver does not answer: {failure}")
-            if self.orders.stop is not None and self.client is not None:
-                self.client.close()  # Every call that waits raises at once.
-
-        thread = threading.Thread(target=keep_up, name="stepwire-spark", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
