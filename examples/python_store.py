@@ -8,7 +8,6 @@ that it prints. Ctrl-C stops it.
 
 import argparse
 import contextlib
-import time
 from typing import Any
 
 import numpy as np
@@ -60,8 +59,7 @@ def main() -> None:
         sw.Server(urls, store=store, handlers={"count": store.count}) as server,
     ):
         print("listening on", *server.urls, flush=True)
-        while True:
-            time.sleep(1)
+        server.wait()
 
 
 if __name__ == "__main__":

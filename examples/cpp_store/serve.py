@@ -12,7 +12,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 from pathlib import Path
 
 import stepwire as sw
@@ -35,8 +34,7 @@ def main() -> None:
     urls = parser.parse_args().url
     with contextlib.suppress(KeyboardInterrupt), sw.Server(urls, store=build_store()) as server:
         print("listening on", *server.urls, flush=True)
-        while True:
-            time.sleep(1)
+        server.wait()
 
 
 if __name__ == "__main__":
