@@ -35,6 +35,8 @@ class Refusal:
         match code:
             case Code.UNKNOWN_SESSION:
                 return f"there is no session {header.session}; a submit for step 0 starts one"
+            case Code.SESSION_FAILED | Code.APPLY_FAILED:  # Later ids have pushed its cause out.
+                return "the session has failed. Start a new session to go on"
             case Code.SESSION_ENDED:
                 return f"session {header.session} has ended; start one with a new id"
             case Code.CONFIG_MISMATCH:

@@ -63,6 +63,15 @@ def test_each_failed_id_keeps_its_own_cause(table):
             table.send(session)
 
 
+def test_a_failed_session_that_outlasts_its_cause_still_says_so(table):
+    table.send(1, world=2)
+    for session in range(1, 1026):
+        with raises("session_failed"):
+            table.send(session, world=2, kind=Kind.ABORT)
+    with raises("session_failed", "Start a new session"):
+        table.send(1, world=2)
+
+
 def test_a_new_job_replaces_a_failed_session(table):
     table.send(1, {7: 1.0}, world=2)
     with raises("session_failed"):
