@@ -5,18 +5,8 @@ import select
 import socket
 from concurrent.futures import Executor, Future
 
-from stepwire.coordinator._steps import Workspace
-from stepwire.server._catalog import Catalog
-from stepwire.server._contents import Contents
-from stepwire.server._control import Control
-from stepwire.server._dispatch import Dispatcher
-from stepwire.server._durability import Durability
-from stepwire.server._handlers import Handlers
-from stepwire.server._holds import Holds
+from stepwire.server._core import Core
 from stepwire.server._limits import Limits
-from stepwire.server._loop import Loop
-from stepwire.server._transfer import Surroundings
-from stepwire.server._transfers import Transfers
 from stepwire.store._native import NativeStorage
 from stepwire.transports._link import Link
 from stepwire.transports._socket_stream import SocketStream
@@ -51,24 +41,16 @@ class Shard:
         self.start()
 
     def start(self):
-        storage, workspace = NativeStorage(None), Workspace(LIMITS.held_bytes)
-        self.catalog = Catalog(workspace, storage.open, LIMITS.tables)
-        self._loop = Loop(workspace, LIMITS)
         self._workers, self._poll = Workers(self), select.poll()
-        self._holds = Holds(self._loop, self._workers, LIMITS.backlog_bytes)
-        around = Surroundings(
-            self.catalog, self._holds, self._loop, self._workers, storage, self.path
+        self._core = core = Core(
+            NativeStorage(None),
+            LIMITS,
+            workers=self._workers,
+            filers=self._workers,
+            handlers={},
+            data_dir=self.path,
         )
-        self._control = Control(
-            self.catalog,
-            Contents(self._loop, self._holds, self.catalog.journal),
-            Handlers({}, self._loop, LIMITS),
-            Transfers(around, LIMITS),
-        )
-        self._dispatcher = Dispatcher(
-            self.catalog.by_position, self._control.handle, LIMITS.frame_bytes
-        )
-        self._durability = Durability(around, self.path, False, 1 << 40)
+        self.catalog, self._loop, self._durability = core.catalog, core.loop, core.durability
         self.running = True
         self._durability.open()
         assert self._state in (None, self.state()), "a recovery changed rows or sessions"
@@ -102,7 +84,7 @@ class Shard:
 
     def serve(self):
         before = self._newest_log() if self.tears else None
-        self._loop.serve_ready(self._dispatcher, self._control.dropped)
+        self._loop.serve_ready(self._core.dispatcher, self._core.control.dropped)
         assert self._durability.failure is None
         if before and (after := self._newest_log())[0] == before[0] and after[1] > before[1]:
             self._crash_while_appending(*before, after[1])
@@ -120,7 +102,7 @@ class Shard:
     def pause(self):
         """As a digest or a save does."""
         self.world.seen["pause"] += 1
-        self._holds.read(self.catalog.tables, lambda: None, lambda _: None)
+        self._core.holds.read(self.catalog.tables, lambda: None, lambda _: None)
 
     def crash(self):
         self.world.seen["crash while folding" if self._durability._folding else "crash"] += 1

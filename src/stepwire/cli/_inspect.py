@@ -10,9 +10,9 @@ from stepwire.cli import _moving
 from stepwire.cli._inspect_log import inspect_log, inspect_logs, is_log
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.store._checkpoint_reader import Share, open_share, read_ahead
 from stepwire.store._manifest import FILE_NAME, TableEntry
 from stepwire.store._progress import progress
+from stepwire.store._share import Share, open_share, read_ahead
 from stepwire.store.formats._registry import format_of, open_rows
 from stepwire.store.formats._rows import Choice
 from stepwire.store.formats._tensors import NoChoice

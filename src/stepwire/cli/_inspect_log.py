@@ -9,10 +9,10 @@ import msgspec
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
 from stepwire.store import _log_notes as notes
-from stepwire.store._checkpoint_reader import open_share
 from stepwire.store._data_directory import DataDirectory
 from stepwire.store._log_reader import damaged, read_start, records
 from stepwire.store._log_writer import Kind
+from stepwire.store._share import open_share
 
 _CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}
 

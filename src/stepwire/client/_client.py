@@ -16,7 +16,8 @@ from stepwire.client._cluster import Cluster
 from stepwire.client._dense import Dense, attach_dense, create_dense
 from stepwire.client._remote import RemoteTable, drop
 from stepwire.client._table import Table
-from stepwire.store._checkpoint_reader import PathLike, Paths
+from stepwire.store._checkpoint_reader import Paths
+from stepwire.store._files import PathLike
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
 from stepwire.wire import _checks
 from stepwire.wire._codec import as_bytes, read_answer

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stepwire.client._call import call_with_bytes
 from stepwire.client._remote import RemoteTable
+from stepwire.store._dump import by_shard
 from stepwire.store._plugins import only_pulls_and_applies
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
@@ -66,7 +67,8 @@ def _send(
             Code.LIMIT_EXCEEDED,
             f"one row takes {row_bytes:,} bytes, and the server's limit frame_bytes is {limit:,}",
         )
-    shares = table.route().positions(keys)
+    # A copy, since the keys are read twice and another thread may change the caller's.
+    shares = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
     for start in range(0, max(map(len, shares)), at_once):
         pieces = [share[start : start + at_once] for share in shares]
         bodies = [body(piece) if len(piece) else None for piece in pieces]

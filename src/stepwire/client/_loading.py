@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from stepwire.client._cluster import Cluster
 from stepwire.client._transfer import Transfer, with_retries
-from stepwire.store._checkpoint_reader import Checkpoint, Paths, common_id, read_ahead
+from stepwire.store._checkpoint_reader import Checkpoint, Paths, common_id
 from stepwire.store._dump import by_shard, take
 from stepwire.store._part import HEADER_BYTES_MAX, Part
 from stepwire.store._progress import progress
+from stepwire.store._share import read_ahead
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._transfer_messages import (

@@ -144,13 +144,6 @@ cdef class Route:
         rows = self.new_rows(keys) if out is None else self.checked_out(out, keys)
         return keys.reshape(-1).view(np.uint64), rows
 
-    def positions(self, cnp.ndarray keys):
-        """For each shard, which of these flat keys are its own."""
-        cdef Call call = Call.__new__(Call, self.count)
-        _, positions = self.group_by_shard(keys.copy(), call)
-        counts = [call.parts[<size_t>shard].rows for shard in range(self.count)]
-        return np.split(positions, np.cumsum(counts)[:len(counts) - 1])
-
     cdef cnp.ndarray checked_keys(self, keys):
         if not (is_plain(keys, cnp.NPY_INT64) or is_plain(keys, cnp.NPY_UINT64)):
             keys = as_keys(keys)

@@ -10,20 +10,15 @@ from stepwire.client._call import Call
 from stepwire.client._cluster import Cluster
 from stepwire.client._remote import half_loaded
 from stepwire.client._transfer import Transfer, with_retries
-from stepwire.store._checkpoint_reader import (
-    Checkpoint,
-    PathLike,
-    Paths,
-    SavedTable,
-    as_path,
-    read_ahead,
-)
+from stepwire.store._checkpoint_reader import Checkpoint, Paths, SavedTable
 from stepwire.store._checkpoint_writer import Draft
 from stepwire.store._dump import by_shard, fingerprints
+from stepwire.store._files import PathLike, as_path
 from stepwire.store._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.store._part import Layout, Part
 from stepwire.store._progress import progress
 from stepwire.store._settings import TableSettings
+from stepwire.store._share import read_ahead
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
 from stepwire.wire._transfer_messages import Held, ShareRequest, checkpoint_name

@@ -9,11 +9,11 @@ from stepwire.server._catalog import read_settings
 from stepwire.server._request import Reply, Request
 from stepwire.server._transfer import Surroundings, Transfer, position_in
 from stepwire.store._checkpoint import StoredTable
-from stepwire.store._checkpoint_reader import PartFile, Share, open_whole_share, sealed_ids
 from stepwire.store._dump import restore
 from stepwire.store._log_notes import LoadBegan, LoadEnded, LoadPart
 from stepwire.store._native import NativeStorage, NativeStore
 from stepwire.store._part import Layout, Part
+from stepwire.store._share import PartFile, Share, open_whole_share, sealed_ids
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode

@@ -9,20 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NoReturn, Self
 
-from stepwire.coordinator._steps import Workspace
-from stepwire.server._catalog import Catalog
-from stepwire.server._contents import Contents
-from stepwire.server._control import Control
-from stepwire.server._dispatch import Dispatcher
-from stepwire.server._durability import Durability
+from stepwire.server._core import Core
 from stepwire.server._greeter import Greeter
-from stepwire.server._handlers import Handler, Handlers, check_handlers
-from stepwire.server._holds import Holds
+from stepwire.server._handlers import Handler, check_handlers
 from stepwire.server._limits import Limits
-from stepwire.server._loop import Loop
-from stepwire.server._transfer import Surroundings
-from stepwire.server._transfers import Transfers
-from stepwire.store._checkpoint_reader import as_path
+from stepwire.store._files import as_path
 from stepwire.store._native import NativeStorage, active_kernels
 from stepwire.store._plugins import plug_in
 from stepwire.transports._forks import close_in_children
@@ -98,7 +89,7 @@ class Server:
         if fsync and directory is None:
             raise ValueError("fsync needs a data_dir (--data-dir) to keep the log in")
         native = NativeStorage(max_memory)
-        open_store = native.open if store is None else plug_in(store)
+        storage = native if store is None else plug_in(store)
         functions = check_handlers({} if handlers is None else handlers)
         active_kernels()
 
@@ -129,39 +120,29 @@ class Server:
 
             for _ in range(threads - 1 if store is None else 0):
                 _start(running, "helper", native.help, native.stop)
-            workspace = Workspace(limits.held_bytes)
-            catalog = Catalog(workspace, open_store, limits.tables, max_memory)
-            loop = Loop(workspace, limits)
-            calls = Handlers(functions, loop, limits)
-            running.callback(calls.close)
-            holds = Holds(loop, workers, limits.backlog_bytes)
-            storage = native if store is None else None
-            around = Surroundings(catalog, holds, loop, filers, storage, directory)
-            transfers = Transfers(around, limits)
-            control = Control(catalog, Contents(loop, holds, catalog.journal), calls, transfers)
-            durability = None
-            if directory is not None:
-                durability = Durability(around, directory, bool(fsync), limits.log_bytes)
-                last.callback(durability.close)
-                durability.open()
+            core = Core(
+                storage,
+                limits,
+                workers=workers,
+                filers=filers,
+                handlers=functions,
+                data_dir=directory,
+                fsync=bool(fsync),
+                max_memory=max_memory,
+            )
+            running.callback(core.handlers.close)
+            if core.durability is not None:
+                last.callback(core.durability.close)
+                core.durability.open()
             stopped = self._stopped = Future[StepwireError | None]()
+            _start(running, "loop", lambda: stopped.set_result(core.serve()), core.loop.stop)
 
-            def serve() -> None:
-                dispatcher = Dispatcher(catalog.by_position, control.handle, limits.frame_bytes)
-                loop.run(dispatcher, control.dropped)
-                if durability is not None:
-                    durability.stop()
-                catalog.close()
-                stopped.set_result(durability.failure if durability else None)
-
-            _start(running, "loop", serve, loop.stop)
-
-            identity = durability.server if durability else secrets.token_hex(16)
+            identity = core.durability.server if core.durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
-            greeter = Greeter(listeners, loop, secret, welcome, limits)
+            greeter = Greeter(listeners, core.loop, secret, welcome, limits)
             _start(running, "greeter", greeter.run, greeter.stop)
             if monitor is not None:
-                monitor.watch(loop, catalog, stopped)
+                monitor.watch(core.loop, core.catalog, stopped)
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepwire.store import _manifest
-from stepwire.store._checkpoint_reader import open_whole_share, read_ahead
 from stepwire.store._checkpoint_writer import Draft
 from stepwire.store._dump import Dump, restore
 from stepwire.store._manifest import Manifest, TableEntry
 from stepwire.store._native import NativeStore
 from stepwire.store._settings import TableSettings
+from stepwire.store._share import open_whole_share, read_ahead
 
 OpenStore = Callable[[str, TableSettings, int], NativeStore]
 """Gives an empty store at a clock, as `NativeStorage.open` does."""

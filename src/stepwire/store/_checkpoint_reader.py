@@ -1,75 +1,25 @@
-"""Opens a checkpoint of any kind, and reads its parts, each checked before it is given out."""
+"""Opens a checkpoint of any kind: one directory, the servers' shares, or a chain of deltas."""
 
 import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.store import _files, _manifest
+from stepwire.store import _manifest
 from stepwire.store._dump import take
-from stepwire.store._manifest import FILE_NAME, Manifest, PartEntry, TableEntry
-from stepwire.store._part import Layout, Part
+from stepwire.store._files import PathLike, as_path
+from stepwire.store._part import Part
 from stepwire.store._settings import TableSettings
+from stepwire.store._share import PartFile, Share, open_share, read_ahead, sealed_ids
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
-PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
-
-_PARTS_AHEAD = 2
-
-
-@dataclass(frozen=True)
-class PartFile:
-    path: Path
-    entry: PartEntry
-    layout: Layout
-
-    def read(self) -> Part:
-        with _files.explained("read a part of the checkpoint", "nothing was changed"):
-            try:
-                size = self.path.stat().st_size
-            except FileNotFoundError:
-                raise _manifest.damaged(self.path, "is missing") from None
-            if size != self.entry.bytes:
-                raise _manifest.damaged(self.path, f"has {size:,} of {self.entry.bytes:,} bytes")
-            data = self.path.read_bytes()
-        if _manifest.checksum(data) != self.entry.xxh3:
-            raise _manifest.damaged(self.path, "does not match its checksum")
-        try:
-            return Part(self.layout, data)
-        except StepwireError as fault:
-            raise _manifest.damaged(self.path, f"cannot be used, as {fault.message}") from None
-
-
-def read_ahead(files: Iterable[PartFile]) -> Iterator[Part]:
-    """Reads and checks the next parts on another thread, while the caller uses this one."""
-    with ThreadPoolExecutor(1, "stepwire-reader") as reader:
-        coming: deque[Future[Part]] = deque()
-        for file in files:
-            coming.append(reader.submit(file.read))
-            if len(coming) > _PARTS_AHEAD:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
-
-
-@dataclass(frozen=True)
-class Share:
-    """One directory: all that a client saved, or one server's share."""
-
-    directory: Path
-    manifest: Manifest
-
-    def files(self, table: TableEntry) -> list[PartFile]:
-        layout = Layout.of(table.settings)
-        return [PartFile(self.directory / entry.file, entry, layout) for entry in table.parts]
 
 
 @dataclass(frozen=True)
@@ -141,32 +91,6 @@ class Checkpoint:
         return self.layers[-1][0].manifest.id
 
 
-def sealed_ids(directory: Path) -> list[str]:
-    """Of shares that were written whole, but whose client was lost before they were published."""
-    return [
-        path.parent.name.removeprefix("parts-") for path in directory.glob(f"parts-*/{FILE_NAME}")
-    ]
-
-
-def open_share(directory: Path, checkpoint_id: str | None = None) -> Share:
-    """The published share, or the sealed one that has this id."""
-    if checkpoint_id is not None and checkpoint_id in sealed_ids(directory):
-        sealed = directory / _manifest.parts_directory(checkpoint_id)
-        return Share(directory, _manifest.read(sealed))
-    return Share(directory, _manifest.read(directory))
-
-
-def open_whole_share(directory: Path, checkpoint_id: str | None = None) -> Share:
-    """For a server, which reads one directory, and would lose the rows that a delta leaves out."""
-    share = open_share(directory, checkpoint_id)
-    if share.manifest.base is not None:
-        raise error(
-            Code.BAD_CHECKPOINT,
-            f"{str(directory)!r} is a delta, and not a server's share; client.load() reads deltas",
-        )
-    return share
-
-
 def common_id(ids: Sequence[Sequence[str]]) -> str | None:
     """Given each share's published id and then its sealed ones: one that all of them can give."""
     return next((own[0] for own in ids if all(own[0] in other for other in ids)), None)
@@ -180,14 +104,6 @@ def _as_paths(given: Paths) -> list[Path]:
     if not (paths := [as_path(each) for each in given]):
         raise ValueError("the list of a checkpoint's directories is empty")
     return paths
-
-
-def as_path(given: PathLike) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"a path must be a string or a Path, not {given!r}")
-    if not os.fspath(given):
-        raise ValueError("the path is empty")
-    return Path(os.path.realpath(os.path.expanduser(given)))
 
 
 def _layers(paths: list[Path]) -> list[list[Share]]:

@@ -15,6 +15,16 @@ from stepwire.wire._errors import StepwireError, error
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+PathLike = str | os.PathLike[str]
+
+
+def as_path(given: PathLike) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"a path must be a string or a Path, not {given!r}")
+    if not os.fspath(given):
+        raise ValueError("the path is empty")
+    return Path(os.path.realpath(os.path.expanduser(given)))
+
 
 def write(descriptor: int, data: "Buffer") -> None:
     """Writes all of it."""
