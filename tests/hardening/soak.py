@@ -8,12 +8,17 @@ third before. The first third is for its pools to fill.
 import argparse
 import contextlib
 import operator
+import os
 import random
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 import stepwire as sw
 from tests.hardening.job import Job, Victim
@@ -23,10 +28,18 @@ from tests.support.sites import PATIENCE, fresh_url, processes
 
 VISITORS = 3
 SECONDS_BETWEEN_KILLS = 0.5
-GROWTH_BYTES_MAX = 2 << 20
 # Each table remembers its last 65,536 clients, which is more than a soak brings it.
 REMEMBERED_BYTES_A_VISIT = 200
-SERVE = [sys.executable, "-m", "stepwire", "serve"]
+SERVE = [sys.executable, "-m", "tests.hardening.weighed_server", "serve"]
+
+
+class Memory(NamedTuple):
+    allocated: int
+    resident: int
+
+
+# Resident memory also counts what malloc keeps of each thread's busiest moment, which settles late.
+GROWTH_MAX = Memory(allocated=1 << 20, resident=8 << 20)
 
 
 class Leak(AssertionError):
@@ -40,7 +53,13 @@ class Soak(contextlib.ExitStack):
         flags += [f"--data-dir={self.folder}/data", f"--limit=log_bytes={8 << 20}"]
         log = self.enter_context(open(f"{self.folder}/log", "w+"))  # noqa: SIM115
         self.callback(self._show_faults, log)
-        self.server = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=log)
+        self.server = subprocess.Popen(
+            [*command, *flags],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONMALLOC": "malloc"},
+        )
         self.enter_context(self.server)
         self.callback(self.server.kill)
         self.urls = [self.server.stdout.readline().split()[-1].decode() for _ in likes]
@@ -51,27 +70,34 @@ class Soak(contextlib.ExitStack):
         self.callback(self._kill_all)
         return self
 
-    def run(self, seconds, rounds, growth_bytes_max=GROWTH_BYTES_MAX):
+    def run(self, seconds, rounds, growth_max=GROWTH_MAX):
         memory = []
-        print("round   visits  kills    steps  descriptors  threads   memory")
+        print("round   visits  kills    steps  descriptors  threads  allocated MiB  resident MiB")
         for number in range(1, rounds + 1):
             self._churn(seconds / rounds)
             self._settle()
-            memory.append(status(self.server.pid, "RssAnon"))
+            memory.append(now := self._weigh())
             print(
                 f"{number:5} {sum(self.visits):8,} {self.kills:6,} {self.job.table.step:8,} "
                 f"{holdings(self.server.pid).descriptors:12} "
-                f"{status(self.server.pid, 'Threads'):8} {memory[-1] / 2**20:8.1f} MiB",
+                f"{status(self.server.pid, 'Threads'):8} "
+                f"{now.allocated / 2**20:14.2f} {now.resident / 2**20:13.2f}",
                 flush=True,
             )
-        third = rounds // 3
-        growth = statistics.median(memory[-third:]) - statistics.median(memory[-2 * third : -third])
-        if growth > growth_bytes_max + REMEMBERED_BYTES_A_VISIT * sum(self.visits) / 3:
-            raise Leak(f"the server's memory grew by {growth:,.0f} bytes in the last third")
+        _, middle, last = (np.median(third, axis=0) for third in np.array_split(memory, 3))
+        remembered = REMEMBERED_BYTES_A_VISIT * sum(self.visits) / 3
+        for kind, growth, most in zip(Memory._fields, last - middle, growth_max, strict=True):
+            print(f"{kind} memory changed by {growth / 2**20:+.2f} MiB in the last third")
+            if growth > most + remembered:
+                raise Leak(f"the server's {kind} memory grew by {growth:,.0f} bytes")
         for rank in range(2):
             self._replace(VISITORS + rank)
         self.job.finish()
-        print(f"memory changed by {growth / 2**20:+.1f} MiB in the last third; the digest is right")
+        print("the digest is right")
+
+    def _weigh(self):
+        self.server.send_signal(signal.SIGUSR1)
+        return Memory(int(self.server.stdout.readline()), status(self.server.pid, "RssAnon"))
 
     def _churn(self, seconds):
         end, visits = time.monotonic() + seconds, sum(self.visits)

@@ -4,16 +4,16 @@ import sys
 
 import pytest
 
-from tests.hardening.soak import Leak, Soak
+from tests.hardening.soak import Leak, Memory, Soak
 from tests.support.sites import REMOTE
 
 # In so short a run the pools are still filling.
-GROWTH_BYTES_MAX = 16 << 20
+GROWTH_MAX = Memory(16 << 20, 16 << 20)
 
 LEAKY_SERVER = """
-import os
-from stepwire.cli import main
+import mmap, os
 from stepwire.server._control import Control
+from tests.hardening.weighed_server import main
 
 kept, dropped = [], Control.dropped
 Control.dropped = lambda *arguments: (kept.append({leak}), dropped(*arguments))
@@ -23,14 +23,20 @@ main()
 
 def test_a_short_soak():
     with Soak() as soak:
-        soak.start(REMOTE).run(3, 3, GROWTH_BYTES_MAX)
+        soak.start(REMOTE).run(3, 3, GROWTH_MAX)
         assert soak.kills >= 15
 
 
 @pytest.mark.parametrize(
-    ("leak", "says"), [("b'x' * (2 << 20)", "memory grew"), ("os.dup(1)", "descriptors=")]
+    ("leak", "says"),
+    [
+        ("bytes(2 << 20)", "allocated memory grew"),
+        ("mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)", "resident memory grew"),
+        ("os.dup(1)", "descriptors="),
+    ],
+    ids=["allocated", "resident", "descriptors"],
 )
 def test_a_server_that_leaks_with_each_connection_fails_it(leak, says):
     command = [sys.executable, "-c", LEAKY_SERVER.format(leak=leak), "serve"]
     with Soak() as soak, pytest.raises(Leak, match=says):
-        soak.start(REMOTE, command, patience=1 if "dup" in leak else 60).run(0, 3, GROWTH_BYTES_MAX)
+        soak.start(REMOTE, command, patience=1 if "dup" in leak else 60).run(0, 3, GROWTH_MAX)
