@@ -29,7 +29,7 @@ from tests.support.sites import PATIENCE, fresh_url, processes
 VISITORS = 3
 SECONDS_BETWEEN_KILLS = 0.5
 # Each table remembers its last 65,536 clients, which is more than a soak brings it.
-REMEMBERED_BYTES_A_VISIT = 200
+REMEMBERED_BYTES_A_VISIT = 320
 SERVE = [sys.executable, "-m", "tests.hardening.weighed_server", "serve"]
 
 

@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 
 import stepwire as sw
+from stepwire.store._manifest import PartEntry
+from stepwire.store.formats._paddle_text import _LINE_CHARACTERS_MAX
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/limits.md").read_text()
 UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 SUFFIXES = (".py", ".pyx", ".pxd", ".hpp")
+PART_BYTES_FIELD = PartEntry.__annotations__["bytes"].__metadata__[0]
 
 # What comes before each figure on the page, and the folder and name of its constant. Many are C
 # constants, which only the source has.
@@ -39,6 +42,11 @@ FIGURES = {
     "| Steps of `evict_after` | ": "src _EVICT_AFTER_MAX",
     "| Opens that wait for a session to end, or for a load | ": "src _WAITING_OPENS_MAX",
     "| Ranks of a [Spark](spark.md) run | ": "src/stepwire/spark _WORLD_MAX",
+    "| Scrapers of the [metrics](operating.md) at once | ": "src/stepwire/server _CONNECTIONS_MAX",
+    "| A safetensors header, as that format says | ": "src _HEADER_BYTES_MAX",
+    "| The index of a TensorFlow checkpoint | ": "src _INDEX_BYTES_MAX",
+    "| Characters in a line of Paddle's text, with its end | ": _LINE_CHARACTERS_MAX - 1,
+    "| A part of a checkpoint | ": PART_BYTES_FIELD.le,
     "| Ended sessions of each table | ": "coordinator RETIRED_MAX",
     "| Holders that each table has fenced | ": "coordinator FENCED_MAX",
     "| Clients that opened a session on each table | ": "coordinator CLIENTS_MAX",
