@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import stepwire as sw
-from stepwire.machine._checks import judge_ports
+from stepwire._machine._checks import judge_ports
 from stepwire.transports.rdma._gids import Gid, GidKind, Port
 from tests.operating.support import run
 from tests.support.sites import fresh_url

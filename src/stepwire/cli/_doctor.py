@@ -3,10 +3,10 @@
 import argparse
 
 import stepwire as sw
+from stepwire._machine._checks import Finding, examine
 from stepwire.cli import _servers
 from stepwire.cli._stats import summarize
 from stepwire.cli._terminal import plain
-from stepwire.machine._checks import Finding, examine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
