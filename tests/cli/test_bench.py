@@ -1,6 +1,7 @@
 """`stepwire bench`. Its figures are not judged here."""
 
 import dataclasses
+import signal
 
 import pytest
 
@@ -8,6 +9,13 @@ import stepwire as sw
 from stepwire.cli import main
 from stepwire.cli._workloads import WORKLOADS
 from tests.support.sites import fresh_url
+
+
+@pytest.fixture(autouse=True)
+def same_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
 
 
 def test_it_reports_each_workload_and_leaves_no_table(capsys):

@@ -1,7 +1,6 @@
 """The `stepwire` command."""
 
 import argparse
-import io
 import os
 import signal
 import sys
@@ -41,8 +40,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For names that its encoding lacks.
     try:
         try:
             options = _parser().parse_args(arguments)

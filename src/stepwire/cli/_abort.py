@@ -3,6 +3,7 @@
 import argparse
 
 from stepwire.cli import _servers
+from stepwire.cli._terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +24,4 @@ def run(options: argparse.Namespace) -> None:
         table = client.table(name)
         table.abort()
         outcome = "aborted the session of" if any(sessions) else "there is no session on"
-        print(f"{outcome} table {name!r}, which is at step {table.step:,}")
+        say(f"{outcome} table {name!r}, which is at step {table.step:,}")

@@ -6,7 +6,7 @@ import stepwire as sw
 from stepwire._machine._checks import Finding, examine
 from stepwire.cli import _servers
 from stepwire.cli._stats import summarize
-from stepwire.cli._terminal import plain
+from stepwire.cli._terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def run(options: argparse.Namespace) -> int:
     findings = examine(needs_rdma=any(url.lower().startswith("rdma:") for url in urls))
     findings += [_try(url, options.timeout) for url in urls]
     for finding in findings:
-        print(f"{finding.level:9}{plain(finding.subject)}: {plain(finding.found)}")
+        say(f"{finding.level:9}{finding.subject}: {finding.found}")
         if finding.remedy:
-            print(f"{'':9}{finding.remedy}")
+            say(f"{'':9}{finding.remedy}")
     return any(finding.level == "problem" for finding in findings)
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from stepwire.cli import _servers
+from stepwire.cli._terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +19,4 @@ def run(options: argparse.Namespace) -> None:
     with _servers.connect_for_table(options) as client:
         if not client.drop(options.table):
             raise _servers.no_table(options.table)
-    print(f"dropped table {options.table!r}")
+    say(f"dropped table {options.table!r}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import stepwire as sw
 from stepwire.cli import _servers
-from stepwire.cli._terminal import complain, in_units, plain, print_columns
+from stepwire.cli._terminal import complain, in_units, print_columns, say
 
 _HEADINGS = ("TABLE", "DIM", "ROWS", "MEMORY", "CLOCK", "MEAN", "P50", "P99", "SESSION")
 _RANKS_SHOWN_MAX = 8
@@ -54,7 +54,7 @@ def summarize(server: dict[str, Any]) -> str:
 
 
 def _show(server: dict[str, Any]) -> None:
-    print(f"{plain(server['url'])}: {summarize(server)}")
+    say(f"{server['url']}: {summarize(server)}")
     rows = [
         [
             repr(table["name"]),
@@ -92,7 +92,7 @@ def _session(session: dict[str, Any] | None) -> str:
     if session is None:
         return "none"
     job = "" if session["job"] is None else f", job {session['job']!r}"
-    parts = [f"{plain(session['mode'])}, world {session['world']:,}{job}"]
+    parts = [f"{session['mode']}, world {session['world']:,}{job}"]
     if session["awaited"]:
         age = f" {_duration(session['waiting_seconds'])}" if session["waiting_seconds"] else ""
         parts.append(f"waiting{age} for {_ranks(session['awaited'])}")

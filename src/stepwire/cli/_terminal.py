@@ -10,7 +10,8 @@ def plain(text: object) -> str:
 
 
 def say(line: object) -> None:
-    print(plain(line), flush=True)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # It may lack a name's letters.
+    print(plain(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def complain(message: object) -> None:
@@ -30,7 +31,7 @@ def print_columns(rows: Sequence[Sequence[str]], alignments: str) -> None:
             f"{cell:{alignment}{width + len(cell) - _width(cell)}}"
             for cell, alignment, width in zip(row, alignments, widths, strict=True)
         ]
-        print("  " + "  ".join(cells).rstrip())
+        say("  " + "  ".join(cells).rstrip())
 
 
 def _width(text: str) -> int:
