@@ -14,18 +14,21 @@ inline void prefetch(const void* address) noexcept {
   asm volatile("" : :);
 }
 
+// `row` may be null, to which only an integer can be added.
 inline void prefetch_row(const float* row, size_t floats) noexcept {
   constexpr size_t kRowBytesMax = 1024;  // Beyond this the hardware follows by itself.
   const size_t bytes = std::min(floats * sizeof(float), kRowBytesMax);
-  const char* start = reinterpret_cast<const char*>(row);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(row);
 #pragma GCC unroll 16
-  for (size_t at = 0; at < bytes; at += kCacheLineBytes) prefetch(start + at);
+  for (size_t at = 0; at < bytes; at += kCacheLineBytes) {
+    prefetch(reinterpret_cast<const void*>(start + at));
+  }
   // Asking twice for a line costs as much as a second line. Rows of these sizes either all reach
   // into one more or none do, so the test is predictable; for other sizes it would not be.
   const bool regular = bytes % kCacheLineBytes == 0 || (bytes & (bytes - 1)) == 0;
-  const size_t offset = reinterpret_cast<uintptr_t>(row) % kCacheLineBytes;
+  const size_t offset = start % kCacheLineBytes;
   if (!regular || offset + (bytes - 1) % kCacheLineBytes >= kCacheLineBytes) {
-    prefetch(start + bytes - 1);
+    prefetch(reinterpret_cast<const void*>(start + bytes - 1));
   }
 }
 

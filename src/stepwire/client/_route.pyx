@@ -192,7 +192,8 @@ cdef class Route:
     cdef cnp.ndarray new_rows(self, cnp.ndarray keys):
         cdef cnp.npy_intp shape[DIMENSIONS_MAX + 1]
         cdef int axes = cnp.PyArray_NDIM(keys)
-        memcpy(shape, cnp.PyArray_DIMS(keys), axes * sizeof(cnp.npy_intp))
+        if axes:  # A scalar's dimensions are NULL, which memcpy must not get.
+            memcpy(shape, cnp.PyArray_DIMS(keys), axes * sizeof(cnp.npy_intp))
         shape[axes] = self.dim
         return cnp.PyArray_EMPTY(axes + 1, shape, cnp.NPY_FLOAT32, 0)
 
