@@ -11,6 +11,7 @@ from stepwire.wire._messages import Count, Id, Name
 TABLE_BITS = 16
 _NAME_BYTES_MAX = 200
 
+Clock = Annotated[int, Meta(ge=0, le=2**62)]  # So that no run of steps can take it past 63 bits.
 CheckpointId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 
 
@@ -30,7 +31,7 @@ def checkpoint_name(name: Any) -> str:
 class TableState(Struct):
     name: Name
     settings: dict[str, Any]
-    clock: Count
+    clock: Clock
     rows: Count = 0
     synchronous: bool = True
     load: int = 0
@@ -50,7 +51,7 @@ class Held(Struct):
 class ShareRequest(Struct):
     name: str
     id: CheckpointId | None = None
-    clocks: list[Count] = []  # For writing: one for each held table.
+    clocks: list[Clock] = []  # For writing: one for each held table.
 
     def __post_init__(self) -> None:
         checkpoint_name(self.name)

@@ -59,7 +59,7 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
                 continue
             try:
                 note, _ = notes.decode_note(record.body)
-            except msgspec.DecodeError as cause:
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
                 raise damaged(path, f"the record at byte {record.start:,}: {cause}") from None
             match note:
                 case notes.Created():

@@ -20,6 +20,7 @@ from stepwire.store._log_writer import Kind, StepReplayer
 from stepwire.store._native import NativeStorage, NativeStore
 from stepwire.store._part import Layout, Part
 from stepwire.store._settings import TableSettings
+from stepwire.wire._errors import StepwireError
 from stepwire.wire._transfer_messages import Begin
 
 
@@ -66,8 +67,13 @@ def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) 
 def _making_sense(path: Path, record: Record) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, OverflowError, msgspec.DecodeError) as cause:
+    except (ValueError, LookupError, OverflowError, RecursionError, msgspec.DecodeError) as cause:
         raise damaged(path, f"the record at byte {record.start:,} is wrong ({cause!r})") from None
+    except StepwireError as refusal:
+        # The first record brings in the state, whose errors name files of their own.
+        if not record.start or refusal.code not in ("bad_size", "not_finite", "bad_checkpoint"):
+            raise
+        raise damaged(path, f"the record at byte {record.start:,} is wrong ({refusal})") from None
 
 
 class _Replay:

@@ -69,7 +69,7 @@ def read_start(path: Path, first: Record | None) -> Start:
                 "upgrade it",
             )
         return msgspec.json.decode(first.body, type=Start)
-    except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
         raise damaged(path, f"it does not start as a log does ({cause})") from None
 
 

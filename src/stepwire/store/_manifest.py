@@ -13,7 +13,7 @@ from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Count, Id, Name
-from stepwire.wire._transfer_messages import CheckpointId
+from stepwire.wire._transfer_messages import CheckpointId, Clock
 
 FILE_NAME = "manifest.json"
 FORMAT = "stepwire-checkpoint"
@@ -32,7 +32,7 @@ class PartEntry(Struct, frozen=True):
 class TableEntry(Struct):
     name: Name
     settings: TableSettings
-    clock: Count
+    clock: Clock
     rows: Count  # That the table has in this share, with the base's.
     delta: bool = False  # Its parts are changes to the base's table of this name.
     parts: list[PartEntry] = []

@@ -100,7 +100,7 @@ class Part:
             rows, counters, deletions = (
                 tensors[name].shape[0] for name in ("keys", "counter_keys", "deleted")
             )
-        except (ValueError, LookupError, msgspec.DecodeError) as cause:
+        except (ValueError, LookupError, RecursionError, msgspec.DecodeError) as cause:
             raise error(Code.BAD_CHECKPOINT, f"a part's header is not valid: {cause!r}") from None
         self.sizes = rows, counters, deletions
         if (

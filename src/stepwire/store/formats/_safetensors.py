@@ -21,7 +21,7 @@ _DTYPES = {
     "F16": "float16",
     "BF16": "bfloat16",
 }
-_Size = Annotated[int, msgspec.Meta(ge=0)]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class _Entry(msgspec.Struct):
@@ -47,11 +47,12 @@ def write(path: Path, rows: Outgoing) -> None:
 
 
 def read(path: Path, choice: Choice) -> Incoming:
+    size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _HEADER_BYTES_MAX:
             raise BadFile("it does not start with the length of a safetensors header")
-        if len(header := file.read(length)) < length:
+        if len(header := file.read(min(length, size))) < length:
             raise BadFile(f"it is cut short inside its header of {length:,} bytes; copy it again")
     tensors = {}
     try:
@@ -70,7 +71,7 @@ def read(path: Path, choice: Choice) -> Incoming:
         if tensor.offset != end:
             raise BadFile(f"tensor {tensor} does not start where the one before it ends")
         end += tensor.size
-    if (size := path.stat().st_size) != end:
+    if size != end:
         fault = "it is cut short" if size < end else "something follows its last tensor"
         raise BadFile(f"{fault}: it has {size:,} bytes, and should have {end:,}; copy it again")
     return choose_rows(tensors, choice)

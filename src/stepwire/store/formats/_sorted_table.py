@@ -1,7 +1,7 @@
 """LevelDB's sorted table, without compression: the index of a TensorFlow checkpoint."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BytesIO
 
 from stepwire.store._crc32c import crc32c
@@ -12,6 +12,9 @@ _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_BYTES = 40
 _TRAILER = struct.Struct("<BI")  # The compression, and the checksum.
 _MASK = 0xA282EAD8
+# A key may share its start with the one before it, but TensorFlow writes every 16th in full.
+_EXPANSION_MAX = 32
+_DAMAGED = "its index is damaged; copy it again"
 
 
 def masked(crc: int) -> int:
@@ -46,18 +49,28 @@ def decode(table: bytes) -> dict[bytes, bytes]:
         raise BadFile("its index is cut short, or is not that of a TensorFlow checkpoint")
     footer = BytesIO(table[-len(_MAGIC) - _HANDLES_BYTES :])
     take_varint(footer), take_varint(footer)  # The block of filters, which nobody writes.
+    allowance = _EXPANSION_MAX * len(table)
+
+    def spend(size: int) -> None:
+        nonlocal allowance
+        if (allowance := allowance - size) < 0:
+            raise BadFile(_DAMAGED)
+
     return {
         key: value
-        for _, handle in _block(table, footer)
-        for key, value in _block(table, BytesIO(handle))
+        for _, handle in _block(table, footer, spend)
+        for key, value in _block(table, BytesIO(handle), spend)
     }
 
 
-def _block(table: bytes, handle: BytesIO) -> Iterator[tuple[bytes, bytes]]:
+def _block(
+    table: bytes, handle: BytesIO, spend: Callable[[int], None]
+) -> Iterator[tuple[bytes, bytes]]:
     start = take_varint(handle)
     end = start + take_varint(handle)
     if end + _TRAILER.size > len(table):
-        raise BadFile("its index is damaged; copy it again")
+        raise BadFile(_DAMAGED)
+    spend(end - start)
     compression, checksum = _TRAILER.unpack_from(table, end)
     if crc32c(0, table[start : end + 1]) != unmasked(checksum):
         raise BadFile("its index does not match its checksum; copy it again")
@@ -69,4 +82,5 @@ def _block(table: bytes, handle: BytesIO) -> Iterator[tuple[bytes, bytes]]:
     while entries.tell() < length:
         shared, own, value_bytes = (take_varint(entries) for _ in range(3))
         key = key[:shared] + take(entries, own)
+        spend(len(key))
         yield key, take(entries, value_bytes)
