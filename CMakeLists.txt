@@ -73,3 +73,21 @@ foreach(folder wire coordinator transports
     endif()
   endforeach()
 endforeach()
+
+# For `make sanitize` and `make fuzz`. It comes last, so that its -O1 wins.
+option(STEPWIRE_INSTRUMENT "Build with clang's ASan, UBSan and coverage for libFuzzer" OFF)
+if(STEPWIRE_INSTRUMENT)
+  get_directory_property(targets BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    # The runtime is preloaded, and not every one has the C++ part that vptr and function need.
+    target_compile_options(${target} PRIVATE -O1 -gline-tables-only -fno-omit-frame-pointer
+      -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr,function
+      -fno-sanitize-recover=all -fno-sanitize-coverage=stack-depth)
+    target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS)
+  endforeach()
+  set_source_files_properties(csrc/base/buffer_pool.cpp PROPERTIES
+    COMPILE_DEFINITIONS STEPWIRE_INSTRUMENT)
+  # A call at every comparison would make the kernels crawl, and they parse nothing.
+  set_source_files_properties(csrc/kernels/kernels.cpp PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+endif()

@@ -6,10 +6,15 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
 MARKS = not heavy and not cuda
+DURATION = 600
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
-NATIVE = $(shell find csrc transports examples perf -name '*.[ch]pp' -o -name '*.h')
+NATIVE = $(shell find csrc transports examples perf tests/native -name '*.[ch]pp' -o -name '*.h')
 
+<<<<<<< HEAD
 .PHONY: test test-all test-install lint soak demo bench format pins install clean
+=======
+.PHONY: test test-all test-install lint demo bench sanitize fuzz format pins install clean
+>>>>>>> 8a4990d (wip)
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
@@ -42,6 +47,15 @@ demo: install-demo
 bench: .venv/torch install-bench
 	$(BIN)/pytest perf $(ARGS)
 
+# These two build in .hardening/, with clang. See docs/hardening.md.
+sanitize:
+	ci/hardening-build cryptography grpcio hypothesis pytest pytest-timeout pytest-xdist trustme
+	ci/sanitize $(DURATION) $(ARGS)
+
+fuzz:
+	ci/hardening-build atheris
+	ci/fuzz $(DURATION) $(ARGS)
+
 format: .venv/torch install-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
@@ -71,4 +85,4 @@ install-%: .venv/tools
 	touch $@
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build .hardening

@@ -3,6 +3,10 @@
 #include <bit>
 #include <utility>
 
+#ifdef STEPWIRE_INSTRUMENT
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace stepwire {
 namespace {
 
@@ -14,6 +18,14 @@ size_t capacity_for(size_t size) noexcept {
 size_t shelf_of(size_t capacity) noexcept {
   const size_t power = std::bit_width(capacity) - 1;
   return 4 * power + ((capacity >> (power - 2)) & 3);
+}
+
+// Or ASan would miss a read past a body's end, and the use of a buffer that has been given back.
+void mark_usable([[maybe_unused]] Buffer* buffer, [[maybe_unused]] size_t size) noexcept {
+#ifdef STEPWIRE_INSTRUMENT
+  ASAN_POISON_MEMORY_REGION(buffer->bytes(), buffer->capacity);
+  ASAN_UNPOISON_MEMORY_REGION(buffer->bytes(), size);
+#endif
 }
 
 }  // namespace
@@ -45,6 +57,7 @@ Buffer* BufferPool::take(size_t size) noexcept {
     }
   }
   *buffer = {size, capacity, nullptr};
+  mark_usable(buffer, size);
   return buffer;
 }
 
@@ -54,6 +67,7 @@ void BufferPool::give(Buffer* buffer) noexcept {
     shed_bytes_ -= std::min(shed_bytes_, buffer->capacity);
     return std::free(buffer);
   }
+  mark_usable(buffer, 0);
   idle_bytes_ += buffer->capacity;
   buffer->next_free = std::exchange(free_[shelf_of(buffer->capacity)], buffer);
 }

@@ -1,0 +1,163 @@
+"""Frames to a server with a log, on up to four connections. Then it must recover the same state.
+
+A piece is flags, op, status, request, table, a ticket's two parts (a byte each), and the body.
+Ids are random, so table n stands for the nth, and session 1 for the table's present one.
+"""
+
+import contextlib
+
+import numpy as np
+
+import stepwire as sw
+from stepwire.store._dump import Dump
+from stepwire.store._native import NativeStorage
+from stepwire.store._settings import TableSettings
+from stepwire.wire import Header, Kind, pack
+from stepwire.wire._codes import Op
+from tests.fuzz import pieces
+from tests.fuzz.server import Peer, serving
+from tests.simulation.wire import frame
+
+CONNECTION, RAW, IN_HALVES, HANG_UP, WORKERS_WAIT, FOLD = 3, 4, 8, 16, 32, 64
+_ONE = (1).to_bytes(8, "little")
+
+
+def _frame(tables, op, status, request, table, transfer, position, body):
+    if 1 <= table <= len(tables):
+        table, session = tables[table - 1].id, tables[table - 1].steps.session or 1
+        if op in (Op.COMMIT, Op.PULL_SESSION) and body.startswith(_ONE):
+            body = session.to_bytes(8, "little") + body[8:]
+        if op == Op.ABORT:
+            body = body.replace(b'"session":1,', b'"session":%d,' % session)
+    if op == Op.DROP and tables:
+        body = body.replace(b'"table":1,', b'"table":%d,' % tables[0].id)
+    if op in (Op.COMMIT, Op.EXCHANGE) and request < 128:
+        body = pieces.with_whole_rows(body)
+    return frame(op, body, request, table, transfer << 16 | position, status)
+
+
+def run(data, folder):
+    with serving(folder) as server:
+        peers = {}
+        for flags, *fields in pieces.heads("7B", pieces.split(data)):
+            if (peer := peers.get(flags & CONNECTION)) is None or peer.ended:
+                peer = peers[flags & CONNECTION] = Peer(server)
+            sent = fields[-1] if flags & RAW else _frame(server.catalog.tables, *fields)
+            middle = len(sent) // 2
+            for part in [sent[:middle], sent[middle:]] if flags & IN_HALVES else [sent]:
+                if not peer.ended:
+                    peer.send(part)
+            if flags & HANG_UP:
+                peer.hang_up()
+            if flags & FOLD and not server.catalog.being_loaded:
+                server.fold()
+            if not flags & WORKERS_WAIT:
+                server.finish_work()
+        for peer in peers.values():
+            peer.hang_up()
+        server.finish_work()
+        server.crash()
+        server.finish_work()
+        return not server.refusals
+
+
+SETTINGS = [
+    TableSettings(2, sw.SGD(0.5), sw.Constant(1)),
+    TableSettings(2, sw.Adam(), sw.Uniform(-1, 1), admission=sw.MinCount(2), evict_after=2),
+    TableSettings(2, sw.GroupAdagrad(0.1, l21=0.1), admission=sw.Probability(0.5)),
+    TableSettings(2, sw.RowwiseAdagrad(0.1), sw.Zeros(), shape=(3,)),
+]
+_KEYS = np.array([3, 1, 3, 2**64 - 1], np.uint64)
+_ROWS = np.arange(8, dtype=np.float32)
+
+
+def _piece(op, body=b"", table=1, seat=0, transfer=0, flags=0, status=0):
+    return [flags, op, status, None, table, transfer, seat], body
+
+
+def _seat(rank, op, body):
+    return _piece(op, body, seat=rank + 1, flags=rank)
+
+
+def _payload(step, rank=0, world=1, kind=Kind.SUBMIT, **fields):
+    header = Header(session=1, step=step, rank=rank, world=world, dim=2, kind=kind, **fields)
+    return pack(header, _KEYS, _ROWS) if kind == Kind.SUBMIT else pack(header)
+
+
+def _session(mode, staleness=None):
+    terms = {"world": 2, "reduce": "sum", "mode": mode, "job": "j", "staleness": staleness}
+    for rank in range(2):
+        opening = pieces.json(terms=terms, rank=rank, client=5 + rank, step=None, level=0)
+        yield _seat(rank, Op.OPEN, opening)
+    for step in range(2):
+        for rank in range(2):
+            yield _seat(
+                rank, Op.PULL_SESSION, _payload(step, rank, 2, Kind.QUERY) + _KEYS.tobytes()
+            )
+            yield _seat(rank, Op.COMMIT, _payload(step, rank, 2))
+    yield _piece(Op.STATUS, pieces.json(ranks=True))
+    yield _seat(0, Op.COMMIT, _payload(2, 0, 2, Kind.CLOSE))
+    yield _seat(1, Op.LEAVE, pieces.json(rank=1))
+    yield _piece(Op.ABORT, pieces.json(session=1, reason="why", rank=None))
+
+
+def _contents(flags):
+    yield _piece(Op.ASSIGN, pieces.json(replace=True) + b"\n" + _KEYS.tobytes() + _ROWS.tobytes())
+    yield _piece(Op.DIGEST, flags=WORKERS_WAIT)
+    yield _piece(Op.DELETE, _KEYS[:1].tobytes())
+    yield _piece(Op.PULL, _KEYS.tobytes(), flags=flags)
+    yield _piece(Op.PULL_INITIAL, _KEYS.tobytes(), flags=IN_HALVES)
+    yield _piece(Op.SCAN, pieces.json(page=0))
+    yield _piece(0, frame(Op.TABLE, pieces.json(name="t"), 99, 0, 0), flags=RAW)
+    yield _piece(Op.STATS, table=0)
+    if flags & HANG_UP:
+        yield _piece(Op.DROP, pieces.json(table=1, check=False), table=0)
+        yield _piece(Op.TABLE, pieces.json(name="u", settings={"dim": 1}), table=0)
+
+
+def _raw_session():
+    yield _piece(Op.EXCHANGE, _payload(0))
+    for chunk in range(2):
+        yield _piece(Op.EXCHANGE, _payload(1, chunk=chunk, chunks=2))
+    yield _piece(Op.EXCHANGE, _payload(1, kind=Kind.CLOSE))
+
+
+def _transfer(number, *requests):
+    return [_piece(op, body, table=0, transfer=number) for op, body in requests]
+
+
+def part_of(settings):
+    store = NativeStorage(None).open("t", settings)
+    with contextlib.closing(store):
+        store.assign(_KEYS, _ROWS.reshape(4, 2), True)
+        return next(Dump(store)).data
+
+
+def conversations(settings):
+    place = {"shard": 0, "shards": 1, "group": ""}
+    save = Op.SAVE, pieces.json(**place)
+    load = Op.LOAD, pieces.json(**place, tables=[{"name": "t", "settings": settings, "clock": 0}])
+    share, end = pieces.json(name="c", id="0" * 16, clocks=[0]), (Op.END, b'{"published":true}')
+    progress, swap = (Op.PROGRESS, b""), (Op.SWAP, b"")
+    for conversation in (
+        _session("sync"),
+        _session("async", 1),
+        _session("geo"),
+        [*_raw_session(), *_contents(FOLD)],
+        _contents(HANG_UP),
+        _transfer(1, load, (Op.PUT_PART, part_of(settings)), swap, end)
+        + _transfer(2, save, (Op.COMPARE, _KEYS.tobytes()), (Op.GET_PART, b""), end)
+        + list(_raw_session()),
+        _transfer(1, save, (Op.WRITE_SHARE, share), progress, end)
+        + _transfer(2, (Op.FIND_SHARE, share), load, (Op.READ_SHARE, share), progress, swap, end),
+    ):
+        create = _piece(Op.TABLE, pieces.json(name="t", settings=settings, **place), table=0)
+        yield pieces.join(
+            bytes([*head[:3], request, *head[4:]]) + body
+            for request, (head, body) in enumerate([create, *conversation], 1)
+        )
+
+
+def seeds(folder):
+    for settings in SETTINGS:
+        yield from conversations(settings)
