@@ -10,11 +10,7 @@ DURATION = 600
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
 NATIVE = $(shell find csrc transports examples perf tests/native -name '*.[ch]pp' -o -name '*.h')
 
-<<<<<<< HEAD
-.PHONY: test test-all test-install lint soak demo bench format pins install clean
-=======
-.PHONY: test test-all test-install lint demo bench sanitize fuzz format pins install clean
->>>>>>> 8a4990d (wip)
+.PHONY: test test-all test-install lint soak demo bench sanitize fuzz format pins install clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
 # cannot be had, the RDMA test says so.
