@@ -45,7 +45,8 @@ bench: .venv/torch install-bench
 
 # These two build in .hardening/, with clang. See docs/hardening.md.
 sanitize:
-	ci/hardening-build cryptography grpcio hypothesis pytest pytest-timeout pytest-xdist trustme
+	ci/hardening-build cryptography grpcio hypothesis pandas pytest pytest-timeout pytest-xdist \
+		safetensors torch==2.13.0 trustme
 	ci/sanitize $(DURATION) $(ARGS)
 
 fuzz:
