@@ -164,13 +164,16 @@ class Session(ABC):
         assert self._end is not None
         return type(self._end)(self._end.code, self._end.message)
 
-    def _send_prefetch(self, pending: PendingPull, deadline: float) -> None:
+    def _drop_received(self) -> None:
         if self._turn.acquire(blocking=False):
             try:
                 while self._prefetches and self._prefetches[0]._call.done:
                     self._prefetches.popleft()
             finally:
                 self._turn.release()
+
+    def _send_prefetch(self, pending: PendingPull, deadline: float) -> None:
+        self._drop_received()
         self._prefetches.append(pending)
         self._await(pending._call, pending, deadline, self._timeout, until_sent=True)
 
