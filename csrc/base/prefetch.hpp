@@ -15,6 +15,15 @@ inline void prefetch(const void* address) noexcept {
 }
 
 // `row` may be null, to which only an integer can be added.
+inline void prefetch_to_write(const void* address) noexcept {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // Every x86-64 CPU has it, or passes over it.
+#else
+  __builtin_prefetch(address, 1);
+  asm volatile("" : :);
+#endif
+}
+
 inline void prefetch_row(const float* row, size_t floats) noexcept {
   constexpr size_t kRowBytesMax = 1024;  // Beyond this the hardware follows by itself.
   const size_t bytes = std::min(floats * sizeof(float), kRowBytesMax);

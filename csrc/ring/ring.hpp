@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/prefetch.hpp"
+
 namespace stepwire {
 
 // The shared words of one ring. 128 bytes apart, because CPUs fetch cache lines in pairs.
@@ -67,7 +69,9 @@ class RingWriter : public RingEnd {
   bool publish(size_t count) noexcept {
     room_ -= count;
     control_->written.store(position_ += count, std::memory_order_release);
-    return claim_sleeper(control_->reader_asleep);
+    const bool asleep = claim_sleeper(control_->reader_asleep);
+    warm_up();
+    return asleep;
   }
 
   // False if there is no need to sleep. A sleeper is woken once half the ring is free.
@@ -78,7 +82,17 @@ class RingWriter : public RingEnd {
   void wake() noexcept { withdraw_sleep(control_->writer_asleep); }
 
  private:
+  static constexpr size_t kWarmBytes = 2048;
+
+  // A short frame would otherwise wait for its lines to come from memory, or from the reader.
+  void warm_up() noexcept {
+    const uint64_t end = position_ + std::min(room_, kWarmBytes);
+    warm_ = std::max(warm_, round_up(position_, kCacheLineBytes));
+    for (; warm_ < end; warm_ += kCacheLineBytes) prefetch_to_write(cursor() + (warm_ - position_));
+  }
+
   size_t room_ = 0;
+  uint64_t warm_ = 0;
 };
 
 class RingReader : public RingEnd {
