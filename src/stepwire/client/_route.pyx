@@ -52,6 +52,14 @@ cdef bint has_row_per_key(cnp.ndarray rows, cnp.ndarray keys, uint32_t dim) noex
     return True
 
 
+cdef void lend(Call call, cnp.ndarray rows) noexcept:
+    """Gives the call the array that it fills, or sends."""
+    cdef size_t shard
+    call.rows = rows
+    for shard in range(call.count):
+        call.parts[shard].floats = <char*>cnp.PyArray_DATA(rows)
+
+
 cdef class Route:
     """The way to one table's shards and, after take_seat(), to one seat of a session on them."""
 
@@ -90,8 +98,7 @@ cdef class Route:
         cdef cnp.ndarray keys = self.checked_keys(given_keys)
         if own_keys:
             keys = keys.copy()
-        cdef cnp.ndarray rows = self.new_rows(keys) if out is None else self.checked_out(out, keys)
-        cdef Call call = self.share(keys, rows, Shape.PULL, op, step)
+        cdef Call call = self.share(keys, Shape.PULL, op, step)
         cdef size_t shard, keys_max
         for shard in range(self.count):
             keys_max = (self.shards.data()[shard].frame_bytes - COMMIT_BYTES) // KEY_BYTES
@@ -101,14 +108,15 @@ cdef class Route:
                     f"this pull has {call.parts[shard].rows:,} keys for one shard, which takes "
                     f"{keys_max:,}; pull fewer at a time, or raise the server's limit frame_bytes",
                 )
-        call.rows = rows
+        lend(call, self.new_rows(keys) if out is None else self.checked_out(out, keys))
         return call
 
     def submit(self, given_keys, given_grads, int64_t step, float learning_rate, uint16_t merged=0):
         """An asynchronous submit also stands for the `merged` steps before `step`."""
         cdef cnp.ndarray keys = self.checked_keys(given_keys)
         cdef cnp.ndarray grads = self.checked_grads(given_grads, keys)
-        cdef Call call = self.share(keys, grads, Shape.SUBMIT, <uint16_t>Op.COMMIT, step)
+        cdef Call call = self.share(keys, Shape.SUBMIT, <uint16_t>Op.COMMIT, step)
+        lend(call, grads)
         cdef size_t row_bytes = payload_bytes(1, self.dim) - COMMIT_BYTES
         cdef size_t shard, chunk_bytes, chunks
         cdef Part* part
@@ -197,15 +205,13 @@ cdef class Route:
         shape[axes] = self.dim
         return cnp.PyArray_EMPTY(axes + 1, shape, cnp.NPY_FLOAT32, 0)
 
-    cdef Call share(
-        self, cnp.ndarray keys, cnp.ndarray floats, Shape shape, uint16_t op, int64_t step
-    ):
+    cdef Call share(self, cnp.ndarray keys, Shape shape, uint16_t op, int64_t step):
         cdef Call call = Call.__new__(Call, self.count)
         cdef Part* part
         cdef size_t shard
         for shard in range(self.count):
             part = &call.parts[shard]
-            part.shape, part.dim, part.floats = shape, self.dim, <char*>cnp.PyArray_DATA(floats)
+            part.shape, part.dim = shape, self.dim
             part.frame.op, part.frame.ticket = op, self.ticket
             part.frame.table = self.shards.data()[shard].table
             part.header = self.header
@@ -213,9 +219,9 @@ cdef class Route:
         if self.count == 1:
             call.parts.keys = <const char*>cnp.PyArray_DATA(keys)
             call.parts.rows = cnp.PyArray_SIZE(keys)
-            call.borrowed = keys, floats
+            call.borrowed = keys
         else:
-            call.borrowed = self.group_by_shard(keys.copy(), call), floats
+            call.borrowed = self.group_by_shard(keys.copy(), call)
         return call
 
     cdef object group_by_shard(self, cnp.ndarray keys, Call call):
