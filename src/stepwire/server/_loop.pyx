@@ -35,6 +35,15 @@ cdef extern from "<sys/epoll.h>" nogil:
     int epoll_ctl(int epoll, int operation, int fd, epoll_event* event)
     int epoll_wait(int epoll, epoll_event* events, int count, int timeout_ms)
 
+cdef extern from *:
+    """
+    #include <malloc.h>
+    #ifndef __GLIBC__
+    #define malloc_trim(pad) 0
+    #endif
+    """
+    int malloc_trim(size_t pad) noexcept nogil
+
 cdef enum:
     EVENTS_MAX = 64
     TICK_MS = 1000
@@ -58,7 +67,7 @@ cdef class Loop:
     cdef int64_t stall_ticks_max
     cdef uint64_t last_number
     cdef Py_ssize_t arriving
-    cdef bint stopping
+    cdef bint stopping, dropped_since_tick
     cdef Node everyone, awake
 
     def __cinit__(self, Workspace workspace not None, limits):
@@ -251,6 +260,9 @@ cdef class Loop:
 
     cdef void tick(self) noexcept nogil:
         cdef Node* node = self.everyone.next
+        if self.dropped_since_tick:
+            self.dropped_since_tick = False
+            malloc_trim(0)  # glibc keeps freed pages, so clients that come and go would add up.
         while node.owner:
             if count_stall(<Connection>node.owner) > self.stall_ticks_max:
                 with gil:
@@ -262,7 +274,7 @@ cdef class Loop:
 
     cdef void drop(self, void* borrowed) noexcept with gil:
         cdef Connection connection = <Connection>borrowed
-        connection.dropped = True
+        connection.dropped = self.dropped_since_tick = True
         connection.in_all.leave()
         connection.in_awake.leave()
         connection.release_all()
