@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from perf import model
 from perf.harness import Report, resident_bytes, serving
-from stepwire.cli._workloads import BATCHES, scatter
+from stepwire.cli._workloads import BATCHES, WORKLOADS, scatter
 
 DIM, UNIVERSE = 16, 2_000_000
 Step = Callable[[int], object]
@@ -87,6 +88,11 @@ def test_ranks(served: Served, report: Report) -> None:
         assert clients[0].table("world-64").step == 2 * 6 * BATCHES
     for world, (whole, frames) in zip(worlds, times, strict=True):
         report(f"{rows:,} rows among {world} ranks: {whole:.2f} ms; a row each: {frames:.2f} ms")
+    if served[1].startswith("tcp"):
+        row, call = times[0, 0] / 1e3 / rows, times[-1, 1] / 1e3 / worlds[-1]
+        report(f"a model of ctr in ms, with {row * 1e9:.0f} ns a row, {call * 1e6:.0f} us a call:")
+        for line in model.table(WORKLOADS["ctr"], row, call):
+            report(line)
 
 
 @contextlib.contextmanager
