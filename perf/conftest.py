@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from perf import chart
-from perf.harness import Report
+from perf.harness import Report, Results
 from perf.test_steps import PEERS
 
-Results = dict[str, dict[str, list[float]]]
 _RESULTS = pytest.StashKey[Results]()
 
 
@@ -31,18 +30,24 @@ def pytest_terminal_summary(
 ) -> None:
     terminalreporter.section("one step")
     write = terminalreporter.write_line
-    write(f"{'':20}{'median us':>12}{'p99 us':>12}{'mean us':>12}{'x fastest peer':>16}")
+    write(f"{'':20}{'median us':>12}{'p99 us':>12}{'x fastest peer':>16}  turn by turn")
     ratios: dict[str, dict[str, float]] = {}
     for name, contenders in config.stash.get(_RESULTS, {}).items():
-        peers = [np.median(seconds) for peer, seconds in contenders.items() if peer in PEERS]
-        for contender, seconds in contenders.items():
-            median, p99 = np.percentile(seconds, [50, 99])
-            ratio = "no peer was run"
-            if peers:
-                ratios.setdefault(name, {})[contender] = min(peers) / median
-                ratio = f"{min(peers) / median:.2f}"
-            times = f"{median * 1e6:12,.1f}{p99 * 1e6:12,.1f}{np.mean(seconds) * 1e6:12,.1f}"
-            write(f"{name:7}{contender:13}{times}{ratio:>16}")
+        figures = {
+            contender: np.percentile(turns, [50, 99], axis=1)
+            for contender, turns in contenders.items()
+        }
+        peers = [medians for peer, (medians, _) in figures.items() if peer in PEERS]
+        fastest = min(peers, key=np.median, default=None)
+        for contender, (medians, p99s) in figures.items():
+            line = f"{name:7}{contender:13}"
+            line += f"{np.median(medians) * 1e6:12,.1f}{np.median(p99s) * 1e6:12,.1f}"
+            if fastest is not None:
+                ratio = np.median(fastest) / np.median(medians)
+                ratios.setdefault(name, {})[contender] = ratio
+                turns = [f"{peer / ours:.2f}" for peer, ours in zip(fastest, medians, strict=False)]
+                line += f"{ratio:16.2f}  {' '.join(turns)}"
+            write(line)
     if ratios:
         path = config.rootpath / "build" / "steps.svg"
         path.parent.mkdir(exist_ok=True)

@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 Report = Callable[[str], None]
+Results = dict[
+    str, dict[str, list[list[float]]]
+]  # Steps' seconds, by workload, contender and turn.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "TP_SOCKET_IFNAME": "lo",

@@ -1,20 +1,18 @@
 """Whether cost follows the work: rows, ranks, tables, idle time and the length of a run."""
 
-import asyncio
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 
 import stepwire as sw
 from perf import model
+from perf.delay import delayed
 from perf.harness import Report, resident_bytes, serving
 from stepwire.cli._workloads import BATCHES, WORKLOADS, scatter
 
@@ -93,34 +91,6 @@ def test_ranks(served: Served, report: Report) -> None:
         report(f"a model of ctr in ms, with {row * 1e9:.0f} ns a row, {call * 1e6:.0f} us a call:")
         for line in model.table(WORKLOADS["ctr"], row, call):
             report(line)
-
-
-@contextlib.contextmanager
-def delayed(url: str, seconds: float) -> Iterator[str]:
-    """One connection to a TCP server, on which every byte takes this much longer each way."""
-    loop, target, joined = asyncio.new_event_loop(), urlsplit(url), threading.Event()
-
-    async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        while data := await source.read(1 << 20):
-            loop.call_later(seconds, sink.write, data)
-        sink.close()
-
-    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        far_reader, far_writer = await asyncio.open_connection(target.hostname, target.port)
-        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
-        joined.set()
-
-    server = loop.run_until_complete(asyncio.start_server(join, "127.0.0.1", 0))
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    finally:
-        joined.wait(5)
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        server.close()
-        loop.close()
 
 
 def step_over_tables(url: str) -> list[float]:

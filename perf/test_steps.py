@@ -17,10 +17,13 @@ OURS = {"shm": f"shm://bench-{os.getpid()}", "tcp": "tcp://127.0.0.1:0"}
 if rdma_url := os.environ.get("STEPWIRE_BENCH_RDMA"):
     OURS["rdma"] = rdma_url
 PEERS = ["gloo", "torch_rpc", "grpc_streams"]
+# A shared host changes speed from one minute to the next, so the contenders take several turns.
+TURNS = 3
 # gloo has no server, so with one rank it would send nothing.
 CASES = [
-    (name, contender)
+    (name, contender, turn)
     for name, workload in WORKLOADS.items()
+    for turn in range(TURNS)
     for contender in (*OURS, *PEERS, "floor")
     if contender != "gloo" or workload.world > 1
 ]
@@ -56,14 +59,16 @@ def run(name: str, contender: str) -> list[float]:
 
 @pytest.mark.timeout(600)
 @pytest.mark.benchmark(timer=Replay.read)
-@pytest.mark.parametrize(("name", "contender"), CASES)
+@pytest.mark.parametrize(("name", "contender", "turn"), CASES)
 def test_step(
     benchmark: BenchmarkFixture,
-    results: dict[str, dict[str, list[float]]],
+    results: harness.Results,
     name: str,
     contender: str,
+    turn: int,
 ) -> None:
-    seconds = results.setdefault(name, {})[contender] = run(name, contender)
+    seconds = run(name, contender)
+    results.setdefault(name, {}).setdefault(contender, []).append(seconds)
     assert len(seconds) == WORKLOADS[name].steps
     benchmark.group, steps = name, iter(seconds)
     benchmark.pedantic(lambda: Replay.advance(next(steps)), rounds=len(seconds))
