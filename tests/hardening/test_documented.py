@@ -42,7 +42,6 @@ FIGURES = {
     "| Steps of `evict_after` | ": "src _EVICT_AFTER_MAX",
     "| Opens that wait for a session to end, or for a load | ": "src _WAITING_OPENS_MAX",
     "| Ranks of a [Spark](spark.md) run | ": "src/stepwire/spark _WORLD_MAX",
-    "| Scrapers of the [metrics](operating.md) at once | ": "src/stepwire/server _CONNECTIONS_MAX",
     "| A safetensors header, as that format says | ": "src _HEADER_BYTES_MAX",
     "| The index of a TensorFlow checkpoint | ": "src _INDEX_BYTES_MAX",
     "| Characters in a line of Paddle's text, with its end | ": _LINE_CHARACTERS_MAX - 1,
