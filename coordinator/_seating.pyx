@@ -18,7 +18,7 @@ cdef enum:
     FENCED_MAX = 1024
     # Holds the loop for a second or so. A rank that dies leaves shards at most 65,536 steps apart.
     LEVEL_STEPS_MAX = 1 << 20
-    CLIENTS_MAX = 1 << 16  # One for each rank of the largest world.
+    CLIENTS_BESIDE_RANKS = 1024  # Remembered, beside one for each rank.
 
 
 @cython.no_gc_clear
@@ -37,7 +37,7 @@ cdef class Seating(Steps):
         cdef bint joins = self.is_live() and self.opened and request.terms == self.terms
         if rank >= request.terms.world:
             raise error(Code.BAD_REQUEST, f"rank {rank} is outside world {request.terms.world}")
-        self._check_connection(request.client, connection)
+        self._check_connection(request.client, connection, request.terms.world)
         cdef uint64_t holder = self.seats[rank].ticket if joins else 0
         cdef bint overtaken = request.restart and holder not in (0, ticket, request.restart)
         if overtaken or ticket in self.fenced:
@@ -93,13 +93,13 @@ cdef class Seating(Steps):
             if code != Code.OK:
                 raise error(code, self.explain(code, &header))
 
-    def _check_connection(self, client, connection):
+    def _check_connection(self, client, connection, uint32_t world):
         """The first copy of an open can arrive last, even after its session has ended."""
         if connection < self.newest_connections.get(client, 0):
             raise error(Code.FENCED, "this open's client has moved to a newer connection")
         self.newest_connections[client] = connection
         self.newest_connections.move_to_end(client)
-        if len(self.newest_connections) > CLIENTS_MAX:
+        while len(self.newest_connections) > CLIENTS_BESIDE_RANKS + max(world, self.config.world):
             self.newest_connections.popitem(last=False)
 
     def _check_step(self, request, int64_t steps):

@@ -28,8 +28,6 @@ from tests.support.sites import PATIENCE, fresh_url, processes
 
 VISITORS = 3
 SECONDS_BETWEEN_KILLS = 0.5
-# Each table remembers its last 65,536 clients, which is more than a soak brings it.
-REMEMBERED_BYTES_A_VISIT = 320
 SERVE = [sys.executable, "-m", "tests.hardening.weighed_server", "serve"]
 
 
@@ -39,7 +37,7 @@ class Memory(NamedTuple):
 
 
 # Resident memory also counts what malloc keeps of each thread's busiest moment, which settles late.
-GROWTH_MAX = Memory(allocated=1 << 20, resident=8 << 20)
+GROWTH_MAX = Memory(allocated=1 << 20, resident=4 << 20)
 
 
 class Leak(AssertionError):
@@ -85,10 +83,9 @@ class Soak(contextlib.ExitStack):
                 flush=True,
             )
         _, middle, last = (np.median(third, axis=0) for third in np.array_split(memory, 3))
-        remembered = REMEMBERED_BYTES_A_VISIT * sum(self.visits) / 3
         for kind, growth, most in zip(Memory._fields, last - middle, growth_max, strict=True):
             print(f"{kind} memory changed by {growth / 2**20:+.2f} MiB in the last third")
-            if growth > most + remembered:
+            if growth > most:
                 raise Leak(f"the server's {kind} memory grew by {growth:,.0f} bytes")
         for rank in range(2):
             self._replace(VISITORS + rank)

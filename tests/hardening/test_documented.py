@@ -48,7 +48,9 @@ FIGURES = {
     "| A part of a checkpoint | ": PART_BYTES_FIELD.le,
     "| Ended sessions of each table | ": "coordinator RETIRED_MAX",
     "| Holders that each table has fenced | ": "coordinator FENCED_MAX",
-    "| Clients that opened a session on each table | ": "coordinator CLIENTS_MAX",
+    "| Clients that opened a session on each table, beside one for each rank | ": (
+        "coordinator CLIENTS_BESIDE_RANKS"
+    ),
     "| Loads and checkpoints that took effect | ": "src _REMEMBERED_MAX",
     "| Calls of handlers | ": "src _REMEMBERED_CALLS_MAX",
     "| Bytes of those calls' results | ": "src _REMEMBERED_BYTES_MAX",
