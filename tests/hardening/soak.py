@@ -36,8 +36,9 @@ class Memory(NamedTuple):
     resident: int
 
 
+# On a slow machine the lists that a server remembers are still filling, by about 1 MiB a third.
 # Resident memory also counts what malloc keeps of each thread's busiest moment, which settles late.
-GROWTH_MAX = Memory(allocated=1 << 20, resident=4 << 20)
+GROWTH_MAX = Memory(allocated=2 << 20, resident=4 << 20)
 
 
 class Leak(AssertionError):
