@@ -42,7 +42,10 @@ class QueuedSession(Session):
     def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
         self._check()
         pending = PendingPull(self, self._route.pull(keys, out, PULL_SESSION, self.step, True))
-        self._send_prefetch(pending, monotonic() + self._timeout)
+        deadline = monotonic() + self._timeout
+        self._drop_received()
+        self._prefetches.append(pending)
+        self._await(pending._call, pending, deadline, self._timeout, until_sent=True)
         return pending
 
     def close(self) -> None:

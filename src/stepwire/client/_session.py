@@ -172,11 +172,6 @@ class Session(ABC):
             finally:
                 self._turn.release()
 
-    def _send_prefetch(self, pending: PendingPull, deadline: float) -> None:
-        self._drop_received()
-        self._prefetches.append(pending)
-        self._await(pending._call, pending, deadline, self._timeout, until_sent=True)
-
     def _still_pending(self, last: PendingStep) -> StepwireError:
         failure = error(
             Code.STEP_PENDING,

@@ -51,9 +51,8 @@ class Rows:
     def commit(self) -> np.float32:
         with self._lock:
             recorded, self._recorded = self._recorded, []
-        if (
-            len(recorded) > 1
-        ):  # TensorFlow's threads come in any order, which would change the sums.
+        # TensorFlow's threads come in any order, which would change the sums.
+        if len(recorded) > 1:
             recorded.sort(key=lambda pair: (pair[0].tobytes(), pair[1].tobytes()))
         nothing = np.empty(0, np.uint64), np.empty((0, self.table.dim), np.float32)
         keys, gradients = map(np.concatenate, zip(nothing, *recorded, strict=True))
