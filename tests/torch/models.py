@@ -3,6 +3,8 @@
 import torch
 from torch import nn, optim
 
+from stepwire.torch import Optimizer
+
 ROWS, DIM = 30, 4
 
 
@@ -68,3 +70,14 @@ def assert_same_weights(converted, original, tolerance=1e-5):
     torch.testing.assert_close(
         found, original.state_dict(), atol=tolerance, rtol=tolerance, check_device=False
     )
+
+
+def assert_one_step_is_equal(ours, *inputs, device="cpu"):
+    stock = ours.to_torch(10).to(device)
+    with Optimizer(ours) as optimizer:
+        outputs = [module(*inputs) for module in (ours, stock)]
+        torch.testing.assert_close(*outputs)
+        for output in outputs:
+            (output + 1).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.to_torch(10).weight, (stock.weight - stock.weight.grad).cpu())

@@ -7,7 +7,14 @@ import stepwire as sw
 from stepwire.client._sync import SyncSession
 from stepwire.torch import Embedding, EmbeddingBag, Optimizer, _ranks, distribute
 from tests.support.sites import raises
-from tests.torch.models import assert_same_weights, batch, make, padding_batch, train
+from tests.torch.models import (
+    assert_one_step_is_equal,
+    assert_same_weights,
+    batch,
+    make,
+    padding_batch,
+    train,
+)
 
 pytestmark = pytest.mark.cuda
 BATCHES = [*map(batch, range(10)), padding_batch()]
@@ -45,15 +52,8 @@ def test_a_model_may_move_to_the_gpu_after_it_is_converted(client, mode):
 @pytest.mark.parametrize("module_device", ["cpu", "cuda"])
 def test_cuda_ids_give_the_bags_of_the_namesake(table, mode, module_device):
     ours = EmbeddingBag(table, mode=mode, padding_idx=0).to(module_device)
-    stock = ours.to_torch(10).cuda()
     inputs = [torch.tensor(each).cuda() for each in ([1, 2, 2, 0, 5, 0, 9], [0, 3, 3, 6])]
-    with Optimizer(ours) as optimizer:
-        outputs = [module(*inputs) for module in (ours, stock)]
-        torch.testing.assert_close(*outputs)
-        for output in outputs:
-            (output + 1).square().sum().backward()
-        optimizer.step()
-    torch.testing.assert_close(ours.to_torch(10).weight, (stock.weight - stock.weight.grad).cpu())
+    assert_one_step_is_equal(ours, *inputs, device="cuda")
 
 
 def test_strings_and_empty_inputs_give_rows_on_the_gpu(table):

@@ -8,6 +8,7 @@ from torch import nn
 import stepwire as sw
 from stepwire.client._sync import SyncSession
 from stepwire.torch import Embedding, EmbeddingBag, Optimizer
+from tests.torch.models import assert_one_step_is_equal
 
 FLAT, OFFSETS = torch.tensor([1, 2, 2, 0, 5, 0, 9]), torch.tensor([0, 3, 3, 6])
 
@@ -32,17 +33,6 @@ def calls(monkeypatch):
     for name in ("pull", "prefetch", "submit"):
         watch(name, getattr(SyncSession, name))
     return seen
-
-
-def assert_one_step_is_equal(ours, *inputs):
-    stock = ours.to_torch(10)
-    with Optimizer(ours) as optimizer:
-        outputs = [module(*inputs) for module in (ours, stock)]
-        torch.testing.assert_close(*outputs)
-        for output in outputs:
-            (output + 1).square().sum().backward()
-        optimizer.step()
-    torch.testing.assert_close(ours.to_torch(10).weight, stock.weight - stock.weight.grad)
 
 
 @pytest.mark.parametrize("padding", [None, 0, 7])
