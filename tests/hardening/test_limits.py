@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import json
 import mmap
 import threading
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.server._request import Request
 from stepwire.testing._peers import FRAME, RawPeer, Relay, frame
 from stepwire.testing._reference import make_table
 from stepwire.wire import Header, pack
@@ -226,6 +228,33 @@ def tables(server):
     assert make_table(server.client, name="second").step == 0
 
 
+@contextlib.contextmanager
+def rank_0_has_closed(table):
+    """Its client's next open waits until rank 1 has too."""
+    with table.session(1, 2):
+        table.session(0, 2).close()
+        yield
+
+
+@trial(tables=sw.Limits().tables)
+def opens_that_wait_for_a_session(server):
+    client, table = server.connect(), server.table_id
+    body = json.dumps({"terms": {"world": 2}, "rank": 0, "client": client._cluster.id}).encode()
+    with rank_0_has_closed(make_table(client)):
+        peer = server.peer()
+        for number in range(1, 2**17 + 2):
+            peer.write(frame(Op.OPEN, body, number, table=table, ticket=number))
+        assert_refused(peer, "131,072 opens are waiting")
+        peer.close()
+        until(lambda: open_waits(server.peer(), body, table))
+
+
+def open_waits(peer, body, table):
+    peer.write(frame(Op.OPEN, body, 1000, table=table, ticket=1))
+    peer.write(frame(Op.LEAVE, {"rank": 0}, 1001, table=table, ticket=1))
+    return peer.reply()[0] == 1001
+
+
 def is_admitted(url):
     with contextlib.suppress(sw.StepwireError), sw.connect(url, PATIENCE):
         return True
@@ -301,6 +330,21 @@ def test_a_rank_that_reconnects_to_a_full_server_keeps_trying():
         waiting = in_thread(caught.value.pending.wait, PATIENCE)
         rivals[0].close()
         assert waiting.result() == 0
+
+
+def test_opens_that_gave_up_waiting_are_forgotten():
+    def requests():
+        gc.collect()
+        return sum(type(each) is Request for each in gc.get_objects())
+
+    with sw.Server("tcp://127.0.0.1:0") as server, sw.connect(server.urls) as client:
+        table = make_table(client)
+        with rank_0_has_closed(table):
+            before = requests()
+            for _ in range(5):
+                with raises("timeout", "rank 1 to close"):
+                    table.session(0, 2, timeout=0.05)
+            until(lambda: requests() <= before)
 
 
 def test_a_full_grpc_listener():

@@ -12,6 +12,7 @@ from stepwire.server._request import Reply, Request
 from stepwire.server._stats import take_stats
 from stepwire.server._table import ServedTable
 from stepwire.server._transfers import Transfers
+from stepwire.server._waiting_opens import WaitingOpens
 from stepwire.store._native import NativeStore
 from stepwire.wire import _messages as messages
 from stepwire.wire._codes import Code, Op
@@ -21,7 +22,6 @@ from stepwire.wire._messages import decode
 log = logging.getLogger("stepwire")
 
 _MODES = ("sync", "async", "half_async", "geo")
-_WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
 
 
 class Control:
@@ -29,7 +29,7 @@ class Control:
         self, catalog: Catalog, contents: Contents, handlers: Handlers, transfers: Transfers
     ) -> None:
         self._catalog, self._contents, self._transfers = catalog, contents, transfers
-        self._waiting_opens: dict[tuple[Connection, int], Request] = {}  # By their tickets.
+        self._waiting_opens = WaitingOpens()
         self._operations: dict[int, Callable[[Request], Reply]] = {
             Op.TABLE: self._table,
             Op.OPEN: self._open,
@@ -59,8 +59,7 @@ class Control:
         request.respond(lambda: self._operations.get(op, self._unknown)(request))
 
     def dropped(self, connection: Connection) -> None:
-        for key in [key for key in self._waiting_opens if key[0] is connection]:
-            del self._waiting_opens[key]
+        self._waiting_opens.cancel_all(connection)
         for (table, rank), ticket in connection.seats.items():
             table.steps.leave(rank, ticket, connection.number)
         log.debug("connection %d has ended", connection.number)
@@ -87,15 +86,13 @@ class Control:
                 "Geo adds changes to rows, and this server's store only takes gradients; use "
                 "another mode",
             )
-        if table.steps.name in self._catalog.being_loaded:
-            self._open_later(request)
-            return None
-        connection = request.connection
-        opened = table.steps.open(
-            wanted, request.ticket, connection.number, 1 + secrets.randbits(62)
-        )
+        connection, opened = request.connection, None
+        if table.steps.name not in self._catalog.being_loaded:
+            opened = table.steps.open(
+                wanted, request.ticket, connection.number, 1 + secrets.randbits(62)
+            )
         if opened is None:
-            self._open_later(request)
+            self._waiting_opens.add(request, lambda: request.respond(lambda: self._open(request)))
             return None
         connection.seats[table, wanted.rank] = request.ticket
         log.info(
@@ -107,22 +104,9 @@ class Control:
         )
         return opened
 
-    def _open_later(self, request: Request) -> None:
-        key = request.connection, request.ticket
-
-        def try_again() -> None:
-            if self._waiting_opens.get(key) is request:
-                del self._waiting_opens[key]
-                request.respond(lambda: self._open(request))
-
-        if len(self._waiting_opens) >= _WAITING_OPENS_MAX:
-            raise error(Code.LIMIT_EXCEEDED, f"{_WAITING_OPENS_MAX:,} opens are waiting already")
-        self._waiting_opens[key] = request
-        request.table.watch(try_again)
-
     def _leave(self, request: Request) -> Reply:
         rank = decode(request.body, messages.Leave).rank
-        self._waiting_opens.pop((request.connection, request.ticket), None)
+        self._waiting_opens.cancel(request.connection, request.ticket)
         request.table.steps.leave(rank, request.ticket, request.connection.number)
         return b""
 

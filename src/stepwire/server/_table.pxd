@@ -21,7 +21,7 @@ cdef class ServedTable:
     cdef ServedRows rows
     cdef Node parked
     cdef uint64_t settled_changes
-    cdef list watchers
+    cdef dict watchers
     cdef bint watched
 
     cdef void take_payload(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil

@@ -28,7 +28,7 @@ cdef class ServedTable:
         self.steps = SeatedSteps(name, settings.dim, workspace, self.rows)
         self.steps.clock = store.first_clock
         self.stopwatch = Stopwatch()
-        self.watchers = []
+        self.watchers = {}  # As a set that keeps its order.
         self.parked.init(NULL)
 
     @property
@@ -92,8 +92,11 @@ cdef class ServedTable:
 
     def watch(self, callback):
         """Calls `callback` once, when the session next changes."""
-        self.watchers.append(callback)
+        self.watchers[callback] = None
         self.watched = True
+
+    def unwatch(self, callback):
+        self.watchers.pop(callback, None)
 
     def wake_watchers(self):
         self.call_watchers()
@@ -199,7 +202,7 @@ cdef class ServedTable:
             self.call_watchers()
 
     cdef void call_watchers(self) noexcept with gil:
-        watchers, self.watchers, self.watched = self.watchers, [], False
+        watchers, self.watchers, self.watched = self.watchers, {}, False
         for callback in watchers:
             callback()
 
