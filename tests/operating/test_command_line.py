@@ -126,11 +126,15 @@ def ctrl_c_ends(*arguments):
             process.kill()
 
 
-def test_ctrl_c_while_a_server_is_silent():
-    with socket.create_server(("127.0.0.1", 0)) as silent, contextlib.ExitStack() as stack:
-        silent.settimeout(PATIENCE)
-        with ctrl_c_ends("stats", f"tcp://127.0.0.1:{silent.getsockname()[1]}", "--timeout=inf"):
-            stack.enter_context(silent.accept()[0])
+@pytest.mark.parametrize("command", ["stats", "doctor"])
+def test_silent_servers_are_asked_side_by_side_until_ctrl_c(command):
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        urls = [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in silent]
+        with ctrl_c_ends(command, *urls, "--timeout=inf"):
+            for each in silent:
+                each.settimeout(PATIENCE)
+                stack.enter_context(each.accept()[0])
 
 
 def test_ctrl_c_in_mid_benchmark_leaves_no_table():

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     urls = _servers.listed(options.urls)
     findings = examine(needs_rdma=any(url.lower().startswith("rdma:") for url in urls))
-    findings += [_try(url, options.timeout) for url in urls]
+    findings += _servers.ask_each(lambda url: _try(url, options.timeout), urls)
     for finding in findings:
         say(f"{finding.level:9}{finding.subject}: {finding.found}")
         if finding.remedy:

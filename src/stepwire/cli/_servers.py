@@ -2,9 +2,14 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
 
 import stepwire as sw
+
+_Answer = TypeVar("_Answer")
 
 
 def add_urls(parser: argparse.ArgumentParser, meaning: str, timeout: int) -> None:
@@ -52,6 +57,22 @@ def required(given: Sequence[str]) -> list[str]:
             "STEPWIRE_SERVERS"
         )
     return urls
+
+
+def ask_each(ask: Callable[[str], _Answer], urls: Sequence[str]) -> list[_Answer]:
+    """Side by side, so that dead servers share one timeout."""
+
+    def fill(answer: Future[_Answer], url: str) -> None:
+        try:
+            answer.set_result(ask(url))
+        except Exception as failure:
+            answer.set_exception(failure)
+
+    answers = [Future[_Answer]() for _ in urls]
+    # Ctrl-C would wait for an executor's threads, and multiprocessing's pool needs /dev/shm.
+    for answer, url in zip(answers, urls, strict=True):
+        threading.Thread(target=fill, args=(answer, url), daemon=True).start()
+    return [answer.result() for answer in answers]
 
 
 def no_table(name: str) -> sw.StepwireError:

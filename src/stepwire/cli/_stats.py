@@ -26,7 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    servers = [_ask(url, options.timeout) for url in _servers.required(options.urls)]
+    urls = _servers.required(options.urls)
+    servers = _servers.ask_each(lambda url: _ask(url, options.timeout), urls)
     if options.json:
         print(json.dumps(servers))
     for server in servers:
