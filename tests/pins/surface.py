@@ -24,6 +24,12 @@ PACKAGE = Path(sw.__file__).parent
 PLUMBING = re.compile(r"args|built|__(post_init|repr|str|reduce|getattr|getstate|slots|module)__")
 # These come from a function or a method, and their constructors take private things.
 NOT_CONSTRUCTED = {"Batches", "Client", "Dense", "DenseSession", "PendingPull", "Session", "Table"}
+MESSAGE_MODULES = (
+    "wire._messages",
+    "wire._stats_messages",
+    "wire._transfer_messages",
+    "transports.rdma._setup",
+)
 
 
 @functools.cache
@@ -199,6 +205,17 @@ def describe_numbers():
     yield from (f"{op:3d} {op.name}" for op in Op)
 
 
+def describe_messages():
+    yield "# The JSON bodies of operations"
+    for path in MESSAGE_MODULES:
+        for message in package()[path].members.values():
+            if not message.is_alias and message.is_class and message.bases:
+                yield message.name
+                for name, each in message.attributes.items():
+                    if "property" not in each.labels:
+                        yield f"    {describe_member(name, each)}"
+
+
 def describe_header():
     yield "# stepwire/store.h"
     text = Path(sw.get_include(), "stepwire/store.h").read_text()
@@ -214,6 +231,7 @@ def describe():
         describe_commands(),
         ["# Environment variables", *variables()],
         describe_numbers(),
+        describe_messages(),
         describe_header(),
     )
     return "\n\n".join("\n".join(part) for part in parts) + "\n"
