@@ -73,6 +73,22 @@ def test_a_mistyped_url_says_what_was_expected(stepwire, tmp_path, url):
         assert "://HOST:PORT" in said or "shm://NAME" in said
 
 
+@pytest.mark.parametrize(
+    ("line", "urls", "table"),
+    [
+        ("--timeout 1 a b items", ["a", "b"], "items"),
+        ("a --timeout 1 b items", ["a", "b"], "items"),
+        ("a b --timeout 1 items", ["a", "b"], "items"),
+        ("a b items --timeout 1", ["a", "b"], "items"),
+        ("--timeout 1 -- -items", [], "-items"),
+        ("a --timeout 1 -- -items", ["a"], "-items"),
+    ],
+)
+def test_a_flag_may_stand_anywhere(line, urls, table):
+    options = _parser().parse_args(["drop", *line.split()])
+    assert (options.urls, options.table, options.timeout) == (urls, table, 1)
+
+
 def test_a_forgotten_argument_is_named(stepwire, monkeypatch):
     monkeypatch.delenv("STEPWIRE_SERVERS")
     assert "STEPWIRE_SERVERS" in stepwire.fails("stats")

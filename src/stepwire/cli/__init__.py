@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from stepwire import StepwireError
 from stepwire.cli import _abort, _bench, _doctor, _drop, _export, _import, _inspect, _serve, _stats
@@ -30,10 +30,27 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {plain(message)}; see `{self.prog} --help`\n")
 
 
+class _CommandParser(_Parser):
+    """Takes flags between the other arguments too, where argparse would end a list of URLs."""
+
+    _is_intermixing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # The plain way first, since the other loses a leading `--` in older Pythons.
+        options, left_over = super().parse_known_args(args, namespace)
+        if self._is_intermixing or not left_over:
+            return options, left_over
+        self._is_intermixing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_intermixing = False
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="stepwire", description="A parameter server for sparse embedding tables.")
     parser.add_argument("--version", action="version", version=f"stepwire {version('stepwire')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
     for name, (configure, summary) in _COMMANDS.items():
         configure(commands.add_parser(name, help=summary))
     return parser
