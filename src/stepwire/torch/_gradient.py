@@ -48,7 +48,8 @@ class Gradient(nn.Module):
         super().__init__()
         self.slot = _Slot(torch.empty(0), requires_grad=False)
         self.beside_replicas = False  # Whether the model has weights that DDP keeps equal.
-        self._dim, self._keys, self._version_given = dim, torch.empty(0, dtype=torch.int64), 0
+        self._dim, self._version_given = dim, 0
+        self._keys = torch.empty(0, dtype=torch.int64, device="cpu")
 
     def get(self) -> tuple[Tensor, Tensor]:
         rows = self.slot.grad

@@ -193,7 +193,7 @@ class Optimizer(torch.optim.Optimizer):
         # Written into the scaler's own flags, so that every rank also lowers its scale.
         flags = scaler._found_inf_per_device(self)
         found = bool(_ranks.summed(torch.tensor(float(any(flags.values())))))
-        flags.setdefault(torch.device("cpu"), torch.zeros(())).fill_(found)
+        flags.setdefault(torch.device("cpu"), torch.zeros((), device="cpu")).fill_(found)
         return found
 
     @torch.no_grad()

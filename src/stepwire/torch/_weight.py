@@ -12,10 +12,15 @@ import stepwire as sw
 from stepwire.torch._gradient import Gradient
 
 
+def _host_floats(shape: tuple[int, ...], pinned: bool) -> Tensor:
+    """Whatever torch's default device and dtype are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
+
+
 def on_host(values: Tensor) -> Tensor:
     """As float32 that the client can send."""
     if values.is_cuda:
-        return torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(values)
+        return _host_floats(values.shape, pinned=True).copy_(values)
     return values.to("cpu", torch.float32)
 
 
@@ -35,10 +40,7 @@ class Lookup:
         self.keys: Tensor = keys.cpu()
 
     def buffer(self, dim: int) -> Tensor:
-        pinned = self.places.is_cuda
-        return torch.empty(
-            len(self.keys), dim, dtype=torch.float32, device="cpu", pin_memory=pinned
-        )
+        return _host_floats((len(self.keys), dim), pinned=self.places.is_cuda)
 
 
 @dataclass(eq=False)

@@ -1,7 +1,14 @@
+"""Models on another device than the CPU.
+
+torch's `lazy` device needs no GPU, and like one refuses CPU tensors and numpy. It has no pinned
+memory and no streams.
+"""
+
 import numpy as np
 import pytest
 import torch
 from torch import distributed, nn
+from torch._lazy import ts_backend
 
 import stepwire as sw
 from stepwire.client._sync import SyncSession
@@ -16,8 +23,14 @@ from tests.torch.models import (
     train,
 )
 
-pytestmark = pytest.mark.cuda
 BATCHES = [*map(batch, range(10)), padding_batch()]
+
+
+@pytest.fixture(scope="session", params=["lazy", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "lazy":
+        ts_backend.init()
+    return request.param
 
 
 @pytest.fixture
@@ -26,11 +39,11 @@ def table(client):
 
 
 @pytest.mark.parametrize("dense_on_server", [False, True])
-@pytest.mark.parametrize("rule", ["SGD", "Adagrad"])
-def test_a_converted_model_follows_the_original(client, rule, dense_on_server):
-    original, stock = make(rule, device="cuda")
+@pytest.mark.parametrize("rule", ["SGD", "Adagrad", "SparseAdam"])
+def test_a_converted_model_follows_the_original(client, rule, dense_on_server, device):
+    original, stock = make(rule)
     model, optimizer = distribute(
-        *make(rule, device="cuda"), client, dense_on_server=dense_on_server
+        *make(rule, device=device), client, dense_on_server=dense_on_server
     )
     with optimizer:
         losses = train(model, optimizer, BATCHES)
@@ -38,10 +51,51 @@ def test_a_converted_model_follows_the_original(client, rule, dense_on_server):
     assert_same_weights(model, original)
 
 
-@pytest.mark.parametrize("mode", [sw.Sync(), sw.HalfAsync(1), sw.Geo(every=3)])
-def test_a_model_may_move_to_the_gpu_after_it_is_converted(client, mode):
+@pytest.mark.parametrize("mode", [sw.HalfAsync(1), sw.Geo(every=3)])
+def test_other_modes_follow_the_original(client, mode, device):
     original, stock = make()
-    model, optimizer = distribute(*make(), client, dense_on_server=True, mode=mode)
+    model, optimizer = distribute(*make(device=device), client, dense_on_server=True, mode=mode)
+    with optimizer:
+        train(model, optimizer, BATCHES)
+    train(original, stock, BATCHES)
+    assert_same_weights(model, original)
+
+
+@pytest.mark.parametrize("dense_on_server", [False, True])
+def test_the_device_may_be_torchs_default(client, dense_on_server, device):
+    original, stock = make()
+    moved, batches = make(device=device), [padding_batch(), *BATCHES]
+    with torch.device(device):
+        model, optimizer = distribute(*moved, client, dense_on_server=dense_on_server)
+        with optimizer:
+            train(model, optimizer, batches)
+        assert model.users.to_torch(2).weight.is_cpu
+    train(original, stock, batches)
+    assert_same_weights(model, original)
+
+
+def test_prefetches_accumulation_and_clipping_act_as_on_the_original(client, device):
+    def program(model, optimizer, prefetch):
+        for step in range(0, 6, 2):
+            optimizer.zero_grad()
+            for half in (step, step + 1):
+                model(*batch(half)).backward()
+            prefetch(batch(step + 2)[0])
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+    original, (stock,) = make(sparse=False)
+    program(original, stock, lambda _: None)
+    model, optimizer = distribute(*make(device=device), client)
+    with optimizer:
+        program(model, optimizer, lambda ids: model.users.prefetch(ids.to(device)))
+    assert_same_weights(model, original)
+
+
+@pytest.mark.cuda  # A move to `lazy` replaces the parameters, which no optimizer follows.
+def test_a_model_may_move_to_the_gpu_after_it_is_converted(client):
+    original, stock = make()
+    model, optimizer = distribute(*make(), client, dense_on_server=True)
     with optimizer:
         train(model.cuda(), optimizer, BATCHES)
     train(original, stock, BATCHES)
@@ -49,20 +103,21 @@ def test_a_model_may_move_to_the_gpu_after_it_is_converted(client, mode):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-@pytest.mark.parametrize("module_device", ["cpu", "cuda"])
-def test_cuda_ids_give_the_bags_of_the_namesake(table, mode, module_device):
-    ours = EmbeddingBag(table, mode=mode, padding_idx=0).to(module_device)
-    inputs = [torch.tensor(each).cuda() for each in ([1, 2, 2, 0, 5, 0, 9], [0, 3, 3, 6])]
-    assert_one_step_is_equal(ours, *inputs, device="cuda")
+@pytest.mark.parametrize("module_moves", [False, True])
+def test_ids_on_the_device_give_the_bags_of_the_namesake(table, mode, module_moves, device):
+    ours = EmbeddingBag(table, mode=mode, padding_idx=0).to(device if module_moves else "cpu")
+    inputs = [torch.tensor(each).to(device) for each in ([1, 2, 2, 0, 5, 0, 9], [0, 3, 3, 6])]
+    assert_one_step_is_equal(ours, *inputs, device=device)
 
 
-def test_strings_and_empty_inputs_give_rows_on_the_gpu(table):
-    words = Embedding(table).cuda()
-    expected = torch.from_numpy(table.pull(["lost", "card"], missing="initial")).cuda()
+def test_strings_and_empty_inputs_give_rows_on_the_device(table, device):
+    words = Embedding(table).to(device)
+    expected = torch.from_numpy(table.pull(["lost", "card"], missing="initial")).to(device)
     torch.testing.assert_close(words(["lost", "card"]).detach(), expected)
-    assert words(torch.zeros(0, dtype=torch.int64).cuda()).is_cuda
+    assert words(torch.zeros(0, dtype=torch.int64).to(device)).device.type == device
 
 
+@pytest.mark.cuda
 def test_rows_and_gradients_pass_through_pinned_memory(table, monkeypatch):
     pinned = {}
 
@@ -83,6 +138,7 @@ def test_rows_and_gradients_pass_through_pinned_memory(table, monkeypatch):
     assert pinned == {"pull": True, "prefetch": True, "submit": True}
 
 
+@pytest.mark.cuda
 def test_a_busy_gpu_gets_each_pulls_own_rows(table):
     """Copies to the GPU do not wait, so a pinned buffer must not be reused before its turn."""
     module, ids = Embedding(table).cuda(), torch.arange(40_000).view(40, -1)
@@ -95,6 +151,7 @@ def test_a_busy_gpu_gets_each_pulls_own_rows(table):
     assert torch.equal(torch.stack(outputs).cpu(), expected)
 
 
+@pytest.mark.cuda
 def test_autocast_clipping_and_an_overflow_act_as_on_the_original(client):
     def program(model, optimizer):
         scaler = torch.amp.GradScaler("cuda", 1024.0)
@@ -118,14 +175,15 @@ def test_autocast_clipping_and_an_overflow_act_as_on_the_original(client):
     assert model.users.table.step == 3
 
 
-def test_a_gradient_that_is_not_finite_names_its_id(table):
-    module = Embedding(table).cuda()
+def test_a_gradient_that_is_not_finite_names_its_id(table, device):
+    module = Embedding(table).to(device)
     with Optimizer(module) as optimizer:
-        (module(torch.tensor([7]).cuda()).sum() * float("inf")).backward()
+        (module(torch.tensor([7]).to(device)).sum() * float("inf")).backward()
         with raises("not_finite", "for id 7"):
             optimizer.step()
 
 
+@pytest.mark.cuda
 def test_ranks_compare_notes_over_nccl_too(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
