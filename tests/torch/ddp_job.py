@@ -3,6 +3,7 @@
 Its argument is the device.
 """
 
+import contextlib
 import sys
 
 import pytest
@@ -45,6 +46,25 @@ def joint_batch(name, rule, **options):
             if RANK == 0:  # Rank 1 is already waiting in its next step.
                 with torch.no_grad():
                     torch.testing.assert_close(model(*batch(99)), original(*batch(99)))
+    assert_same_weights(model, original)
+
+
+def table_unused_on_one_rank(name):
+    def without_tags(model):
+        return model.tags.register_forward_hook(lambda _, __, bags: bags.detach())
+
+    original, (stock,) = make("SGD")
+    model, optimizer = distribute(*make("SGD", seed=RANK), CLIENT, prefix=f"{name}/")
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    with optimizer:
+        for step in range(2):
+            with without_tags(model) if step == RANK else contextlib.nullcontext():
+                train(ddp, optimizer, [batch(step, RANK)])
+            stock.zero_grad()
+            with without_tags(original):
+                (original(*batch(step, step)) / 2).backward()
+            (original(*batch(step, 1 - step)) / 2).backward()
+            stock.step()
     assert_same_weights(model, original)
 
 
@@ -111,6 +131,7 @@ if __name__ == "__main__":
         (joint_batch, {"rule": "Adagrad"}),
         (joint_batch, {"rule": "SparseAdam"}),
         (joint_batch, {"rule": "Adagrad", "dense_on_server": True}),
+        (table_unused_on_one_rank, {}),
         (uneven_inputs, {}),
         (accumulation_and_clipping, {}),
         (accumulation_and_clipping, {"dense_on_server": True}),

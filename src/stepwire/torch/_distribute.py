@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -79,12 +80,11 @@ def distribute(
     for local in optimizers:
         remove_parameters(local, [each.weight for each in found])
     joined = Optimizer(model, optimizers, rank=rank, world=world, **session_options)
-    # A table that was already there may have been made with another learning rate.
+    weights = [each.weight for each in found] + [parameters[0] for parameters, _ in groups]
     names = [each.name for each in tables] + [each.name for each in dense]
-    matched = dict(zip(names, rules + [rule for _, rule in groups], strict=True))
-    for group in joined.param_groups:
-        if group.get("table") in matched:
-            group["lr"] = matched[group["table"]].lr
+    for name, weight in zip(names, weights, strict=True):
+        local, group = owners[weight]
+        joined._share_group(name, local, [each is group for each in local.param_groups].index(True))
     return model, joined
 
 
@@ -97,8 +97,8 @@ def find_owners(optimizers: list[torch.optim.Optimizer]) -> _Owners:
         for group in optimizer.param_groups:
             if "initial_lr" in group:
                 raise ValueError(
-                    "the optimizer has a scheduler, which would not reach the tables; create the "
-                    "scheduler afterwards, on the optimizer that distribute() returns"
+                    "the optimizer already has a scheduler; create the scheduler afterwards, on "
+                    "the optimizer that distribute() returns"
                 )
             owners |= {each: (optimizer, group) for each in group["params"] if each.requires_grad}
     return owners
@@ -228,17 +228,26 @@ def swap_modules(model: Any, found: Found, table: sw.Table) -> Any:
     """Returns the model, which is a new object only if it was itself the embedding."""
     weight = Weight(table).to("cpu" if found.weight.is_meta else found.weight.device)
     weight.to(found.weight.dtype)
+    found.weight.register_hook(partial(_refuse_old_weight, table.name))  # type: ignore[no-untyped-call]
     swapped: dict[nn.Module, TableModule] = {}
     for name, old in found.modules.items():
         if old not in swapped:
             swapped[old] = new = _counterpart(old, table)
             new._remote, new._padding_is_stored = weight, not found.weight.is_meta
+            new.num_embeddings = old.num_embeddings  # type: ignore[assignment]
             new.train(old.training)
         if not name:
             return swapped[old]
         parent, _, child = name.rpartition(".")
         model.get_submodule(parent).add_module(child, swapped[old])
     return model
+
+
+def _refuse_old_weight(table: str, _: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"the loss uses the weight that distribute() has replaced by table {table!r}, which would "
+        "never be trained; get the module from the model again, after distribute()"
+    )
 
 
 def _counterpart(old: _Stock, table: sw.Table) -> TableModule:

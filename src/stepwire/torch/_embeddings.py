@@ -1,6 +1,6 @@
 """`torch.nn`'s two embedding modules, on a table."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import stepwire as sw
+from stepwire.torch._tracing import cannot_trace, check_not_traced, uncompiled
 from stepwire.torch._weight import Weight
 
 _BAG_MODES = ("sum", "mean", "max")
@@ -19,7 +20,15 @@ def _as_ids(input: Any, device: torch.device | str) -> Tensor:
         return torch.tensor(sw.as_keys(input).view(np.int64), device=device)
     if input.is_floating_point() or input.is_complex() or input.dtype == torch.bool:
         raise TypeError(f"ids must be integers or strings, not {input.dtype}")
-    return input.long()
+    if input.is_nested and input.layout != torch.jagged:
+        raise TypeError("nested ids must have layout=torch.jagged")
+    return (input.values() if input.is_nested else input).long()
+
+
+def _nested_like(jagged: Any, values: Tensor) -> Tensor:
+    return torch.nested.nested_tensor_from_jagged(
+        values, jagged.offsets(), jagged.lengths(), jagged._ragged_idx
+    )
 
 
 class TableModule(nn.Module):
@@ -39,12 +48,15 @@ class TableModule(nn.Module):
     def table(self) -> sw.Table:
         return self._remote.table
 
+    @uncompiled
     def prefetch(self, input: Any) -> None:
         """Fetches ahead for a forward of the same ids, in this step or the next."""
         self._remote.prefetch(_as_ids(input, self._remote.switch.device))
 
+    @uncompiled
     def _look_up(self, input: Any) -> tuple[Tensor, Tensor, int | None]:
         """A small weight, with the input and the `padding_idx` that go with it."""
+        check_not_traced(self.table)
         lookup, rows = self._remote.fetch(_as_ids(input, self._remote.switch.device))
         padding = None
         if self._padding_key is not None:
@@ -53,7 +65,10 @@ class TableModule(nn.Module):
                 padding = place
                 if not self._padding_is_stored:
                     rows[place] = 0
-        return self._remote.recorded(lookup.keys, rows, padding), lookup.places, padding
+        places = lookup.places
+        if isinstance(input, Tensor) and input.is_nested:
+            places = _nested_like(input, places)
+        return self._remote.recorded(lookup.keys, rows, padding), places, padding
 
     def _first_rows(self, count: int) -> tuple[Tensor, int | None]:
         """With the `padding_idx` that goes with them."""
@@ -63,6 +78,19 @@ class TableModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}, padding_idx={self.padding_idx!r}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise cannot_trace(self.table)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if f"{prefix}weight" in state_dict:  # With strict=False it would be dropped in silence.
+            raise RuntimeError(
+                f"the state has {prefix}weight, but that is now table {self.table.name!r}; load "
+                "it before distribute(), or take it out and give it to module.table.assign()"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":

@@ -1,6 +1,7 @@
 """A table's gradient on this rank, kept where PyTorch's own tools look for gradients."""
 
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,34 @@ from torch import Tensor, nn
 _NORMS = (torch.linalg.vector_norm, torch._foreach_norm)
 
 
+def _refuse_loss(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "the loss uses model.parameters(), which has only stand-ins for a table's rows; penalise "
+        "the batch's rows instead, and leave out the parameters with '_remote.' in their names"
+    )
+
+
+def _set_grad(slot: Tensor, rows: Tensor | None) -> None:
+    """A gradient must have its parameter's shape only at the moment when it is assigned."""
+    empty = slot.data
+    try:
+        if rows is not None:
+            slot.data = empty.new_zeros(()).expand(rows.shape)
+        slot._grad = rows
+    finally:
+        slot.data = empty
+
+
 class _Slot(nn.Parameter):
-    """An empty parameter that needs no gradient, so that DDP leaves alone the one we give it."""
+    """An empty parameter, whose gradient may have any shape."""
 
-    requires_grad = property(lambda _: False, lambda _, __: None)
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Self:
+        slot: Self = Tensor._make_subclass(cls, data, True)
+        slot.register_hook(_refuse_loss)  # type: ignore[no-untyped-call]
+        slot.requires_grad = requires_grad
+        return slot
 
-    def requires_grad_(self, mode: bool = True) -> Self:
-        return self
+    grad = property(lambda self: self._grad, _set_grad)
 
 
 class _RankShare(Tensor):
@@ -46,7 +68,7 @@ class Gradient(nn.Module):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.slot = _Slot(torch.empty(0), requires_grad=False)
+        self.slot = _Slot(torch.empty(0))
         self.beside_replicas = False  # Whether the model has weights that DDP keeps equal.
         self._dim, self._version_given = dim, 0
         self._keys = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -54,9 +76,12 @@ class Gradient(nn.Module):
     def get(self) -> tuple[Tensor, Tensor]:
         rows = self.slot.grad
         # Rows that zero_grad(set_to_none=False) has wiped are absent: Adam would move them.
-        if rows is None or (rows._version != self._version_given and not rows.any()):
+        if rows is None or (self._has_changed(rows) and not rows.any()):
             return self._keys[:0], self.slot.new_empty(0, self._dim)
         return self._keys, rows.detach()
+
+    def _has_changed(self, rows: Tensor) -> bool:
+        return rows._version != self._version_given or len(rows) != len(self._keys)
 
     def add(self, keys: Tensor, rows: Tensor) -> None:
         """Takes over `rows`, whose keys are unique."""
@@ -66,12 +91,18 @@ class Gradient(nn.Module):
         held_keys, held_rows = self.get()
         if len(held_keys):
             keys, rows = merged(torch.cat([held_keys, keys]), torch.cat([held_rows, rows]))
-        # A gradient must have its parameter's shape only at the moment when it is assigned.
-        empty = self.slot.data
-        self.slot.data = empty.new_zeros(()).expand(rows.shape)
-        self.slot.grad = rows.as_subclass(_RankShare) if self.beside_replicas else rows
-        self.slot.data = empty
+        _set_grad(self.slot, rows.as_subclass(_RankShare) if self.beside_replicas else rows)
         self._keys, self._version_given = keys, rows._version
+
+    def replace_with_copy(self) -> None:
+        """So that what `get` has given out no longer changes."""
+        keys, rows = self.get()
+        self.slot.grad = None
+        self.add(keys, rows.clone())
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """DDP asks each module, and must not average the slot. A parent lists it all the same."""
+        return iter(())
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """A gradient is no part of a model's state."""

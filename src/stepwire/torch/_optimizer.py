@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -15,14 +15,21 @@ from torch import Tensor, nn
 import stepwire as sw
 from stepwire.torch import _ranks
 from stepwire.torch._embeddings import TableModule
+from stepwire.torch._groups import SharedGroup
 from stepwire.torch._parameters import ServerParameters
 from stepwire.torch._seats import Seats
 from stepwire.torch._step import Batch, Step
+from stepwire.torch._tracing import uncompiled
 from stepwire.torch._weight import Weight, on_host
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 _Part = Weight | ServerParameters
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_SKIP_ALONE = "call zero_grad() to go on with the next batch"
+_SKIP_TOGETHER = (
+    "the other ranks wait for this step, so end the job; under torch.amp.GradScaler all would "
+    "skip such a step together"
+)
 
 
 def listed(optimizers: Optimizers | None) -> list[torch.optim.Optimizer]:
@@ -66,9 +73,9 @@ def _parameters_of(part: _Part) -> list[Tensor]:
 class Optimizer(torch.optim.Optimizer):
     """Trains the tables of `model`, and steps `dense`, the optimizer of its other parameters.
 
-    `param_groups` has the groups of `dense`, and then one for each table. `session_options` are
-    those of `Table.session`. Leaving a `with` block closes the sessions, or by an exception aborts
-    them, and the next training forward opens new ones.
+    `param_groups` has the groups of `dense`, and then one for each table that `distribute` has not
+    left in one of those. `session_options` are those of `Table.session`. Leaving a `with` block
+    closes the sessions, or by an exception aborts them. The next training forward opens new ones.
     """
 
     def __init__(
@@ -91,7 +98,8 @@ class Optimizer(torch.optim.Optimizer):
         self._seats = Seats([part.table for part in self._parts], rank, world, session_options)
         self._step: Step | None = None
 
-        self._table_groups = [
+        self._shared_groups: dict[tuple[torch.optim.Optimizer, int], SharedGroup] = {}
+        self._table_groups: list[MutableMapping[str, Any]] = [
             {
                 "params": _parameters_of(part),
                 "lr": part.table.optimizer.lr,
@@ -120,12 +128,27 @@ class Optimizer(torch.optim.Optimizer):
             warnings.filterwarnings("ignore", "GradScaler is going to stop passing", FutureWarning)
         for weight in self._weights:
             weight.gradient.beside_replicas = has_replicas
+        self._give_sessions()
+
+    def _give_sessions(self) -> None:
         for part in self._parts:
             part.session = self._seats.session
 
+    def _share_group(self, table: str, optimizer: torch.optim.Optimizer, place: int) -> None:
+        """Moves a table from its own group to the one at `place` in a dense optimizer."""
+        own = [part.table.name for part in self._parts].index(table)
+        shared = self._shared_groups.setdefault((optimizer, place), SharedGroup(optimizer, place))
+        shared.remote += self._table_groups[own]["params"]
+        self._table_groups[own] = shared
+        self._list_groups()
+
     def _list_groups(self) -> None:
-        local = [group for optimizer in self._dense for group in optimizer.param_groups]
-        self.param_groups = [*local, *self._table_groups]
+        groups: list[Any] = [
+            self._shared_groups.get((optimizer, place), group)
+            for optimizer in self._dense
+            for place, group in enumerate(optimizer.param_groups)
+        ]
+        self.param_groups = groups + [each for each in self._table_groups if isinstance(each, dict)]
         self.state = self._dense[0].state if self._dense else self.state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -137,6 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         self._dense[-1].add_param_group(param_group)
         self._list_groups()
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
         """If any gradient is not finite, raises `not_finite` and changes nothing."""
         self._seats.check_thread()
@@ -145,16 +169,18 @@ class Optimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         if self._overflowed_on_any_rank(grad_scaler):
             return loss
+        for parameters in self._on_server:
+            parameters.check_unedited()
         checked = [
-            (part.table.name, _checked_arrays(part), _checked_lr(group))
+            (part.table.name, _checked_arrays(part, self._in_lockstep), _checked_lr(part, group))
             for part, group in zip(self._parts, self._table_groups, strict=True)
         ]
         session = self._seats.session
         self._step = Step(
             [Batch(session(name), arrays, lr) for name, arrays, lr in checked],
             self._seats.queued,
-            meanwhile=[each.step for each in self._dense if _has_parameters(each)]
-            + [weight.follow_step for weight in self._weights],
+            local=[each.step for each in self._dense if _has_parameters(each)],
+            meanwhile=[weight.follow_step for weight in self._weights],
             afterwards=[partial(each.read, session(each.table.name)) for each in self._on_server],
         )
         self._finish_step()
@@ -167,6 +193,10 @@ class Optimizer(torch.optim.Optimizer):
         except sw.SessionFailed:
             self._step = None  # Nothing is pending any more, and the session says why.
             raise
+        except BaseException:
+            for weight in self._weights:  # The step still needs them, whatever zero_grad() does.
+                weight.gradient.replace_with_copy()
+            raise
         self._step = None
 
     def _check_no_step_is_pending(self) -> None:
@@ -174,7 +204,8 @@ class Optimizer(torch.optim.Optimizer):
             failure = sw.StepwireError(
                 "step_pending",
                 "the last optimizer.step() was cut short, and may yet be applied; call "
-                "error.pending.wait() to finish it, and do not send its batch again",
+                "error.pending.wait() or optimizer.flush() to finish it, and do not send its "
+                "batch again",
             )
             failure.pending = self._step
             raise failure
@@ -196,6 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         flags.setdefault(torch.device("cpu"), torch.zeros((), device="cpu")).fill_(found)
         return found
 
+    @uncompiled
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_` on the whole model, and returns the norm.
@@ -249,10 +281,12 @@ class Optimizer(torch.optim.Optimizer):
                 )
         for optimizer, state in zip(self._dense, state_dict["dense"], strict=True):
             optimizer.load_state_dict(state)
-        for group in self._table_groups:
-            group.update(copy.deepcopy(tables[group["table"]]["group"]))
+        for name, group in zip(names, self._table_groups, strict=True):
+            group.update(copy.deepcopy(tables[name]["group"]))
         self._list_groups()
         self._read_parameters()
+        for parameters in self._on_server:  # The model's state, which may come next, has copies.
+            parameters.allow_edits()
 
     def flush(self) -> None:
         """Returns once the servers have applied all that this rank has stepped."""
@@ -301,19 +335,23 @@ class Optimizer(torch.optim.Optimizer):
             if name != "step" and not name.endswith("_hooks")
         }
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._give_sessions()
+
 
 def _has_parameters(optimizer: torch.optim.Optimizer) -> bool:
     return any(group["params"] for group in optimizer.param_groups)
 
 
-def _checked_lr(group: dict[str, Any]) -> float:
+def _checked_lr(part: _Part, group: MutableMapping[str, Any]) -> float:
     lr = float(group["lr"])
     if not 0 <= lr <= _FLOAT32_MAX:
-        raise ValueError(f"table {group['table']!r}: lr must be finite and not negative, not {lr}")
+        raise ValueError(f"table {part.table.name!r}: lr must be finite and not negative, not {lr}")
     return lr
 
 
-def _checked_arrays(part: _Part) -> tuple[Any, ...]:
+def _checked_arrays(part: _Part, in_lockstep: bool) -> tuple[Any, ...]:
     *keys, gradient = part.gradient.get() if isinstance(part, Weight) else (part.gradient(),)
     values = on_host(gradient).numpy()
     if values.size and not (math.isfinite(values.min()) and math.isfinite(values.max())):
@@ -321,6 +359,6 @@ def _checked_arrays(part: _Part) -> tuple[Any, ...]:
         raise sw.StepwireError(
             "not_finite",
             f"table {part.table.name!r}: the gradient{where} is not finite, so nothing was "
-            "stepped; call zero_grad() to go on with the next batch",
+            f"stepped; {_SKIP_TOGETHER if in_lockstep else _SKIP_ALONE}",
         )
     return (*(each.numpy() for each in keys), values)

@@ -1,10 +1,10 @@
 """One rank's sessions on all of a model's tables, opened when they are first needed."""
 
-import atexit
 import contextlib
 import inspect
 import threading
 from collections.abc import Sequence
+from multiprocessing.util import Finalize
 from typing import Any, Self
 
 import stepwire as sw
@@ -32,10 +32,24 @@ class _Shared:
         self.sessions: dict[str, Any] = {}
         self.finished: set[Seats] = set()
         self.changed = threading.Condition()
+        self.flush_at_exit: Finalize | None = None
+        self._flushed: dict[object, int] = {}
 
     def flush(self) -> None:
         for session in self.sessions.values():
             session.flush()
+        self._flushed = self._steps()
+
+    def _steps(self) -> dict[object, int]:
+        return {session: session.step for session in self.sessions.values()}
+
+    def flush_unless_done(self) -> None:
+        try:
+            if self._steps() != self._flushed:
+                self.flush()
+        except sw.StepwireError as failure:
+            failure.add_note("Queued steps may be lost: close the optimizer before its client.")
+            raise
 
 
 class Seats:
@@ -74,8 +88,8 @@ class Seats:
                 )
             if not shared.sessions:
                 shared.sessions = self._open()
-                if self.queued:
-                    atexit.register(shared.flush)
+                if self.queued:  # Not by atexit, which a forked multiprocessing child skips.
+                    shared.flush_at_exit = Finalize(None, shared.flush_unless_done, exitpriority=0)
             return shared.sessions[name]
 
     def _open(self, **changes: Any) -> dict[str, Any]:
@@ -124,5 +138,6 @@ class Seats:
             shared.finished.add(self)
         if len(shared.finished) >= self.threads:
             shared.sessions, shared.finished = {}, set()
-            atexit.unregister(shared.flush)
+            if shared.flush_at_exit is not None:
+                shared.flush_at_exit.cancel()
             shared.changed.notify_all()

@@ -1,4 +1,4 @@
-"""One step on several tables, which a timeout can interrupt without losing or doubling a batch."""
+"""One step on several tables, which a timeout or Ctrl-C can cut short without losing a batch."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,54 +13,71 @@ class Batch:
     session: Any
     arrays: tuple[Any, ...]
     lr: float
+    step: int | None = None  # The session's before a try. If that has moved on, it was taken.
+    wait: Callable[[float | None], object] | None = None
 
 
 class Step:
-    """Submits every batch, does the work in `meanwhile`, waits, and does that in `afterwards`."""
+    """Submits every batch, does `local` and `meanwhile`, waits, and does `afterwards`.
+
+    What is in `local` is tried once. The rest is tried until it has been done.
+    """
 
     def __init__(
         self,
         batches: Iterable[Batch],
         queued: bool,
+        local: Iterable[Callable[[], object]],
         meanwhile: Iterable[Callable[[], object]],
         afterwards: Iterable[Callable[[], object]],
     ) -> None:
         self._unsent, self._queued = deque(batches), queued
-        self._sent: deque[sw.PendingStep] = deque()
-        self._meanwhile, self._afterwards = deque(meanwhile), deque(afterwards)
+        self._sent: deque[Callable[[float | None], object]] = deque()  # Each waits for a batch.
+        self._local, self._meanwhile = deque(local), deque(meanwhile)
+        self._afterwards = deque(afterwards)
 
     @property
     def _is_pending(self) -> bool:
-        return any((self._unsent, self._meanwhile, self._sent, self._afterwards))
+        return any((self._unsent, self._local, self._meanwhile, self._sent, self._afterwards))
 
     def wait(self, timeout: float | None = None) -> None:
         """Carries the step on to its end. `timeout` bounds the wait for each table."""
         try:
             while self._unsent:
-                self._send_next()
-            while self._meanwhile:
-                self._meanwhile.popleft()()
-            while self._sent:
-                self._sent[0].wait(timeout)
-                self._sent.popleft()
-            while self._afterwards:
-                self._afterwards[0]()
-                self._afterwards.popleft()
-        except sw.StepTimeout as late:
-            late.pending = self
+                self._send(self._unsent[0])
+                self._unsent.popleft()
+            self._do_local()
+            _work_off(self._meanwhile)
+            _work_off(self._sent, timeout)
+            _work_off(self._afterwards)
+        except (sw.StepTimeout, KeyboardInterrupt) as cause:
+            self._do_local()  # By the next call, the gradients may be those of another batch.
+            if isinstance(cause, sw.StepTimeout):
+                cause.pending = self
             raise
 
-    def _send_next(self) -> None:
-        batch = self._unsent[0]
-        before = batch.session.step
-        try:
-            sent = batch.session.submit(*batch.arrays, batch.lr)
-        except BaseException as failure:
-            if batch.session.step != before:  # The batch was taken all the same.
-                self._unsent.popleft()
-                if (pending := getattr(failure, "pending", None)) is not None:
-                    self._sent.append(pending)
-            raise
-        self._unsent.popleft()
+    def _do_local(self) -> None:
+        while self._local:
+            self._local.popleft()()
+
+    def _send(self, batch: Batch) -> None:
+        session = batch.session
+        if batch.step in (None, session.step):
+            batch.step = session.step
+            try:
+                batch.wait = session.submit(*batch.arrays, batch.lr).wait
+            except sw.StepwireError as failure:
+                if session.step == batch.step:
+                    batch.step = None
+                elif failure.pending is not None:  # The batch was taken all the same.
+                    batch.wait = failure.pending.wait
+                raise
         if not self._queued:
-            self._sent.append(sent)
+            # Ctrl-C can lose what submit() returned.
+            self._sent.append(batch.wait or (lambda _: session.flush()))
+
+
+def _work_off(work: deque[Callable[..., object]], *arguments: object) -> None:
+    while work:
+        work[0](*arguments)
+        work.popleft()

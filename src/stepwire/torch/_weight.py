@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 import stepwire as sw
 from stepwire.torch._gradient import Gradient
+from stepwire.torch._tracing import uncompiled
 
 
 def _host_floats(shape: tuple[int, ...], pinned: bool) -> Tensor:
@@ -24,12 +25,20 @@ def on_host(values: Tensor) -> Tensor:
     return values.to("cpu", torch.float32)
 
 
-def sharing_deepcopy(original: Any, shared: object, memo: dict[int, Any]) -> Any:
-    """A deep copy of `original` that refers to the same `shared`."""
-    memo[id(shared)] = shared
+def sharing_deepcopy(original: Any, memo: dict[int, Any], **fresh: Any) -> Any:
+    """Shares the table. It has no session, unless an optimizer is copied along with it."""
     memo[id(original)] = twin = object.__new__(type(original))
-    vars(twin).update(copy.deepcopy(vars(original), memo))
+    fresh |= {"table": original.table, "session": None}
+    copied = {name: value for name, value in vars(original).items() if name not in fresh}
+    vars(twin).update(copy.deepcopy(copied, memo), **fresh)
     return twin
+
+
+def cannot_pickle(table: sw.Table | sw.Dense) -> TypeError:
+    return TypeError(
+        f"the model cannot be pickled, because {table.name!r} is on the servers; save its "
+        "state_dict(), and the tables with client.save(), and build it anew in another process"
+    )
 
 
 class Lookup:
@@ -62,7 +71,15 @@ class _Recorded(torch.autograd.Function):
         return rows.pop()
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        try:
+            torch._C._will_engine_execute_node(context.next_functions[0][0])
+        except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
+            raise RuntimeError(
+                "torch.autograd.grad cannot return a table's gradient; call backward(), or ask "
+                "for that of the module's output, or of the other parameters"
+            ) from None
         context.record(gradient.detach())
         return torch.zeros_like(context.switch), None, None
 
@@ -146,9 +163,11 @@ class Weight(nn.Module):
         self._prefetches, self._step_is_due = [], False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self._prefetches)] = []
-        twin: Self = sharing_deepcopy(self, self.table, memo)
+        twin: Self = sharing_deepcopy(self, memo, _prefetches=[], _step_is_due=False)
         return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise cannot_pickle(self.table)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """The rows are saved by the client."""

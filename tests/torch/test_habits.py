@@ -1,0 +1,256 @@
+"""What training code commonly does to a model either works as before, or says what to do."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler, swa_utils
+from torch.utils.checkpoint import checkpoint
+
+import stepwire as sw
+from stepwire.torch import Embedding, EmbeddingBag, Optimizer, distribute
+from tests.torch.models import ROWS, assert_same_weights, batch, make, train
+from tests.torch.test_optimizer import assert_same_training
+
+BATCHES = [batch(step) for step in range(3)]
+either_place = pytest.mark.parametrize("dense_on_server", [False, True])
+
+
+def trainable(model):
+    return [each for each in model.parameters() if each.requires_grad]
+
+
+def clips_what_is_trainable(model, optimizer, inputs):
+    model(*inputs).backward()
+    nn.utils.clip_grad_norm_(trainable(model), 0.1)
+
+
+def divides_gradients(model, optimizer, inputs):
+    model(*inputs).backward()
+    for each in trainable(model):
+        each.grad /= 2
+        each.grad = each.grad / 2
+
+
+def clears_by_hand(model, optimizer, inputs):
+    for clear in (lambda _: None, torch.zeros_like):
+        model(*batch(9)).backward()
+        for each in trainable(model):
+            each.grad = clear(each)
+    model(*inputs).backward()
+
+
+def sets_the_first_groups_rate(model, optimizer, inputs):
+    optimizer.param_groups[0]["lr"] /= 2
+    model(*inputs).backward()
+
+
+def penalises_a_gradient(model, optimizer, inputs):
+    rows = model.users(inputs[0])
+    loss = rows.tanh().square().sum() + model(*inputs)
+    slopes = torch.autograd.grad(loss, [rows, model.head.weight], create_graph=True)
+    (loss + sum(each.square().sum() for each in slopes)).backward()
+
+
+def checkpoints_reentrantly(model, optimizer, inputs):
+    one = torch.ones((), requires_grad=True)
+    checkpoint(lambda scale: model(*inputs) * scale, one, use_reentrant=True).backward()
+
+
+def evaluates_and_casts(model, optimizer, inputs):
+    with torch.inference_mode():
+        model(*inputs)
+    model.double()(*inputs).backward()
+    model.float()
+
+
+def autocasts(model, optimizer, inputs):
+    with torch.autocast("cpu"):
+        loss = model(*inputs)
+    loss.backward()
+
+
+def hashes_its_ids(model, optimizer, inputs):
+    model.users((inputs[0] + 1000) % model.users.num_embeddings).sum().backward()
+
+
+def feeds_jagged_ids(model, optimizer, inputs):
+    ids = torch.nested.nested_tensor(inputs[0].split([5, 3]), layout=torch.jagged)
+    weights = torch.nested.nested_tensor_from_jagged(torch.linspace(0, 1, 8), ids.offsets())
+    rows = model.users(ids) * weights.unsqueeze(-1)
+    (rows.values().square().sum() + model.tags(ids).square().sum()).backward()
+
+
+@either_place
+@pytest.mark.parametrize(
+    "habit",
+    [
+        clips_what_is_trainable,
+        divides_gradients,
+        clears_by_hand,
+        sets_the_first_groups_rate,
+        penalises_a_gradient,
+        checkpoints_reentrantly,
+        evaluates_and_casts,
+        autocasts,
+        hashes_its_ids,
+        feeds_jagged_ids,
+    ],
+)
+def test_it_trains_as_before(client, habit, dense_on_server):
+    def program(model, optimizer):
+        for inputs in BATCHES:
+            optimizer.zero_grad()
+            habit(model, optimizer, inputs)
+            optimizer.step()
+
+    assert_same_training(client, program, dense_on_server=dense_on_server)
+
+
+@either_place
+def test_each_table_stays_in_its_weights_group(client, dense_on_server):
+    def build():
+        model = make()[0]
+        groups = [[model.tags.weight], [model.users.weight, *model.head.parameters()]]
+        return model, torch.optim.SGD([{"params": each} for each in groups], 0.1)
+
+    def program(model, optimizer):
+        scheduler = lr_scheduler.LambdaLR(optimizer, [lambda n: 0.5**n, lambda n: 1 + n])
+        for inputs in BATCHES:
+            train(model, optimizer, [inputs])
+            optimizer.load_state_dict(optimizer.state_dict())
+            scheduler.step()
+        return model
+
+    converted = program(*distribute(*build(), client, dense_on_server=dense_on_server))
+    assert_same_weights(converted, program(*build()))
+
+
+@pytest.mark.heavy
+@either_place
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_compiled_model_trains_as_before(client, whole_step, dense_on_server):
+    def program(model, optimizer):
+        torch.compiler.reset()
+        if whole_step:
+            torch.compile(train, backend="aot_eager")(model, optimizer, BATCHES)
+        else:
+            train(torch.compile(model, backend="aot_eager"), optimizer, BATCHES)
+
+    assert_same_training(client, program, dense_on_server=dense_on_server)
+
+
+@either_place
+def test_an_averaged_model_keeps_its_averages_and_opens_no_session(client, dense_on_server):
+    def averaged(model, optimizer):
+        average = swa_utils.AveragedModel(model)
+        for inputs in BATCHES:
+            train(model, optimizer, [inputs])
+            average.update_parameters(model)
+        return average
+
+    model, optimizer = distribute(*make(), client, dense_on_server=dense_on_server)
+    with optimizer:
+        average = averaged(model, optimizer)
+    average(*batch(0))
+    torch.testing.assert_close(average.module.head.weight, averaged(*make()).module.head.weight)
+    assert model.users.table.session(world=3).step == len(BATCHES)  # An open one would refuse it.
+
+
+def test_a_copy_with_its_optimizer_keeps_the_groups(client):
+    model, optimizer = copy.deepcopy(distribute(*make(), client, dense_on_server=True))
+    original, (stock,) = make()
+    for each in (optimizer, stock):
+        each.param_groups[0]["lr"] = 0.5
+    with optimizer:
+        train(model, optimizer, BATCHES)
+    train(original, stock, BATCHES)
+    assert_same_weights(model, original)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")
+@either_place
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda m: torch.autograd.grad(m(*batch(0)), trainable(m)), r"call backward\(\)"),
+        (lambda m: sum(p.norm() for p in m.users.parameters()).backward(), "the batch's rows"),
+        (lambda m: torch.save(m, io.BytesIO()), r"client\.save\(\)"),
+        (lambda m: pickle.dumps(m.users), r"client\.save\(\)"),
+        (lambda m: torch.jit.trace(m, batch(0)), r"to_torch\(\)"),
+        (lambda m: torch.jit.script(m.tags), r"to_torch\(\)"),
+        (lambda m: torch.export.export(m, batch(0), strict=False), r"to_torch\(\)"),
+        (lambda m: m.load_state_dict(make()[0].state_dict(), False), r"before distribute\(\)"),
+        (lambda m: m.users(torch.nested.nested_tensor([batch(0)[0]])), r"torch\.jagged"),
+    ],
+)
+def test_what_cannot_work_says_what_to_do(client, mistake, message, dense_on_server):
+    model, optimizer = distribute(*make(), client, dense_on_server=dense_on_server)
+    with optimizer:
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            mistake(model)
+        optimizer.step()
+    assert_same_weights(model, make()[0], 0)
+
+
+def test_a_module_that_was_kept_from_before_is_refused(client):
+    model, optimizers = make()
+    kept = model.users
+    distribute(model, optimizers, client)
+    with pytest.raises(RuntimeError, match="get the module from the model again"):
+        kept(torch.arange(ROWS)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("steps", "edit"),
+    [
+        (0, lambda head: head.weight.data.normal_()),
+        (0, lambda head: head.reset_parameters()),
+        (1, lambda head: head.load_state_dict(make(seed=1)[0].head.state_dict())),
+    ],
+)
+def test_an_edit_that_the_servers_would_undo_is_refused(client, steps, edit):
+    model, optimizer = distribute(*make(), client, dense_on_server=True)
+    with optimizer:
+        train(model, optimizer, BATCHES[:steps])
+        before = copy.deepcopy(model.state_dict())
+        edit(model.head)
+        with pytest.raises(RuntimeError, match=r"'dense\.0' .* before distribute\(\)"):
+            train(model, optimizer, BATCHES)
+        assert model.users.table.step == steps
+        model.load_state_dict(before)
+        train(model.bfloat16().float(), optimizer, BATCHES[:1])
+    assert model.users.table.step == steps + 1
+
+
+@pytest.mark.parametrize("model_first", [False, True])
+def test_resuming_is_no_edit_though_other_ranks_have_trained_since(client, model_first):
+    def build():
+        return distribute(*make(), client, dense_on_server=True, mode=sw.Async())
+
+    saver, resumer = build(), build()
+    with saver[1]:
+        train(*saver, BATCHES)
+        states = [copy.deepcopy(each.state_dict()) for each in saver]
+        train(*saver, BATCHES)
+    with torch.no_grad():
+        expected = saver[0](*batch(0))
+    for place in (0, 1) if model_first else (1, 0):
+        resumer[place].load_state_dict(states[place])
+    with resumer[1]:
+        assert resumer[0](*batch(0)) == expected
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_a_module_may_be_built_on_meta(client, kind):
+    table = client.table("t", 2)
+    with torch.device("meta"):
+        module = kind(table)
+    with Optimizer(module.to_empty(device="cpu")) as optimizer:
+        optimizer.step()
+        module([[1, 2]]).sum().backward()
+        optimizer.step()
+    assert len(table) == 2
