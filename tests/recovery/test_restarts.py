@@ -181,8 +181,8 @@ def test_settings_that_make_no_sense_are_refused(tmp_path):
 
 def test_the_checksum_is_crc32c():
     assert crc32c(0, b"123456789") == 0xE3069283
-    data = np.random.default_rng(0).bytes(100)
-    assert all(crc32c(0, data[:n]) == crc32c(0, data[:n], portable=True) for n in range(100))
+    data = np.random.default_rng(0).bytes(7000)  # Past two rounds of the three lanes.
+    assert all(crc32c(n, data[:n]) == crc32c(n, data[:n], portable=True) for n in range(7000))
 
 
 def test_a_directory_of_format_1_opens(running, data):
