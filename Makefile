@@ -72,9 +72,10 @@ install: .venv/tools
 install-%: .venv/tools
 	$(INSTALL) ".[$*]"
 
+# pyspark has no wheel, and the setuptools that comes with Python 3.11 cannot build one.
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) install "pip>=23.1" cmake ninja
+	$(PIP) install "pip>=23.1" "setuptools>=70.1" cmake ninja
 	$(BIN)/python -c 'import tomllib; \
 		print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
 		> $@.txt
