@@ -27,6 +27,7 @@ cdef class Link:
 
     cdef bint receive_header(self) noexcept nogil
     cdef bint receive_body(self, char* body) noexcept nogil
+    cdef bint receive_up_to(self, char* body, size_t end) noexcept nogil
     cdef bint is_mid_frame(self) noexcept nogil
     cdef char* claim(self, size_t length) noexcept nogil
     cdef void post(self, const Frame* frame) noexcept nogil

@@ -50,18 +50,22 @@ cdef class Link:
 
     cdef bint receive_body(self, char* body) noexcept nogil:
         """Goes on filling `body`, or discards the bytes if it is NULL. True when the frame ends."""
+        return self.receive_up_to(body, self.frame.length)
+
+    cdef bint receive_up_to(self, char* body, size_t end) noexcept nogil:
+        """As receive_body(), where `body` has room for only the first `end` bytes so far."""
         cdef size_t left, taken, got
         cdef iovec parts[2]
         while True:
-            taken = min(self.frame.length - self.body_read, self.ahead_end - self.ahead_start)
+            taken = min(end - self.body_read, self.ahead_end - self.ahead_start)
             if body:
                 memcpy(body + self.body_read, self.ahead + self.ahead_start, taken)
             self.ahead_start += taken
             self.body_read += taken
-            left = self.frame.length - self.body_read
+            left = end - self.body_read
             if left == 0:
-                self.in_frame = False
-                return True
+                self.in_frame = end < self.frame.length
+                return not self.in_frame
             parts[0] = iovec(body + self.body_read, left) if body else iovec(NULL, 0)
             # What follows a long body is often another, which should go straight to its place too.
             parts[1] = iovec(&self.ahead[0], <size_t>FRAME_BYTES if body else sizeof(self.ahead))

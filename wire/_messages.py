@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 NAME_CHARACTERS_MAX = 255
 REASON_CHARACTERS_MAX = 2000
+FRAME_BYTES_MIN = 64 << 10
 
 Name = Annotated[str, Meta(min_length=1, max_length=NAME_CHARACTERS_MAX)]
 Id = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Rank = Annotated[int, Meta(ge=0, lt=WORLD_MAX)]
+# Far above the highest clock that a load can set, and far below where counting on would overflow.
+Steps = Annotated[int, Meta(ge=0, le=3 << 61)]
+Rows = Annotated[int, Meta(ge=0, le=2**40)]  # Of one shard, so that their sum fits len().
 
 
 class Hello(Struct):
@@ -37,7 +41,7 @@ class Proof(Struct):
 class Welcome(Struct):
     server: str
     chunk_bytes: Annotated[int, Meta(ge=1, lt=2**32)]
-    frame_bytes: Annotated[int, Meta(ge=1, lt=2**32)]
+    frame_bytes: Annotated[int, Meta(ge=FRAME_BYTES_MIN, lt=2**32)]
 
 
 class TableRequest(Struct):
@@ -51,7 +55,7 @@ class TableRequest(Struct):
 
 
 class TableReply(Struct):
-    table: int
+    table: Id
     settings: dict[str, Any]
     load: int = 0  # Stands for the load that last replaced the table.
 
@@ -86,10 +90,10 @@ class Open(Struct):
 
 
 class Opened(Struct):
-    session: int
-    clock: int
+    session: Id
+    clock: Steps
     # For the asynchronous modes: the seat's steps, and the ticket of the open that they count from.
-    steps: int = 0
+    steps: Steps = 0
     series: int = 0
     uneven: bool = False  # The table's last step was asynchronous.
 
@@ -109,13 +113,13 @@ class StatusRequest(Struct):
 
 
 class Status(Struct):
-    clock: int
+    clock: Count
     session: int | None
     # These four are None with a plug-in store.
-    rows: int | None = None
+    rows: Rows | None = None
     bytes: int | None = None
     version: int | None = None
-    pages: int | None = None
+    pages: Count | None = None
     awaited: list[int] = []  # Open, and yet to send the whole of the step in flight.
     unopened: list[int] = []
     unclosed: list[int] = []

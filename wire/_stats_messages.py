@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from stepwire.wire._messages import Count
+
 
 class SessionStats(Struct):
     world: int
@@ -14,7 +16,7 @@ class SessionStats(Struct):
 
 
 class Latency(Struct):
-    counts: list[int]
+    counts: list[Count]
     total_seconds: float
 
 
@@ -22,7 +24,7 @@ class TableStats(Struct):
     name: str
     dim: int
     rows: int | None
-    bytes: int | None
+    bytes: Count | None
     clock: int
     session: SessionStats | None
     latency: Latency
@@ -31,7 +33,12 @@ class TableStats(Struct):
 class Stats(Struct):
     shard: int | None
     shards: int | None
-    bytes: int
-    max_memory: int | None
+    bytes: Count
+    max_memory: Count | None
     latency_bounds: list[float]
     tables: list[TableStats]
+
+    def __post_init__(self) -> None:
+        buckets = len(self.latency_bounds) + 1
+        if buckets < 2 or any(len(table.latency.counts) != buckets for table in self.tables):
+            raise ValueError("the latency counts do not match their bounds")

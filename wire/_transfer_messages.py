@@ -47,6 +47,11 @@ class Begin(Struct):
 class Held(Struct):
     tables: list[TableState]
 
+    def __post_init__(self) -> None:
+        names = [table.name for table in self.tables]
+        if names != sorted(set(names)):
+            raise ValueError("the tables are not listed once each, by name")
+
 
 class ShareRequest(Struct):
     name: str
@@ -65,7 +70,7 @@ class FoundShare(Struct):
 
 
 class Progress(Struct):
-    rows: int
+    rows: Count
     finished: bool
 
 

@@ -23,6 +23,6 @@ cdef class Channel:
     cdef void post_frame(self, Part* part) noexcept nogil
     cdef bint receive(self) noexcept nogil
     cdef Part* find(self, uint64_t request) noexcept nogil
-    cdef char* destination(self, Part* part) noexcept nogil
+    cdef char* destination(self, Part* part, size_t* room) noexcept nogil
     cdef void take_frame(self, Part* part) noexcept nogil
     cdef void rewind(self) noexcept nogil

@@ -16,6 +16,8 @@ from stepwire.wire._codec cimport (
 cdef enum:
     # Then the other shards get their turn.
     TURN_BYTES = 1 << 20
+    # Room for a reply grows by this much as it arrives, since its length is only the peer's word.
+    GROWTH_BYTES = 16 << 20
 
 
 cdef class Channel:
@@ -114,11 +116,12 @@ cdef class Channel:
             if not self.link.receive_header():
                 return False
             self.receiving = self.find(self.link.frame.request)
+        cdef size_t room = self.link.frame.length
         if self.receiving:
-            body = self.destination(self.receiving)
+            body = self.destination(self.receiving, &room)
             if self.link.failure and not body:
                 return False
-        if not self.link.receive_body(body):
+        if not self.link.receive_up_to(body, room):
             return False
         if self.receiving:
             self.take_frame(self.receiving)
@@ -133,13 +136,14 @@ cdef class Channel:
         cdef Part* part = <Part*>(node.owner if node.owner else self.unsent.first())
         return part if part and part.frame.request == request else NULL
 
-    cdef char* destination(self, Part* part) noexcept nogil:
+    cdef char* destination(self, Part* part, size_t* room) noexcept nogil:
         """Where the body of the frame being read goes. If nowhere, the link has failed."""
         cdef size_t length = self.link.frame.length
         cdef size_t row_bytes = part.dim * sizeof(float)
         cdef char* body = NULL
         if part.shape != Shape.PULL or self.link.frame.status:
-            body = <char*>realloc(part.reply, length + 1)
+            room[0] = min(length, (self.link.body_read // GROWTH_BYTES + 1) * GROWTH_BYTES)
+            body = <char*>realloc(part.reply, room[0] + 1)
             if body:
                 part.reply = body
         elif length % row_bytes or length // row_bytes > part.rows - part.rows_received:

@@ -7,12 +7,13 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError
 
 from stepwire.client._call import Call, call_with_bytes
 from stepwire.client._driver import Driver, Outcome
+from stepwire.store._settings import TableSettings
 from stepwire.transports._handshake import say_hello
 from stepwire.transports._link import Link
 from stepwire.transports._registry import find_endpoint
@@ -101,7 +102,27 @@ class Cluster:
         return call_with_bytes(op, [None if m is None else encode(m) for m in each], tables, ticket)
 
     def replies(self, call: Call, kind: type[Message]) -> list[Message]:
-        return [decode(call.reply(shard), kind) for shard in range(len(self.urls))]
+        return [self.reply(call, shard, kind) for shard in range(len(self.urls))]
+
+    def reply(self, call: Call, shard: int, kind: type[Message]) -> Message:
+        try:
+            return decode(call.reply(shard), kind)
+        except StepwireError as invalid:
+            raise self.bad_reply(shard, invalid.message) from None
+
+    def settings(self, shard: int, fields: dict[str, Any]) -> TableSettings:
+        """A table's settings, from this shard's reply."""
+        try:
+            return TableSettings.from_json(fields)
+        except ValidationError as invalid:
+            raise self.bad_reply(shard, f"not valid settings of a table: {invalid}") from None
+
+    def bad_reply(self, shard: int, fault: str) -> StepwireError:
+        return error(
+            Code.BAD_FRAME,
+            f"cannot understand a reply from {self.name(shard)} ({fault}); check that both sides "
+            "run the same release of stepwire",
+        )
 
     def refusal(self, call: Call) -> StepwireError:
         shard = call.refused_by

@@ -93,7 +93,9 @@ def batches(
             requests: list[Scan | None] = [None] * len(at_first)
             requests[shard] = Scan(page)
             call = table.cluster.finish(table.cluster.call(Op.SCAN, requests, table.ids), "a scan")
-            keys = np.frombuffer(call.reply(shard), np.uint64)
+            if len(listed := call.reply(shard)) % 8:
+                raise table.cluster.bad_reply(shard, f"{len(listed):,} bytes do not make keys")
+            keys = np.frombuffer(listed, np.uint64)
             for start in range(0, len(keys), size):
                 batch = keys[start : start + size].copy()
                 rows = pull(batch)

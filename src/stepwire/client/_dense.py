@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import cached_property
 from types import TracebackType
 from typing import Literal, Self
 
@@ -33,7 +34,12 @@ class _Cutting:
 
     def __init__(self, shape: tuple[int, ...], dim: int) -> None:
         self.shape, self._size, self._dim = shape, math.prod(shape), dim
-        self.keys = np.arange(-(-self._size // dim), dtype=np.uint64)
+        self.pieces = -(-self._size // dim)
+
+    @cached_property
+    def keys(self) -> NDArray[np.uint64]:
+        """Not made sooner, as the shape may be a server's, which has yet to show the pieces."""
+        return np.arange(self.pieces, dtype=np.uint64)
 
     def cut(self, name: str, values: ArrayLike) -> NDArray[np.float32]:
         array = as_floats(values)
@@ -170,7 +176,7 @@ def create_dense(
     )
     cutting = _Cutting(array.shape, settings.dim)
     remote = RemoteTable.find(cluster, name, settings)
-    if len(Table(remote)) < len(cutting.keys):
+    if len(Table(remote)) < cutting.pieces:
         # Never over a row that is there: a rank that starts late must not undo the others' steps.
         _contents.assign(remote, cutting.keys, cutting.cut("initial", array), replace=False)
     return Dense(remote, cutting)
@@ -182,11 +188,11 @@ def attach_dense(cluster: Cluster, name: str) -> Dense:
         raise error(Code.CONFIG_MISMATCH, f"{name!r} is not dense; use client.table({name!r})")
     cutting = _Cutting(remote.settings.shape, remote.settings.dim)
     deadline = time.monotonic() + cluster.timeout
-    while (rows := len(Table(remote))) < len(cutting.keys):
+    while (rows := len(Table(remote))) < cutting.pieces:
         if time.monotonic() > deadline:
             raise error(
                 Code.TIMEOUT,
-                f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {len(cutting.keys):,} "
+                f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {cutting.pieces:,} "
                 "pieces, so its creator has stopped half-way; give the initial array to finish it",
             )
         time.sleep(_UPLOAD_POLL_SECONDS)

@@ -10,7 +10,7 @@ from stepwire.client._route import Route
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Drop, Status, StatusRequest, TableReply, TableRequest, decode
+from stepwire.wire._messages import Drop, Status, StatusRequest, TableReply, TableRequest
 
 # The shards of a load that is going well swap within moments of each other.
 _SWAP_SECONDS_MAX, _SWAP_POLL_SECONDS = 2.0, 0.05
@@ -41,7 +41,7 @@ class RemoteTable:
                 raise half_loaded(name)
             time.sleep(_SWAP_POLL_SECONDS)
             found = _look_up(cluster, name, settings)
-        settings = settings or _settings_of(found[0])
+        settings = settings or cluster.settings(0, found[0].settings)
         return cls(cluster, name, settings, [reply.table for reply in found])
 
     def route(self) -> Route:
@@ -78,7 +78,10 @@ def _look_up(cluster: Cluster, name: str, settings: TableSettings | None) -> lis
             f"table {name!r} has been dropped from some shards and not from the others; drop it "
             "again",
         )
-    if settings and any(not each or _settings_of(each).differences(settings) for each in found):
+    if settings and any(
+        not each or cluster.settings(shard, each.settings).differences(settings)
+        for shard, each in enumerate(found)
+    ):
         # The first shard decides between clients that race.
         found = _ask(cluster, [first], name, settings) + _ask(cluster, others, name, settings)
     if None in found:
@@ -107,7 +110,7 @@ def _ask(
         for shard, call in zip(shards, calls, strict=True):
             try:
                 cluster.finish(call, f"a request for {name!r}")
-                found.append(decode(call.reply(shard), TableReply))
+                found.append(cluster.reply(call, shard, TableReply))
             except StepwireError as refusal:
                 if refusal.code != "unknown_table":
                     raise
@@ -116,7 +119,3 @@ def _ask(
         for call in calls:
             cluster.driver.cancel(call)
     return found
-
-
-def _settings_of(reply: TableReply) -> TableSettings:
-    return TableSettings.from_json(reply.settings)

@@ -17,7 +17,6 @@ from stepwire.store._files import PathLike, as_path
 from stepwire.store._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.store._part import Layout, Part
 from stepwire.store._progress import progress
-from stepwire.store._settings import TableSettings
 from stepwire.store._share import read_ahead
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
@@ -94,7 +93,7 @@ def _hold(transfer: Transfer) -> list[TableEntry]:
                 f"the shards of table {name!r} have committed {clocks} steps, so nothing was "
                 "saved; save from a rank, between two of its commits",
             )
-        settings = TableSettings.from_json(states[0].settings)
+        settings = transfer.cluster.settings(0, states[0].settings)
         tables.append(TableEntry(name, settings, max(clocks), sum(each.rows for each in states)))
     return tables
 

@@ -197,6 +197,6 @@ class Seat:
         call = self._ask(shard, Op.STATUS, messages.StatusRequest(ranks=True))
         try:
             self._cluster.finish(call, "who is awaited", COURTESY_SECONDS)
+            return self._cluster.reply(call, shard, messages.Status)
         except StepwireError:
             return None
-        return messages.decode(call.reply(shard), messages.Status)

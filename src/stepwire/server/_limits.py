@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from stepwire.coordinator._steps import HELD_BYTES_DEFAULT
 from stepwire.wire import _checks
+from stepwire.wire._messages import FRAME_BYTES_MIN
 from stepwire.wire._transfer_messages import TABLE_BITS
 
 
@@ -39,7 +40,7 @@ class Limits:
     def __post_init__(self) -> None:
         for field in fields(self):
             _checks.integer(field.name, getattr(self, field.name), 1)
-        _checks.integer("frame_bytes", self.frame_bytes, 64 << 10, 2**32 - 1)
+        _checks.integer("frame_bytes", self.frame_bytes, FRAME_BYTES_MIN, 2**32 - 1)
         _checks.integer("chunk_bytes", self.chunk_bytes, 128)
         if self.chunk_bytes > self.frame_bytes:
             raise ValueError(

@@ -1,5 +1,6 @@
 """Optimizers, initializers and the other settings that a table is created with."""
 
+import math
 from typing import Any, Literal, Self
 
 import msgspec
@@ -12,6 +13,8 @@ from stepwire.wire._codec import DIM_MAX
 
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 _EVICT_AFTER_MAX = 2**30  # The table keeps ages in 32 bits.
+# A dense parameter is one numpy array, and one call pulls all its pieces.
+_AXES_MAX, _PIECES_MAX = 64, 2**32 - 2
 
 
 class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -189,6 +192,12 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
             force_setattr(self, "evict_after", steps)
         for size in self.shape or ():
             _checks.integer("each size in a dense parameter's shape", size, 1)
+        if self.shape and (
+            len(self.shape) > _AXES_MAX or math.prod(self.shape) > _PIECES_MAX * self.dim
+        ):
+            raise ValueError(
+                f"a dense parameter has at most {_AXES_MAX} axes and {_PIECES_MAX:,} pieces"
+            )
         if self.partition not in ("hash", "mod"):
             raise ValueError(f"partition must be 'hash' or 'mod', not {self.partition!r}")
 
