@@ -50,7 +50,7 @@ sanitize:
 	ci/sanitize $(DURATION) $(ARGS)
 
 fuzz:
-	ci/hardening-build atheris
+	ci/hardening-build atheris pytest
 	ci/fuzz $(DURATION) $(ARGS)
 
 format: .venv/torch install-test

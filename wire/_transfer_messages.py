@@ -63,7 +63,7 @@ class ShareRequest(Struct):
 
 
 class FoundShare(Struct):
-    ids: list[str]
+    ids: Annotated[list[str], Meta(min_length=1)]
     shard: int
     shards: int
     tables: list[TableState]

@@ -17,6 +17,7 @@ COVERED = {
     "payload": ["wire/*", "coordinator/*"],
     "frame": ["wire/*", "coordinator/*", "server/*", "store/*"],
     "hello": ["wire/*", "transports/_handshake"],
+    "replies": ["wire/*", "client/*", "cli/_stats", "store/_part", "store/_settings"],
     "log": ["server/_recovery", "server/_c*", "store/*", "cli/_inspect_log"],
     "imports": ["store/formats/*"],
     "checkpoint": ["store/*", "cli/_inspect"],
