@@ -28,6 +28,8 @@ FIGURES = {
     "| A Geo rank's copies of rows | ": sw.Geo().max_rows,
     "| Ranks of a session | ": "wire WORLD_LIMIT",
     "| A row's `dim` | ": "wire DIM_LIMIT",
+    "| Axes of a dense parameter | ": "src _AXES_MAX",
+    "| Pieces of a dense parameter | ": "src _PIECES_MAX",
     "| Chunks of one rank's step, for one shard | ": "wire CHUNKS_LIMIT",
     "| `frame_bytes` can be raised to | ": 2**32 - 1,  # These three are tried in test_limits.py.
     "| `tables` can be raised to | ": 2**16,

@@ -1,5 +1,6 @@
 """The public surface is what surface.txt says, and nothing else looks public."""
 
+import difflib
 import importlib
 import pickle
 import pkgutil
@@ -25,8 +26,9 @@ def assert_has_the_members_of(path, thing, beside=None):
 
 
 def test_the_surface_is_as_pinned():
-    pinned = surface.PINNED.read_text().splitlines()
-    assert surface.describe().splitlines() == pinned, "if it is an addition, run `make pins`"
+    pinned, found = surface.PINNED.read_text().splitlines(), surface.describe().splitlines()
+    changes = "\n".join(difflib.unified_diff(pinned, found, "pinned", "found", lineterm=""))
+    assert not changes, "if it is an addition, run `make pins`"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from stepwire.wire._codec import DIM_MAX
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 _EVICT_AFTER_MAX = 2**30  # The table keeps ages in 32 bits.
 # A dense parameter is one numpy array, and one call pulls all its pieces.
-_AXES_MAX, _PIECES_MAX = 64, 2**32 - 2
+_AXES_MAX = 64
+_PIECES_MAX = 2**32 - 2
 
 
 class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
