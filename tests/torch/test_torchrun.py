@@ -15,7 +15,9 @@ from torch.distributed import TCPStore, run
 
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
-store = TCPStore(host, port, 1, True, multi_tenant=True, master_listen_fd=listener.detach())
+store = TCPStore(
+    host, port, 1, True, multi_tenant=True, master_listen_fd=listener.detach(), use_libuv=False
+)  # On torch 2.6, libuv cannot take over a listener.
 run.main([f"--master-addr={host}", f"--local-addr={host}", f"--master-port={port}", *sys.argv[1:]])
 """
 
