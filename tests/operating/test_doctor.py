@@ -1,6 +1,7 @@
 """`stepwire doctor`, on machines that namespaces and limits have made ill."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 import re
@@ -63,7 +64,8 @@ def test_each_problem_comes_with_its_remedy(private):
     says(found["/dev/shm"], "problem", "1 MiB free", "--shm-size")
     says(found["huge pages"], "warning", f"echo madvise > {THP}/enabled")
     says(found["vector instructions"], "problem", "'mmx'", "unset STEPWIRE_KERNELS")
-    says(found["RDMA"], "problem", "/dev/infiniband")
+    has_verbs = importlib.util.find_spec("stepwire.transports.rdma._devices")
+    says(found["RDMA"], "problem", "/dev/infiniband" if has_verbs else "libibverbs-dev")
     says(found["ulimit -l"], "problem", "memlock=-1")
 
 
