@@ -102,8 +102,9 @@ def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
 
 def test_random_frames_are_all_answered(peer: RawPeer) -> None:
     rng = np.random.default_rng(0)
+    ops = [Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77]
     for _ in range(sized(1000, 100)):
-        op = rng.choice([Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77])
+        op = int(rng.choice(ops))
         assert peer.ask(op, rng.bytes(int(rng.integers(200))), table=peer.table, ticket=1)[0] != 0
 
 
