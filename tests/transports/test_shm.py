@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -68,7 +69,7 @@ def test_the_smallest_ring_gives_the_same_bits(site):
 
 @pytest.mark.parametrize("size", [None, 0, 12345, 3 * 65536])
 def test_a_peer_with_a_bad_segment_or_cursor_is_dropped(site, size):
-    with socket.socket(socket.AF_UNIX) as peer, open(os.memfd_create("ring"), "r+b") as segment:
+    with socket.socket(socket.AF_UNIX) as peer, tempfile.TemporaryFile(dir="/dev/shm") as segment:
         segment.truncate(size or 0)
         if size == 3 * 65536:
             with mmap.mmap(segment.fileno(), size) as shared:
