@@ -32,7 +32,7 @@ lint: .venv/torch install-test
 	@echo cython-lint && $(BIN)/cython-lint $(CYTHON)
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy -p stepwire
-	$(BIN)/mypy examples ci
+	$(BIN)/mypy examples ci perf
 
 soak: install-test
 	$(BIN)/python -m tests.hardening.soak $(ARGS)

@@ -33,7 +33,7 @@ def train(name: str, rank: int, store: str) -> None:
         own = ids[batch], grads
         pending = [dist.irecv(x, r, tag=t) for r in inboxes for t, x in enumerate(inboxes[r])]
         pending += [dist.isend(x, r, tag=t) for r in inboxes for t, x in enumerate(own)]
-        for work in pending:
+        for work in filter(None, pending):
             work.wait()
         for source in range(world):
             table.apply(*inboxes.get(source, own))

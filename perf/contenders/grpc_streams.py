@@ -3,7 +3,7 @@
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -77,9 +77,15 @@ def train(name: str, rank: int, address: str) -> None:
     outboxes: list[queue.SimpleQueue[bytes | None]] = []
 
     def method(label: str) -> Callable[[bytes], bytes]:
-        outboxes.append(outbox := queue.SimpleQueue())
-        replies = channel.stream_stream(f"/ps/{label}")(iter(outbox.get, None))
-        return lambda message: outbox.put(message) or next(replies)
+        outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        outboxes.append(outbox)
+        replies: Iterator[bytes] = channel.stream_stream(f"/ps/{label}")(iter(outbox.get, None))
+
+        def ask(message: bytes) -> bytes:
+            outbox.put(message)
+            return next(replies)
+
+        return ask
 
     pull, commit = method("pull"), method("commit")
 

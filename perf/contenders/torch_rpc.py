@@ -23,7 +23,7 @@ def pull(ids: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(table.pull(ids.numpy()))
 
 
-@rpc.functions.async_execution
+@rpc.functions.async_execution  # type: ignore[untyped-decorator]
 def commit(ids: torch.Tensor, grads: torch.Tensor) -> torch.futures.Future[None]:
     """Answers once the step has been applied, without holding a thread."""
     global applied
@@ -48,7 +48,9 @@ def join(node: str, rank: int, trainers: int, store: str) -> None:
     options = rpc.TensorPipeRpcBackendOptions(
         num_worker_threads=2, init_method=store, rpc_timeout=120
     )
-    rpc.init_rpc(node, rank=rank, world_size=trainers + 1, rpc_backend_options=options)
+    rpc.init_rpc(  # type: ignore[no-untyped-call]
+        node, rank=rank, world_size=trainers + 1, rpc_backend_options=options
+    )
 
 
 def serve(name: str, store: str) -> None:
