@@ -224,11 +224,8 @@ print(client.table("t", 1).step)
     assert run(program) == "0\n"
 
 
-@pytest.mark.parametrize("grpcs_own_fork_support", [False, True])
-def test_a_forked_child_keeps_no_socket_and_is_told_to_spawn(monkeypatch, grpcs_own_fork_support):
-    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
-    if grpcs_own_fork_support:
-        monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT")
+def test_a_forked_child_keeps_no_socket_or_thread_and_is_told_to_spawn(monkeypatch):
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT", raising=False)
     output = run(f"""
 import os, sys, stepwire as sw
 from stepwire.testing.test_faults import descriptors
@@ -238,11 +235,11 @@ inherited = sockets()
 with sw.Server("{URL}") as server, sw.connect(server.urls) as client:
     table, before = client.table("t", 1), sockets()
     if os.fork() == 0:
-        print(sockets() - inherited)
+        print(sockets() - inherited, len(os.listdir("/proc/self/task")))
         try:
             sw.connect(server.urls)
         except sw.StepwireError as error:
             sys.exit(print(error.code, "'spawn'" in error.message))
     print(os.wait()[1], table.step, sockets() == before)
 """)
-    assert output == "set()\nforked True\n0 0 True\n"
+    assert output == "set() 1\nforked True\n0 0 True\n"

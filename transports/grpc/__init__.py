@@ -1,6 +1,7 @@
 """grpc://HOST:PORT and grpcs://HOST:PORT. A plug-in: it uses stepwire's public interface alone."""
 
 import importlib.util
+import os
 
 from stepwire import StepwireError
 
@@ -8,6 +9,9 @@ if importlib.util.find_spec("grpc") is None:
     raise StepwireError(
         "transport_unavailable", "grpc:// and grpcs:// need grpcio: pip install grpcio"
     )
+# Or gRPC starts threads in every forked child, which now and then crash on the old ones' state.
+# grpcio 1.80 reads this as it is imported.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from stepwire.transports.grpc._transport import GrpcTransport
 

@@ -33,7 +33,7 @@ def _plain(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 def disown_sockets(end_of: Callable[[socket.socket], Any], host: str, port: int) -> None:
     """Lets go of the TCP sockets with that address at one end, which gRPC gives no way to reach.
 
-    With GRPC_ENABLE_FORK_SUPPORT=0, the child would keep a dead parent's connection or port open.
+    Otherwise the child would keep a dead parent's connection or port open.
     Each descriptor becomes /dev/null, because gRPC still takes the number for its own.
     """
     wanted = _plain(host)

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from multiprocessing.synchronize import Event
 
 import numpy as np
@@ -168,16 +169,20 @@ def fork_in_a_session(_: sw.Client, url: str) -> None:
                 keys, noise = batch(0, step, 5)
                 session.submit(keys, session.pull(keys) + noise)
                 if (child := os.fork()) == 0:
-                    assert set(descriptors()) <= set(before)
+                    kept = set(descriptors()) - set(before)
+                    assert not kept, kept
                     with raises("forked", "connect"):
                         session.pull(keys)
                     raise SystemExit  # Leaves both `with` blocks by an exception.
-                assert os.waitpid(child, 0)[1] == 0
+                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+                assert status == 0, status
             session.close()
             assert_rows(client.table("items"), want)
     except BaseException as failure:
         if child == 0:
-            os._exit(not isinstance(failure, SystemExit))
+            if failed := not isinstance(failure, SystemExit):
+                traceback.print_exc()
+            os._exit(failed)
         raise
 
 
