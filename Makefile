@@ -1,38 +1,74 @@
-# Every target creates .venv and installs what it needs. See docs/development.md.
+# Every target creates .venv and installs what it needs. See docs/internals/development.md.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+# Python compiles the few modules of torch and pandas that are used faster than pip compiles all.
+PIP_INSTALL := $(PIP) install --no-compile
+# Many images set this, and every process that a test starts would then compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 # Builds in build/ with the tools in .venv, so that only what changed is compiled again.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build
+BUILD := --no-build-isolation -Cbuild-dir=build
+MAKEFLAGS += --no-print-directory
+# What make runs two at a time must not pass that limit on to the builds that it starts.
+OWN_JOBS := env -u MAKEFLAGS
 MARKS = not heavy and not cuda
 DURATION = 600
+PYTHONS = 3.11 3.12 3.13 3.14
 CYTHON = $(shell find wire coordinator transports src csrc -name '*.pyx' -o -name '*.pxd')
-NATIVE = $(shell find csrc transports examples perf tests/native -name '*.[ch]pp' -o -name '*.h')
+COMPILED = $(subst /,.,$(addprefix stepwire/,$(patsubst src/stepwire/%,%,\
+	$(basename $(shell find wire coordinator transports src -name '*.pyi')))))
+NATIVE = $(shell find cmake csrc wire coordinator transports examples perf tests -name '*.[ch]pp' -o -name '*.[ch]')
 
-.PHONY: test test-all test-install lint soak demo bench sanitize fuzz format pins install clean
+.PHONY: test test-all test-install system-packages pytest wheels docs lint lint-types lint-style \
+	lint-when-idle soak demo bench sanitize fuzz format pins install dev-wheel clean
 
-# The packages come first, since the build leaves rdma:// out if it finds no libibverbs. Where they
-# cannot be had, the RDMA test says so.
+# The packages come first, since the build leaves rdma:// out if it finds no libibverbs.
 test:
+	@$(MAKE) -j2 system-packages .venv/tools
+	@$(MAKE) install-test
+	@$(MAKE) -j2 pytest lint-when-idle
+
+# Where they cannot be had, the tests that need them say so.
+system-packages:
 	@ci/softroce-packages --install || true
 	@ci/install-tools || true
-	@$(MAKE) --no-print-directory lint
-	$(BIN)/pytest -rfEs -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
-test-all: .venv/torch install-test-all
-	@$(MAKE) --no-print-directory test MARKS="not cuda"
+pytest:
+	$(OWN_JOBS) $(BIN)/pytest -rfEs -n 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+
+# The tests leave the cores idle for longer than the linters take.
+lint-when-idle:
+	@nice -n 19 $(MAKE) --output-sync lint-style lint-types
+
+test-all:
+	@$(MAKE) system-packages install-test-all
+	@$(MAKE) test MARKS="not cuda"
 
 test-install:
 	ci/without-libibverbs $(PYTHON) ci/check_installs.py $(ARGS)
 
-lint: .venv/torch install-test
+wheels:
+	ci/build-wheels $(PYTHONS)
+
+docs: install-docs
+	$(BIN)/python -m tests.pins.reference
+	$(BIN)/mkdocs build --strict --site-dir build/site
+
+lint: install-test
+	@$(MAKE) -j2 --output-sync lint-types lint-style
+
+lint-types:
+	$(BIN)/mypy -p stepwire
+	$(BIN)/mypy examples ci cmake perf
+
+lint-style:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@echo cython-lint && $(BIN)/cython-lint $(CYTHON)
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/mypy -p stepwire
-	$(BIN)/mypy examples ci perf
+	@echo stubtest && $(BIN)/python -m mypy.stubtest --concise --mypy-config-file ci/stubtest.ini \
+		--ignore-disjoint-bases --ignore-missing-stub --allowlist ci/stubtest-allowlist $(COMPILED)
 
 soak: install-test
 	$(BIN)/python -m tests.hardening.soak $(ARGS)
@@ -40,46 +76,62 @@ soak: install-test
 demo: install-demo
 	$(BIN)/python examples/movielens.py $(ARGS)
 
-bench: .venv/torch install-bench
+bench: install-bench
+	@ci/install-tools --bench || true
 	$(BIN)/pytest perf $(ARGS)
 
-# These two build in .hardening/, with clang. See docs/hardening.md.
+# These two build in .hardening/, with clang. See docs/internals/hardening.md.
 sanitize:
-	ci/hardening-build cryptography grpcio hypothesis pandas pytest pytest-timeout pytest-xdist \
-		safetensors torch==2.13.0 trustme
+	ci/hardening-build cryptography greenlet grpcio hypothesis pandas pyarrow pytest pytest-timeout \
+		pytest-xdist safetensors torch==2.13.0 trustme
 	ci/sanitize $(DURATION) $(ARGS)
 
 fuzz:
-	ci/hardening-build atheris pytest
+	ci/hardening-build atheris greenlet pyarrow pytest
 	ci/fuzz $(DURATION) $(ARGS)
 
-format: .venv/torch install-test
+format: install-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
 pins: install-test
 	$(BIN)/python -m tests.pins.surface
+	$(BIN)/python -m tests.pins.reference
 
 install: .venv/tools
-	$(INSTALL) .
+	$(PIP_INSTALL) $(BUILD) .
 
 # The release that stepwire.torch is tested on, and that two of the benchmark's peers run on.
-.venv/torch: | .venv/tools
-	$(PIP) install torch==2.13.0
+.venv/torch: ci/torchrec.txt | .venv/tools
+	$(PIP_INSTALL) torch==2.13.0 $(TORCH_INDEX:%=--index-url %)
+	$(PIP_INSTALL) --no-deps -r ci/torchrec.txt
 	touch $@
 
+# pip uses one core, so it fetches an extra's packages while ours is compiled.
 install-%: .venv/tools
-	$(INSTALL) ".[$*]"
+	@$(MAKE) -j2 dev-wheel packages-$*
+	$(PIP_INSTALL) --no-deps --force-reinstall build/dev-wheel/*.whl
 
-# pyspark has no wheel, and the setuptools that comes with Python 3.11 cannot build one.
-.venv/tools: pyproject.toml
+dev-wheel:
+	@rm -rf build/dev-wheel
+	$(OWN_JOBS) $(PIP) wheel --no-deps $(BUILD) --wheel-dir build/dev-wheel .
+
+# Conflicts go unreported, since TorchRec asks for the CUDA build of FBGEMM, and has the other.
+packages-%:
+	$(PIP_INSTALL) --only-deps --no-build-isolation --no-warn-conflicts ".[$*]"
+
+# Left to itself, pip would choose a torch with CUDA.
+packages-test packages-test-all packages-bench: .venv/torch
+
+# The pip of Python 3.11 lacks --only-deps, and its setuptools cannot build pyspark, which has no wheel.
+.venv/tools: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(PIP) install "pip>=23.1" "setuptools>=70.1" cmake ninja
+	$(PIP_INSTALL) "pip>=26.3" "setuptools>=70.1" cmake ninja
 	$(BIN)/python -c 'import tomllib; \
 		print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
 		> $@.txt
-	$(PIP) install -r $@.txt
+	$(PIP_INSTALL) -r $@.txt
 	touch $@
 
 clean:

@@ -41,13 +41,16 @@ except OSError:
 else:
     sys.exit("libibverbs can be loaded: run this under ci/without-libibverbs")
 
-modules = list(package.rglob("*.so"))
+modules = list(package.rglob("_*.so"))
 assert modules
 for module in modules:
-    assert b"libibverbs" not in module.read_bytes(), module
-    assert module.with_name(module.name.partition(".")[0] + ".pyi").is_file(), module
+    assert b"libibverbs.so" not in module.read_bytes(), module
+    name = module.name.partition(".")[0]
+    assert name == "_cython_shared" or module.with_name(f"{name}.pyi").is_file(), module
 assert (package / "py.typed").is_file()
-assert pathlib.Path(stepwire.get_include(), "stepwire/store.h").is_file()
+for header in ("store.h", "stepwire.h", "stepwire.hpp"):
+    assert pathlib.Path(stepwire.get_include(), "stepwire", header).is_file()
+assert ctypes.CDLL(package / "lib/libstepwire.so").stepwire_check(b"", 0, None) == 1
 distribution = importlib.metadata.distribution("stepwire")
 assert distribution.metadata["License-Expression"] == "Apache-2.0"
 assert "Apache License" in distribution.read_text("licenses/LICENSE")
@@ -116,13 +119,32 @@ def try_out(environment: Environment, way: str) -> None:
     print(f"{way}: works on {versions}", flush=True)
 
 
+def try_linking(environment: Environment) -> None:
+    """Builds the C++ example against the installed package, and trains on it."""
+    example, program = ROOT / "examples/own_server", environment.folder / "own_server"
+    flags = shlex.split(environment.run("stepwire", "config", "--cflags", "--libs"))
+    compiling = ["c++", "-std=c++17", str(example / "server.cpp"), *flags, "-o", str(program)]
+    subprocess.run(compiling, env=ENVIRON, check=True)
+    url = f"shm://install-{secrets.token_hex(4)}"
+    with subprocess.Popen([program, url], env=ENVIRON, stdout=subprocess.DEVNULL) as server:
+        try:
+            said = environment.run("python", example / "train.py", url, "0", "1")
+        finally:
+            server.terminate()
+    assert re.search("[0-9a-f]{32}", said), said
+    print("wheel: the C++ example builds against it, and trains", flush=True)
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for way in WAYS:
         parser.add_argument(f"--{way}", metavar="PYTHON", help=f"try the {way} on this interpreter")
+    parser.add_argument("--built", type=Path, metavar="FILE", help="a wheel that is built already")
     options = parser.parse_args()
+    if options.built and not options.wheel:
+        options.wheel = sys.executable
     if not any(vars(options).values()):
-        return argparse.Namespace(**dict.fromkeys(WAYS, sys.executable))
+        return argparse.Namespace(built=None, **dict.fromkeys(WAYS, sys.executable))
     return options
 
 
@@ -134,12 +156,14 @@ def check_installs(options: argparse.Namespace, scratch: Path) -> None:
     [sdist] = built.glob("*.tar.gz")
 
     if options.wheel:
-        builder.run("pip", "wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", built, sdist)
-        [wheel] = built.glob("*.whl")
+        if not options.built:
+            builder.run("pip", "wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", built, sdist)
+        [wheel] = [options.built.resolve()] if options.built else built.glob("*.whl")
         for index, numpy in enumerate(("numpy==1.26.*", "numpy>=2")):
             environment = Environment(options.wheel, scratch / f"wheel{index}")
-            environment.run("pip", "install", "--only-binary", "numpy", wheel, numpy)
+            environment.run("pip", "install", "--only-binary", ":all:", wheel, numpy)
             try_out(environment, "wheel")
+        try_linking(environment)
     for way, source in (("sdist", str(sdist)), ("git", f"git+{ROOT.as_uri()}")):
         if python := getattr(options, way):
             environment = Environment(python, scratch / way)

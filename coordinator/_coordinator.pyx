@@ -1,104 +1,76 @@
 """The coordinator for servers that bring their own transport and storage."""
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
+from libcpp.memory cimport unique_ptr
+from libcpp.string cimport string
 
-from csrc.base cimport Buffer
-from csrc.merge cimport Merge
-from stepwire.coordinator._steps cimport Sink, Steps, Workspace
-from stepwire.wire._codec cimport Commit, decode_payload, explain_payload, to_python
+from csrc.api cimport Error
+from stepwire.coordinator.native cimport MergedStep, Sink
+from stepwire.wire._codec cimport start_of, to_exception, to_python
 from stepwire.wire._codes cimport Code
-
-import threading
 
 import numpy as np
 
 from stepwire.coordinator._steps import HELD_BYTES_DEFAULT
 from stepwire.wire import _checks
 from stepwire.wire._codec import as_bytes
-from stepwire.wire._errors import error
+
+cdef extern from "coordinator/core/coordinator.hpp" nogil:
+    """
+    static bool exchange_on(stepwire::Error* error, stepwire::Coordinator* coordinator,
+                            const std::string& table, const char* payload, size_t size,
+                            stepwire::Sink sink, int64_t* committed) {
+      return stepwire::attempt(
+          error, [&] { *committed = coordinator->exchange(table, payload, size, sink); });
+    }
+    """
+    cdef cppclass NativeCoordinator "stepwire::Coordinator":
+        NativeCoordinator(size_t held_bytes_max) except +
+
+    bint exchange_on(
+        Error* error, NativeCoordinator* coordinator, const string& table, const char* payload,
+        size_t size, Sink sink, int64_t* committed,
+    )
 
 
 cdef str describe(object raised):
-    # An exception that left call() would be printed, and the failed step would count as applied.
+    # An exception that left call_apply() would be printed, and the step would count as applied.
     try:
         return str(repr(raised))
     except BaseException:
         return type(raised).__name__
 
 
-cdef class CallbackSink(Sink):
-    cdef str table
-    cdef object callback
-    cdef object raised
+cdef class Exchange:
+    """One call of `exchange`, and what its `apply` has raised."""
 
-    cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil:
-        return self.call(merge, header) if merge.size() else Code.OK
-
-    cdef Code call(self, const Merge* merge, const Commit* header) noexcept with gil:
-        cdef uint64_t[::1] key_view
-        cdef float[:, ::1] grad_view
-        try:
-            key_view = keys = np.empty(merge.size(), np.uint64)
-            grad_view = grads = np.empty((merge.size(), header.dim), np.float32)
-            with nogil:
-                memcpy(&key_view[0], merge.keys(), merge.size() * sizeof(uint64_t))
-                merge.write_means(header.divisor, &grad_view[0, 0])
-            self.callback(self.table, keys, grads, to_python(header))
-        except BaseException as raised:
-            self.raised = raised
-            self.failure = describe(raised)
-            return Code.APPLY_FAILED
-        return Code.OK
+    cdef object apply, table, raised
 
 
-cdef class LockedTable:
-    """One table's steps, for one thread at a time."""
+cdef int apply_unless_empty(void* context, const MergedStep& step, string* cause) noexcept nogil:
+    return call_apply(context, step, cause) if step.header.rows else <int>Code.OK
 
-    cdef Steps steps
-    cdef CallbackSink sink
-    cdef object lock
-    cdef bint busy
 
-    def __cinit__(self, str name, object apply, size_t held_bytes):
-        self.sink = CallbackSink()
-        self.sink.table, self.sink.callback = name, apply
-        self.steps = Steps(name, 0, Workspace(held_bytes), self.sink)
-        self.lock = threading.RLock()
-
-    def exchange(self, const unsigned char[::1] payload):
-        with self.lock:
-            if self.busy:
-                raise error(Code.UNSUPPORTED, "apply cannot call exchange on its own table")
-            self.busy = True
-            try:
-                return self.judge(<const char*>&payload[0], payload.shape[0])
-            finally:
-                self.busy = False
-
-    cdef object judge(self, const char* data, size_t size):
-        cdef Commit header
-        cdef int64_t committed = -1
-        cdef Code code
-        cdef Buffer* copy = self.steps.workspace.pool.take(size)
-        if not copy:
-            raise error(Code.OUT_OF_MEMORY, f"not enough memory for a payload of {size} bytes")
-        try:
-            with nogil:
-                memcpy(copy.bytes(), data, size)
-                code = decode_payload(copy.bytes(), size, &header)
-            if code != Code.OK:
-                raise error(code, explain_payload(copy.bytes(), size))
-            with nogil:
-                code = self.steps.exchange(&header, &copy, &committed)
-        finally:
-            self.steps.workspace.pool.give(copy)
-        if code == Code.OK:
-            return committed
-        raised, self.sink.raised = self.sink.raised, None
-        if raised is not None and not isinstance(raised, Exception):
-            raise raised  # Ctrl-C and exits keep their meaning.
-        raise error(code, self.steps.explain(code, &header)) from raised
+cdef int call_apply(void* context, const MergedStep& step, string* cause) noexcept with gil:
+    cdef Exchange exchange = <Exchange>context
+    cdef uintptr_t key_address, grad_address
+    try:
+        keys = np.empty(step.header.rows, np.uint64)
+        grads = np.empty((step.header.rows, step.header.dim), np.float32)
+        key_address, grad_address = keys.ctypes.data, grads.ctypes.data
+        with nogil:
+            memcpy(
+                <void*>key_address, step.tables[0].merged.keys(),
+                step.header.rows * sizeof(uint64_t),
+            )
+            step.tables[0].merged.write_means(step.header.divisor, <float*>grad_address)
+        exchange.apply(exchange.table, keys, grads, to_python(&step.header))
+    except BaseException as raised:
+        exchange.raised = raised
+        cause[0] = describe(raised).encode(errors="backslashreplace")
+        return <int>Code.APPLY_FAILED
+    return <int>Code.OK
 
 
 cdef class Coordinator:
@@ -110,19 +82,31 @@ cdef class Coordinator:
     """
 
     cdef object apply
-    cdef size_t held_bytes
-    cdef dict tables
+    cdef unique_ptr[NativeCoordinator] owned
 
     def __cinit__(self, apply, *, held_bytes=HELD_BYTES_DEFAULT):
         if not callable(apply):
             raise TypeError(f"apply must be a function, not {apply!r}")
         self.apply = apply
-        self.held_bytes = _checks.integer("held_bytes", held_bytes, 1)
-        self.tables = {}
+        cdef size_t held_bytes_max = _checks.integer("held_bytes", held_bytes, 1)
+        self.owned.reset(new NativeCoordinator(held_bytes_max))
 
     def exchange(self, table, payload):
         """Takes one version 1 payload, and returns the last committed step, or -1."""
-        entry = self.tables.get(_checks.label("table", table))
-        if entry is None:
-            entry = self.tables.setdefault(table, LockedTable(table, self.apply, self.held_bytes))
-        return entry.exchange(as_bytes(payload))
+        cdef string name = _checks.label("table", table).encode()
+        view = as_bytes(payload)
+        cdef const char* data = start_of(view)
+        cdef size_t size = len(view)
+        cdef Exchange exchange = Exchange()
+        cdef Sink sink = Sink(apply_unless_empty, <void*>exchange)
+        cdef int64_t committed = -1
+        cdef Error failure
+        exchange.apply, exchange.table = self.apply, table
+        with nogil:
+            exchange_on(&failure, self.owned.get(), name, data, size, sink, &committed)
+        if not failure.status:
+            return committed
+        raised, exchange.raised = exchange.raised, None
+        if raised is not None and not isinstance(raised, Exception):
+            raise raised  # Ctrl-C and exits keep their meaning.
+        raise to_exception(failure) from raised

@@ -1,68 +1,121 @@
-"""The version 1 rules for one table. No I/O, clock or threads: the caller brings all three."""
+"""One table's steps in the library, with what opens and recovery need to read and change them."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp
+from libcpp.string cimport string
 
-from csrc.base cimport Buffer
-from csrc.kernels cimport first_not_finite
-from csrc.merge cimport Merge, MergeResult, Rows
-from stepwire.wire._codec cimport (
-    ABORT, CLOSE, QUERY, SUBMIT, Commit, grads_of, keys_of, to_python
-)
+cimport stepwire.coordinator.native as native
+from csrc.api cimport decoded
+from csrc.base cimport Array, Budget
+from stepwire.coordinator.native cimport Event, Member, MergedStep, Mode, PastSession, Sender
 from stepwire.wire._codes cimport Code
+from stepwire.wire.native cimport SUBMIT, WireHeader
 
-from stepwire.coordinator._events import Closed, Failed, Remembered, Started
-from stepwire.coordinator._refusals import Refusal
+from stepwire.coordinator._events import Closed, Failed, Remembered, Seat, Standing, Started
+from stepwire.wire._errors import error
+from stepwire.wire._messages import Report
 
-# Ranks that are ahead wait in memory, so without a cap one job could exhaust the server.
-HELD_BYTES_DEFAULT = 4 << 30
+cdef extern from *:
+    const size_t kHeldBytesDefault "stepwire::Workspace::kHeldBytesDefault"
+
+ctypedef Member* MemberPointer
+
+cdef enum:
+    # An open is only sent again within its timeout, in which few takeovers can happen.
+    FENCED_MAX = 1024
+
+HELD_BYTES_DEFAULT = kHeldBytesDefault
 
 
+# Its memory goes back to a budget, so the collector must not take that away first.
+@cython.no_gc_clear
 cdef class Workspace:
     """The memory that tables share when one thread serves them all."""
 
-    def __cinit__(self, size_t held_bytes_max):
-        self.held_bytes_max = held_bytes_max
-
-
-cdef class Sink:
-    """Receives each merged step once, empty ones too. If it fails, `failure` says why.
-
-    In the asynchronous modes the header has the rank, and its own number for the step.
-    """
-
-    cdef Code apply(self, const Merge* merge, const Commit* header, int64_t clock) noexcept nogil:
-        return Code.UNSUPPORTED
-
-
-# The held chunks go back to the workspace, so the collector must not take that away first.
-@cython.no_gc_clear
-cdef class Steps:
-    """One table's clock, its session, and the ids of its past sessions.
-
-    `dim` is the only one that sessions may use, or 0 for any.
-    """
-
-    def __cinit__(self, str name, uint32_t dim, Workspace workspace not None, Sink sink not None):
-        self.name = name
-        self.dim = dim
-        self.workspace = workspace
-        self.sink = sink
-        self.committed = -1
-        self.causes = {}
-        self.held.reset(&workspace.pool)
+    def __init__(self, size_t held_bytes_max):
+        self.shared.held_bytes_max = held_bytes_max
 
     def __dealloc__(self):
-        self.held.clear()
-        free(self.seats)
-        free(self.retired)
+        self.shared.count_in(NULL)
+
+    cdef void count_in(self, Budget* budget, object owner) noexcept:
+        """Call this before any use. `owner` keeps the budget alive."""
+        self.budget_owner = owner
+        self.shared.count_in(budget)
+
+
+cdef int refuse_step(void* context, const MergedStep& step, string* cause) noexcept nogil:
+    return <int>Code.UNSUPPORTED
+
+
+cdef void report(void* context, Event event, uint64_t subject) noexcept with gil:
+    cdef Steps steps = <Steps>context
+    if event == Event.kStarted:
+        steps.listener(steps.started())
+    elif event == Event.kRankClosed:
+        steps.listener(Closed(subject))
+    elif event == Event.kFailed:
+        steps.listener(Failed(steps.failure, decoded(steps.core.history.find(subject).cause)))
+    else:
+        steps.listener(Remembered(subject, -1, decoded(steps.core.history.find(subject).cause)))
+
+
+cdef string encoded(str text) except *:
+    return text.encode(errors="backslashreplace")
+
+
+# The chunks go back to the workspace, so the collector must not take that away first.
+@cython.no_gc_clear
+cdef class Steps:
+    """A table's clock, the session that it leads, and its past ones. Its owner sets the sink.
+
+    `fenced` has the tickets that have lost a seat, oldest first. `others` has the other tables of
+    the session, until forget_others().
+    """
+
+    def __init__(self, str name not None, uint32_t dim, Workspace workspace not None):
+        self.name, self.workspace, self.fenced, self.others = name, workspace, {}, ()
+        self.core = new native.Steps(
+            encoded(name), dim, &workspace.shared, native.Sink(refuse_step, NULL)
+        )
+        self.core.observer.context = <void*>self
+
+    def __dealloc__(self):
+        del self.core
 
     @property
-    def session(self):
-        """The id of the live session, or None."""
-        return self.config.session if self.is_live() else None
+    def clock(self):
+        """The steps that the table has had."""
+        return self.core.own.clock
+
+    @property
+    def skipped(self):
+        return self.core.own.skipped
+
+    @property
+    def standing(self):
+        cdef Member* own = &self.core.own
+        return Standing(
+            own.uneven, own.stamp, own.undo_session, own.undo_is_skip, own.epoch, own.frozen,
+            own.generation,
+        )
+
+    @property
+    def undo_session(self):
+        """The session that made the last step, while that can be undone. Otherwise 0."""
+        return self.core.own.undo_session
+
+    def report(self):
+        cdef Member* own = &self.core.own
+        return Report(
+            self.name, own.clock, own.skipped, own.uneven, own.stamp, own.undo_session != 0,
+            own.epoch, own.frozen, own.lead != NULL,
+        )
+
+    @property
+    def lead(self):
+        """The steps that keep this table's live session, or these if there is none."""
+        return <Steps>self.core.own.lead.observer.context if self.core.own.lead else self
 
     @property
     def on_event(self):
@@ -71,269 +124,265 @@ cdef class Steps:
 
     @on_event.setter
     def on_event(self, listener):
-        self.listener, self.reports = listener, listener is not None
+        self.listener = listener
+        self.core.observer.notify = NULL
+        if listener is not None:
+            self.core.observer.notify = report
+
+    @property
+    def dim(self):
+        return self.core.own.dim
+
+    @property
+    def session(self):
+        """The id of the live session, or None."""
+        return self.core.session.config.session if self.core.session.is_live() else None
+
+    @property
+    def terms(self):
+        """Those of the latest session, or None if that was raw."""
+        return self.opened_terms if self.core.session.is_opened() else None
+
+    @property
+    def failure(self):
+        """The code with which the latest session has failed, or 0."""
+        return self.core.session.failure
+
+    @property
+    def world(self):
+        """Of the live session, or 0."""
+        return self.core.session.config.world if self.core.session.is_live() else 0
+
+    @property
+    def committed(self):
+        return self.core.session.committed
+
+    @property
+    def is_paused(self):
+        return self.core.own.pauses != 0
+
+    def started(self):
+        """The event that starts the latest session where it is now. Its id is 0 if it ended."""
+        cdef WireHeader* config = &self.core.session.config
+        terms = self.terms
+        rate = config.learning_rate if terms is None else 0.0
+        others = None
+        if self.core.session.version > 1:
+            others = [each.name for each in self.others] if self.session else []
+        return Started(
+            config.session, config.world, config.dim, rate, config.divisor, self.committed, terms,
+            others, self.core.own.generation,
+        )
+
+    def seat(self, uint32_t rank):
+        """A copy of a rank's seat in the latest session."""
+        cdef native.Seat* seat = self.find_seat(rank)
+        return Seat(
+            seat.ticket, seat.client, seat.connection, seat.connected, seat.closed, seat.steps,
+            seat.series,
+        )
+
+    def past_sessions(self):
+        """The sessions that are over, as events, oldest first."""
+        cdef const PastSession* past
+        cdef size_t n
+        events = []
+        for n in range(self.core.history.size()):
+            past = &self.core.history[n]
+            cause = decoded(past.cause) if past.failed else None
+            events.append(Remembered(past.id, past.committed, cause))
+        return events
+
+    def ranks(self):
+        """The ranks that others wait for, that have never opened, and that have not closed."""
+        cdef uint32_t rank
+        awaited, unopened, unclosed = [], [], []
+        for rank in range(self.world):
+            if self.core.roster[rank].closed:
+                continue
+            unclosed.append(rank)
+            if self.core.session.is_opened() and not self.core.roster[rank].ticket:
+                unopened.append(rank)
+            if native.is_awaited(self.core[0], rank):
+                awaited.append(rank)
+        return awaited, unopened, unclosed
+
+    def disconnected_ranks(self):
+        """Those that have opened and not closed, and whose connection is gone."""
+        cdef uint32_t rank
+        cdef native.Seat* seat
+        ranks = []
+        for rank in range(self.world):
+            seat = &self.core.roster[rank]
+            if seat.ticket and not (seat.connected or seat.closed):
+                ranks.append(rank)
+        return ranks
+
+    def has_connected_rank(self):
+        """Whether a rank of the live session is there, training or waiting for its close."""
+        cdef bint closes_wait = not (
+            self.core.roster.all_taken() or self.core.session.is_asynchronous()
+        )
+        cdef uint32_t rank
+        for rank in range(self.world):
+            seat = &self.core.roster[rank]
+            if seat.connected and (closes_wait or not seat.closed):
+                return True
+        return False
+
+    def has_seat(self, uint32_t rank, uint64_t ticket):
+        """Whether `ticket` has this seat in the live session."""
+        return rank < self.world and ticket != 0 and self.core.roster[rank].ticket == ticket
+
+    def check_seat(self, uint64_t session, uint32_t rank, uint64_t ticket, uint64_t connection):
+        """Raises what a pull of this rank's would get, unless it has its seat in `session`."""
+        cdef WireHeader header = self.core.session.config
+        if session == header.session and rank >= header.world:
+            raise error(Code.BAD_REQUEST, f"rank {rank} is outside world {header.world}")
+        header.session, header.rank, header.step = session, rank, 0
+        cdef int status = native.poll_pull(self.core[0], header, Sender(ticket, connection, 0))
+        if status:
+            raise error(status, self.explain(status, header))
+
+    # The changes that follow are told to `on_event`, where they matter.
 
     def abort(self, uint64_t session, str cause):
         """Fails `session`, if it is still the live one."""
-        if self.is_live() and session == self.config.session:
+        if session == self.session:
             self.fail(Code.SESSION_FAILED, cause)
+
+    def fail(self, int code, str cause):
+        """Fails the live session."""
+        self.core.fail(code, encoded(cause))
+
+    def close_rank(self, uint32_t rank):
+        self.find_seat(rank)
+        self.core.close_rank(rank)
 
     def pause(self):
         """Keeps complete steps from being applied until resume(), so that the store holds still."""
-        self.pauses += 1
+        self.core.pause()
 
     def resume(self):
-        self.pauses -= 1
-        self.changes += 1
-        if self.is_live() and not self.pauses:
-            with nogil:
-                self.catch_up()
+        with nogil:
+            self.core.resume()
 
-    cdef bint is_live(self) noexcept nogil:
-        return self.config.session != 0 and self.failure == Code.OK
+    def realign(self, bint resend):
+        """Has the session follow its tables' clocks. With `resend` it drops its chunks."""
+        self.core.realign(resend)
 
-    cdef Code exchange(
-        self, const Commit* header, Buffer** payload, int64_t* answer
-    ) noexcept nogil:
-        """Judges a decoded payload of a raw session. If it keeps the buffer, it sets it to NULL."""
-        cdef Code code = Code.OK
-        cdef Retired* past
-        if header.session != self.config.session:
-            past = self.find_retired(header.session)
-            if past:
-                return self.answer_retired(past, header.kind, answer)
-            if not self.is_live() and header.kind == ABORT:
-                if not self.prepare_retired():
-                    return Code.OUT_OF_MEMORY
-                self.remember_abort(header)
-                return Code.SESSION_FAILED
-            if self.is_live() or header.kind != SUBMIT or header.step != 0:
-                return Code.CONFIG_MISMATCH if self.config.session else Code.UNKNOWN_SESSION
-            if self.dim and header.dim != self.dim:
-                return Code.CONFIG_MISMATCH
-            code = self.check_chunk(header, payload[0])  # A refused chunk starts nothing.
-            if code == Code.OK:
-                code = self.start(header)
-            if code != Code.OK:
-                return code
-            if self.reports:
-                self.report_start()
+    def commit_complete(self):
+        """Call this once a repair has ended, and has been recorded."""
+        with nogil:
+            self.core.commit_complete()
 
-        if (
-            self.opened
-            or header.world != self.config.world
-            or header.dim != self.config.dim
-            or header.learning_rate != self.config.learning_rate
-            or header.divisor != self.config.divisor
-        ):
-            return Code.CONFIG_MISMATCH
-        if header.kind == ABORT and self.is_live():
-            self.remember_abort(header)
-        if not self.is_live():
-            return Code.SESSION_FAILED
+    def connect(self, uint32_t rank, uint64_t connection):
+        cdef native.Seat* seat = self.find_seat(rank)
+        seat.connected, seat.connection = True, connection
 
-        if header.kind == SUBMIT:
-            code = self.submit(header, payload)
-        elif header.kind == CLOSE:
-            if header.step > self.committed:
-                return Code.UNCOMMITTED_CLOSE
-            self.close_rank(header.rank)
-        answer[0] = self.committed
-        return code
+    def leave(self, uint32_t rank, uint64_t ticket, uint64_t connection):
+        """The seat's holder is gone from this connection, and its chunks go with it."""
+        if self.has_seat(rank, ticket) and self.core.roster[rank].connection <= connection:
+            self.core.drop_chunks(rank)
+            self.core.roster[rank].connected = False
 
-    cdef Code start(self, const Commit* header) noexcept nogil:
-        """Starts a raw session in place of one that has ended or failed."""
-        cdef Seat* seats = <Seat*>calloc(header.world, sizeof(Seat))
-        if not seats or not self.prepare_retired():
-            free(seats)
-            return Code.OUT_OF_MEMORY
-        free(self.seats)
-        self.seats = seats
-        self.config = header[0]
-        self.committed = -1
-        self.closed_ranks = 0
-        self.opened = False
-        self.failure = Code.OK
-        return Code.OK
+    def commit_empty_steps(self, int64_t clock):
+        """Commits empty steps until the table has had `clock`."""
+        cdef WireHeader header = self.core.session.config
+        cdef int status
+        while self.core.own.clock < clock:
+            header.step = self.core.session.committed + 1
+            if not self.core.chunks.empty():
+                raise error(Code.OUT_OF_ORDER, f"step {header.step} has begun, and is not empty")
+            status = self.core.apply(header, 0, 0)
+            if status:
+                raise error(status, self.explain(status, header))
 
-    cdef Code submit(self, const Commit* header, Buffer** payload) noexcept nogil:
-        if header.step <= self.committed:
-            return Code.OK
-        if header.step > self.committed + 1 or self.seats[header.rank].closed:
-            return Code.OUT_OF_ORDER
-        cdef Code code = self.hold(header, payload)
-        return self.commit_if_complete() if code == Code.OK else code
+    # These do what an event says, and tell nobody.
 
-    cdef Code hold(self, const Commit* header, Buffer** payload) noexcept nogil:
-        cdef Buffer* chunk = payload[0]
-        if self.held.announced(header.rank) not in (0, header.chunks):
-            return Code.CHUNK_COUNT_CHANGED
-        cdef Buffer* twin = self.held.find(header.rank, header.chunk)
-        if twin:
-            if twin.size == chunk.size and memcmp(twin.bytes(), chunk.bytes(), chunk.size) == 0:
-                return Code.OK
-            return Code.CONFLICTING_RETRY
-        cdef Code code = self.check_chunk(header, chunk)
-        if code != Code.OK:
-            return code
+    def start(self, started, tuple others):
+        cdef native.Session session
+        session.config = WireHeader(
+            started.session, 0, 0, started.world, started.dim, 0, 0, 1, SUBMIT,
+            started.learning_rate, started.divisor, 1,
+        )
+        session.committed = started.committed
+        session.version = 1 if started.others is None else 2
+        cdef int64_t staleness = -1
+        terms = started.terms
+        if terms is not None and terms.mode == "sync":
+            session.mode = Mode.kSync
+        elif terms is not None:
+            session.mode = Mode.kGeo if terms.mode == "geo" else Mode.kAsync
+            staleness = -1 if terms.staleness is None else terms.staleness
+        cdef Array[MemberPointer] members
+        cdef size_t n, count = len(others)
+        cdef uint64_t generation = started.generation
+        if not members.reserve(count):
+            raise MemoryError
+        for n in range(count):
+            members.data()[n] = &(<Steps?>others[n]).core.own
+        if self.core.start(session, staleness, native.Members(members.data(), count)):
+            raise error(Code.OUT_OF_MEMORY, f"not enough memory for {started.world} seats")
+        self.opened_terms, self.others = terms, others
+        for n in range(count + 1):
+            self.core.members()[n].generation = generation
 
-        cdef Rows rows
-        rows.keys = keys_of(chunk.bytes())
-        rows.grads = <float*>grads_of(chunk.bytes(), header.rows)
-        rows.count = header.rows
-        if not self.held.keep(header.rank, header.chunk, header.chunks, chunk, rows):
-            return Code.OUT_OF_MEMORY
-        payload[0] = NULL
-        return Code.OK
+    def end(self):
+        self.core.end()
 
-    cdef Code check_chunk(self, const Commit* header, Buffer* payload) noexcept nogil:
-        cdef size_t count = <size_t>header.rows * header.dim
-        cdef size_t at = first_not_finite(grads_of(payload.bytes(), header.rows), count)
-        if at < count:
-            self.refused_key = keys_of(payload.bytes())[at // header.dim]
-            return Code.NOT_FINITE
-        if self.held.bytes() + self.held.cost(payload) > self.workspace.held_bytes_max:
-            return Code.LIMIT_EXCEEDED
-        return Code.OK
+    def forget_others(self):
+        """Call this once the session is over, so that it keeps no dropped table alive."""
+        if not self.core.session.is_live():
+            self.others = ()
 
-    cdef Code commit_if_complete(self) noexcept nogil:
-        cdef uint32_t complete = self.held.complete_ranks()
-        cdef uint32_t excused = self.closed_ranks if self.opened else 0
-        if self.pauses or complete == 0 or complete + excused < self.config.world:
-            return Code.OK
-        cdef Commit header = self.config
-        header.step, header.rank = self.committed + 1, 0
-        cdef Code code = self.apply(&header, 0, self.config.world)
-        if code == Code.OK:
-            self.held.clear()
-            self.changes += 1
-        return code
+    def confirm(self, int64_t step):
+        self.core.confirm(step)
 
-    cdef void catch_up(self) noexcept nogil:
-        """Applies what became complete during a pause."""
-        self.commit_if_complete()
+    def set_clock(self, int64_t clock, int64_t skipped):
+        self.core.own.clock, self.core.own.skipped = clock, skipped
 
-    cdef Code apply(self, Commit* header, uint32_t first_rank, uint32_t end_rank) noexcept nogil:
-        """Gives the sink the merged chunks of these ranks, or else fails the session."""
-        cdef Merge* merge = &self.workspace.merge
-        cdef MergeResult merged = self.held.merge_into(merge, first_rank, end_rank, header.dim)
-        cdef Code code = Code.NOT_FINITE if merged == MergeResult.kOverflow else Code.OUT_OF_MEMORY
-        if merged == MergeResult.kMerged:
-            header.rows, header.chunk, header.chunks = merge.size(), 0, 1
-            code = self.sink.apply(merge, header, self.clock)
-        if code != Code.OK:
-            self.fail_step(code, merged == MergeResult.kMerged, header.step)
-            return code
-        self.committed += 1
-        self.clock += 1
-        self.uneven = False
-        return Code.OK
+    def set_standing(self, standing):
+        cdef Member* own = &self.core.own
+        own.uneven, own.stamp, own.epoch = standing.uneven, standing.stamp, standing.epoch
+        own.undo_session, own.undo_is_skip = standing.undo_session, standing.undo_is_skip
+        own.frozen, own.generation = standing.frozen, standing.generation
 
-    cdef int64_t committed_for(self, uint32_t rank) noexcept nogil:
-        """The last step that has been applied, as this rank counts them."""
-        return self.committed
-
-    cdef void close_rank(self, uint32_t rank) noexcept nogil:
-        if self.seats[rank].closed:
-            return
-        self.seats[rank].closed = True
-        self.closed_ranks += 1
-        if self.reports:
-            self.report_close(rank)
-        if self.closed_ranks == self.config.world:
-            self.retire(self.config.session, self.committed, False)
-            self.config.session = 0
-            self.held.clear()
-            self.changes += 1
-
-    cdef void fail(self, Code code, str cause) noexcept:
-        self.failure = code
-        self.held.clear()
-        self.changes += 1
-        self.remember(self.config.session, self.committed, cause)
-        self.report(Failed(<int>code, cause))
-
-    cdef void fail_step(self, Code code, bint in_sink, int64_t step) noexcept with gil:
-        if in_sink:
-            cause = self.sink.failure
-        elif code == Code.NOT_FINITE:
-            cause = (
-                f"the gradients of key {self.workspace.merge.overflowed_key()} add up to more than "
-                "float32 can hold, so no row was changed; clip or scale them"
-            )
-        else:
-            cause = "there is not enough memory to merge it, so no row was changed"
-        self.fail(code, f"step {step} could not be applied: {cause}")
-
-    cdef void remember_abort(self, const Commit* header) noexcept with gil:
-        cause = f"rank {header.rank} aborted it"
-        if header.session == self.config.session:
-            self.fail(Code.SESSION_FAILED, cause)
-        else:
-            self.remember(header.session, -1, cause)
-            self.report(Remembered(header.session, -1, cause))
-
-    cdef bint prepare_retired(self) noexcept nogil:
-        if not self.retired:
-            self.retired = <Retired*>calloc(RETIRED_MAX, sizeof(Retired))
-        return self.retired != NULL
-
-    cdef size_t retire(self, uint64_t session, int64_t committed, bint failed) noexcept nogil:
-        """Remembers a session in place of the oldest, and returns that place."""
-        cdef size_t place = self.retired_count % RETIRED_MAX
-        self.retired[place] = Retired(session, committed, failed)
-        self.retired_count += 1
-        return place
-
-    cdef void remember(self, uint64_t session, int64_t committed, str cause) noexcept:
-        self.causes[self.retire(session, committed, cause is not None)] = cause
-
-    cdef Retired* find_retired(self, uint64_t session) noexcept nogil:
-        cdef size_t place
-        for place in range(min(self.retired_count, <size_t>RETIRED_MAX)):
-            if self.retired[place].session == session:
-                return &self.retired[place]
-        return NULL
-
-    cdef Code answer_retired(self, Retired* past, uint32_t kind, int64_t* answer) noexcept nogil:
-        if past.failed:
-            return Code.SESSION_FAILED
-        answer[0] = past.committed
-        return Code.OK if kind in (QUERY, CLOSE) else Code.SESSION_ENDED
-
-    cdef str explain(self, Code code, const Commit* header):
-        """The message for a refusal. Call it before anything else happens to the table."""
-        cdef Retired* past = self.find_retired(header.session)
-        return Refusal(
-            table=self.name,
-            header=to_python(header),
-            config=to_python(&self.config) if self.config.session else None,
-            dim=self.dim,
-            opened=self.opened,
-            live=self.is_live(),
-            committed=self.committed_for(header.rank),
-            cause=self.causes[past - self.retired] if past and past.failed else None,
-            key=self.refused_key,
-            announced=self.held.announced(header.rank),
-            held_bytes_max=self.workspace.held_bytes_max,
-        ).explain(code)
-
-    cdef void report(self, event) noexcept:
-        if self.reports:
-            self.listener(event)
-
-    cdef void report_start(self) noexcept with gil:
-        self.report(self.started())
-
-    cdef void report_close(self, uint32_t rank) noexcept with gil:
-        self.report(Closed(rank))
-
-    cdef object started(self):
-        cdef Commit* config = &self.config
-        return Started(
-            config.session, config.world, config.dim, 0.0 if self.opened else config.learning_rate,
-            config.divisor, self.committed, self.opened_terms(),
+    def take_seat(self, seated):
+        """Fences the seat's last holder. The new one is not connected yet."""
+        if earlier := self.find_seat(seated.rank).ticket:
+            self.fence(earlier)
+        self.core.roster.take(
+            seated.rank, seated.ticket, seated.client, seated.steps, seated.series
         )
 
-    cdef object opened_terms(self):
-        return None
+    def fence(self, uint64_t ticket):
+        self.fenced[ticket] = None
+        if len(self.fenced) > FENCED_MAX:
+            del self.fenced[next(iter(self.fenced))]
+
+    def remember(self, remembered):
+        cdef PastSession past
+        past.id, past.committed = remembered.session, remembered.committed
+        past.failed, past.cause = remembered.cause is not None, encoded(remembered.cause or "")
+        if not self.core.history.reserve():
+            raise MemoryError
+        self.core.history.add(past)
+
+    def count_table(self, Steps table not None, bint is_skipped, uint64_t stamp):
+        """Counts a step for one of the session's tables. With a stamp it can be undone."""
+        self.core.count_table(&table.core.own, is_skipped, stamp)
+
+    def count_step(self, uint32_t rank, int64_t step):
+        """Counts, for the session, a step that had this rank and step in its header."""
+        self.find_seat(rank)
+        self.core.count_step(rank, step)
+
+    cdef str explain(self, int status, const WireHeader& header):
+        """The message for a refusal. Call it before anything else happens to the table."""
+        return decoded(native.explain(self.core[0], status, header))
+
+    cdef native.Seat* find_seat(self, uint32_t rank) except NULL:
+        if rank >= self.core.session.config.world:
+            raise ValueError(f"table {self.name!r} has no seat for rank {rank}")
+        return &self.core.roster[rank]

@@ -1,9 +1,25 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+
+cdef extern from "<span>" namespace "std" nogil:
+    cdef cppclass span[T]:
+        span() noexcept
+        span(T* first, size_t count) noexcept
 
 cdef extern from "base/array.hpp" namespace "stepwire" nogil:
     cdef cppclass Array[T]:
         bint reserve(size_t count) noexcept
         T* data() noexcept
+
+cdef extern from "base/budget.hpp" namespace "stepwire" nogil:
+    cdef cppclass Budget:
+        size_t limit, stored_limit, total_limit, used, scratch
+        bint recovering
+        bint holds_stored() noexcept
+
+cdef extern from "base/scratch.hpp" namespace "stepwire" nogil:
+    cdef cppclass Scratch:
+        void count_in(Budget* budget) noexcept
+        bint trim() noexcept
 
 cdef extern from "base/list.hpp" namespace "stepwire" nogil:
     cdef cppclass Node:
@@ -24,18 +40,10 @@ cdef extern from "base/buffer_pool.hpp" namespace "stepwire" nogil:
     cdef cppclass BufferPool:
         Buffer* take(size_t size) noexcept
         void give(Buffer* buffer) noexcept
-
-cdef extern from "base/byte_queue.hpp" namespace "stepwire" nogil:
-    cdef cppclass ByteQueue:
-        size_t size() noexcept
-        char* front() noexcept
-        char* claim(size_t count) noexcept
-        void push(size_t count) noexcept
-        void pop(size_t count) noexcept
+        void count_in(Budget* budget) noexcept
+        void trim() noexcept
 
 cdef extern from "base/spinner.hpp" namespace "stepwire" nogil:
-    int64_t now_ns() noexcept
-
     cdef cppclass Spinner:
         @staticmethod
         Spinner patient() noexcept
@@ -50,7 +58,12 @@ cdef extern from "base/monitor.hpp" namespace "stepwire" nogil:
         void wait(int64_t timeout_ns) noexcept
         void forget_other_threads() noexcept
 
-cdef extern from "base/crew.hpp" namespace "stepwire" nogil:
-    cdef cppclass Crew:
+cdef extern from "base/thread_pool.hpp" namespace "stepwire" nogil:
+    cdef cppclass Profile:
+        int64_t busy, pulling, merging, finding, writing, shared, shared_work
+        uint64_t bytes_in_place
+
+    cdef cppclass ThreadPool:
+        Profile profile
         void help() noexcept
         void stop() noexcept

@@ -1,29 +1,25 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
     cdef enum class InitializerKind:
         kConstant, kUniform, kNormal
-
-    cdef struct Initializer:
-        InitializerKind kind
-        uint64_t seed
-        float low, high, scale
 
     cdef enum class OptimizerKind:
         kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kGroupAdagrad, kGroupAdam
 
     cdef struct Optimizer:
         OptimizerKind kind
-        float initial_accumulator, eps
-        double beta1, beta2, l1, l2, l21
 
     cdef struct Step:
         int64_t clock
         float learning_rate
         uint32_t divisor
-        bint adds
+        bint adds, unchecked, undoable
 
 cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
+    ctypedef int32_t Magnitude
+    const Magnitude kInfinite
+
     cdef cppclass Kernels:
         const char* name
 
@@ -31,4 +27,17 @@ cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
     const Kernels& kernels() noexcept
     size_t first_not_finite "stepwire::kernels().first_not_finite" (
         const float* values, size_t count
+    ) noexcept
+    Magnitude peak_of "stepwire::kernels().peak" (const float* values, size_t count) noexcept
+
+    cdef struct Bags:
+        const uint32_t* places
+        const int64_t* offsets
+        const float* weights
+        size_t count, dim, stride
+        bint is_mean
+
+    void pool "stepwire::kernels().pool" (const Bags* bags, const float* rows, float* out) noexcept
+    void unpool "stepwire::kernels().unpool" (
+        const Bags* bags, const float* gradient, float* sums
     ) noexcept

@@ -1,32 +1,16 @@
-cdef extern from "ring/segment.hpp" namespace "stepwire" nogil:
-    const size_t kControlBytes "stepwire::RingSegment::kControlBytes"
+from libc.stdint cimport uint64_t
 
-    cdef cppclass RingWriter:
-        char* cursor() noexcept
-        bint corrupt() noexcept
-        size_t room(size_t wanted) noexcept
-        bint publish(size_t count) noexcept
-        bint prepare_sleep() noexcept
-        void wake() noexcept
+cdef extern from "ring/area.hpp" namespace "stepwire" nogil:
+    const size_t kAreaBytes
 
-    cdef cppclass RingReader:
-        char* cursor() noexcept
-        bint corrupt() noexcept
-        size_t available() noexcept
-        bint consume(size_t count) noexcept
-        bint prepare_sleep() noexcept
-        void wake() noexcept
-
-    cdef cppclass RingSegment:
-        RingReader reader
-        RingWriter writer
-        bint map(int fd, size_t ring_bytes, bint is_server) noexcept
-        void unmap() noexcept
-        bint mapped() noexcept
+    cdef cppclass OwnArea:
+        int create() noexcept
+        int populate(size_t offset, size_t size) noexcept
+        void vacate(size_t offset, size_t size) noexcept
+        int fd() noexcept
         char* base() noexcept
-        size_t bytes() noexcept
+        bint holds(const char* start, size_t size) noexcept
+        bint detach(const char* start, size_t size) noexcept
 
-cdef extern from "ring/shrink_guard.hpp" namespace "stepwire" nogil:
-    cdef cppclass ShrinkGuard:
-        bint cover(char* base, size_t bytes) noexcept
-        void release() noexcept
+    cdef cppclass PeerArea:
+        char* at(uint64_t offset, uint64_t size) noexcept

@@ -6,8 +6,8 @@ cdef extern from "shard/partition.hpp" namespace "stepwire" nogil:
         uint64_t* grouped, uint32_t* positions, size_t* starts,
     ) noexcept
     void collect_rows(
-        const char* rows, const uint32_t* positions, size_t count, uint32_t dim, char* share
+        const char* rows, const uint32_t* positions, size_t count, uint32_t dim, char* packed
     ) noexcept
     void spread_rows(
-        const char* share, const uint32_t* positions, size_t count, uint32_t dim, char* rows
+        const char* packed, const uint32_t* positions, size_t count, uint32_t dim, char* rows
     ) noexcept

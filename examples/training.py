@@ -1,6 +1,7 @@
 """What the PyTorch examples share: their options, a server, a process for each rank, and the loop.
 
-A program describes its model and data as a `Task`, and calls `run`.
+A program describes its model and data as a `Task`, and calls `run`. Once an epoch does worse on
+held-out data than the one before it, training stops and goes back to that one.
 """
 
 import argparse
@@ -11,11 +12,12 @@ import itertools
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +35,7 @@ MODES: dict[str, Any] = {
     "half-async": sw.HalfAsync(threads=THREADS),
     "geo": sw.Geo(every=10),
 }
+Data = TypeVar("Data")
 Indices = NDArray[np.int64]
 Trainer = tuple[torch.nn.Module, Any]  # And its optimizer.
 
@@ -63,13 +66,13 @@ def options(description: str | None, epochs: int) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--mode", choices=MODES, default="sync", help="plain is PyTorch alone, in one process")
     add("--ranks", type=positive, default=2, help="trainer processes (default 2)")
-    add("--epochs", type=positive, default=epochs, help=f"(default {epochs})")
+    add("--epochs", type=positive, default=epochs, help=f"at most (default {epochs})")
     add("--steps", type=positive, help="end each epoch after this many steps")
     add("--seconds", type=positive, help="only measure the speed, for this long")
     return parser
 
 
-def load(reader: Callable[[Any], Task], path: Path | None) -> Task:
+def load(reader: Callable[[Any], Data], path: Path | None) -> Data:
     try:
         return reader(path)
     except UnicodeDecodeError as error:
@@ -93,18 +96,49 @@ def run(task: Task, args: argparse.Namespace) -> None:
             pass
 
 
+class Best:
+    """Keeps the best epoch. The servers have all the parameters, except in plain mode."""
+
+    def __init__(self, task: Task, trainer: Trainer, client: sw.Client | None, path: Path) -> None:
+        self.task, self.client, self.path = task, client, path
+        self.model, self.optimizer = trainer
+        self.quality = -np.inf
+
+    @torch.no_grad()
+    def improves(self, line: str) -> bool:
+        """Ends the epoch's line with its quality. If that has fallen, it goes back an epoch."""
+        task, model, client = self.task, self.model, self.client
+        print(f"{line}, {task.metric} {(quality := task.evaluate(model)):.4f}", flush=True)
+        if not quality < self.quality:
+            self.quality = quality
+            if client:
+                client.save(self.path)
+            else:
+                torch.save(model.state_dict(), self.path)
+            return True
+        if client:
+            client.load(self.path)
+            self.optimizer.close()  # This renews the model's copies of the dense parameters.
+        else:
+            model.load_state_dict(torch.load(self.path))
+        print(f"back at the epoch before: {task.metric} {task.evaluate(model):.4f}", flush=True)
+        return False
+
+
 class Job:
     def __init__(self, task: Task, args: argparse.Namespace, world: int, url: str | None) -> None:
         self.task, self.args, self.world, self.url = task, args, world, url
         self.threads = THREADS if args.mode == "half-async" else 1
         self.barrier = multiprocessing.Barrier(world)
         self.examples_done = multiprocessing.Value("q", 0)  # In this epoch, by all ranks.
+        self.stopped = multiprocessing.Event()
+        self.client: sw.Client | None = None
 
     def build(self, rank: int) -> list[Trainer]:
         torch.manual_seed(0)
         if self.url is None:
             return [self.task.build(None)]
-        client = sw.connect(self.url)
+        self.client = client = sw.connect(self.url)
         model, optimizer = self.task.build(client)
         session = {"rank": rank, "world": self.world, "mode": MODES[self.args.mode]}
         first = distribute(model, optimizer, client, dense_on_server=True, **session)
@@ -112,33 +146,37 @@ class Job:
         return [first, *(copy.deepcopy(first) for _ in range(self.threads - 1))]
 
     def train(self, rank: int) -> None:
-        task, args, trainers = self.task, self.args, self.build(rank)
+        trainers = self.build(rank)
+        with tempfile.TemporaryDirectory() as folder:
+            best = Best(self.task, trainers[0], self.client, Path(folder) / "best")
+            for epoch in range(1, 1 + (1 if self.args.seconds else self.args.epochs)):
+                self.barrier.wait()
+                if self.stopped.is_set():
+                    return
+                line = f"epoch {epoch}: {self.train_epoch(rank, trainers, epoch):,.0f} examples/s"
+                if rank == 0 and self.args.seconds:
+                    print(line, flush=True)
+                elif rank == 0 and not best.improves(line):
+                    self.stopped.set()
+
+    def train_epoch(self, rank: int, trainers: list[Trainer], epoch: int) -> float:
+        """Returns the examples a second, on rank 0."""
+        task, args, began = self.task, self.args, time.perf_counter()
         total = None if args.seconds or args.steps else task.items * task.examples_in_item
-        for epoch in range(1, 1 + (1 if args.seconds else args.epochs)):
-            self.barrier.wait()
-            began = time.perf_counter()
-            bar = tqdm(
-                desc=f"epoch {epoch}", total=total, unit="", unit_scale=True, disable=rank > 0
-            )
-            workers = range(rank * self.threads, (rank + 1) * self.threads)
-            first, *others = zip(
-                trainers, (self.share(epoch, each) for each in workers), strict=True
-            )
-            with ThreadPoolExecutor() as pool:
-                running = [pool.submit(self.loop, *each, bar) for each in others]
-                self.loop(*first, bar)
-                for thread in running:
-                    thread.result()
-            self.barrier.wait()
-            if rank == 0:
-                bar.update(self.examples_done.value - bar.n)
-                bar.close()
-                line = f"epoch {epoch}: {bar.n / (time.perf_counter() - began):,.0f} examples/s"
-                if not args.seconds:
-                    with torch.no_grad():
-                        line += f", {task.metric} {task.evaluate(trainers[0][0]):.4f}"
-                print(line, flush=True)
-                self.examples_done.value = 0
+        bar = tqdm(desc=f"epoch {epoch}", total=total, unit="", unit_scale=True, disable=rank > 0)
+        workers = range(rank * self.threads, (rank + 1) * self.threads)
+        first, *others = zip(trainers, (self.share(epoch, each) for each in workers), strict=True)
+        with ThreadPoolExecutor() as pool:
+            running = [pool.submit(self.loop, *each, bar) for each in others]
+            self.loop(*first, bar)
+            for thread in running:
+                thread.result()
+        self.barrier.wait()
+        if rank == 0:
+            bar.update(self.examples_done.value - bar.n)
+            bar.close()
+            self.examples_done.value = 0
+        return float(bar.n) / (time.perf_counter() - began)
 
     def share(self, epoch: int, worker: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """One thread's batches, with their sizes. With --seconds, it repeats them for that long."""

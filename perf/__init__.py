@@ -1,1 +1,1 @@
-"""Benchmarks: stepwire beside its fastest peers. See docs/performance.md."""
+"""Benchmarks: stepwire beside its fastest peers. See docs/reference/performance.md."""

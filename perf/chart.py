@@ -6,6 +6,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _LABELS = {
+    "shm_in_place": "stepwire, shm in place",
     "shm": "stepwire, shm",
     "tcp": "stepwire, TCP",
     "rdma": "stepwire, RDMA",
@@ -16,7 +17,7 @@ _LABELS = {
 
 
 def draw(ratios: dict[str, dict[str, float]], path: Path) -> None:
-    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    figure = Figure(figsize=(9, 6.4), layout="constrained")
     figure.suptitle("Steps a second, as a multiple of the fastest peer's (longer is faster)")
     for place, (workload, speeds) in enumerate(ratios.items(), 1):
         axes = figure.add_subplot((len(ratios) + 1) // 2, 2, place)

@@ -1,5 +1,9 @@
 """Prints each contender's step time, and its speed as a multiple of the fastest peer's."""
 
+import os
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -24,11 +28,17 @@ def report(capsys: pytest.CaptureFixture[str]) -> Report:
     return write
 
 
+def processor() -> str:
+    described = subprocess.check_output(["lscpu"], text=True, env=os.environ | {"LC_ALL": "C"})
+    facts = dict(re.findall(r"(?m)^(.+?): +(.*)$", described))
+    return f"{facts['Model name']} (family {facts.get('CPU family')}, model {facts['Model']})"
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
-    terminalreporter.section("one step")
+    terminalreporter.section(f"one step, on {processor()}")
     write = terminalreporter.write_line
     write(f"{'':20}{'median us':>12}{'p99 us':>12}{'x fastest peer':>16}  turn by turn")
     ratios: dict[str, dict[str, float]] = {}

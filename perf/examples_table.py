@@ -1,4 +1,4 @@
-"""Prints the table of the PyTorch examples in docs/pytorch.md.
+"""Prints the table of the PyTorch examples in docs/reference/performance.md.
 
 Speed comes from a short run of its own, which needs a quiet machine. Quality comes from a full run.
 """

@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import multiprocessing.connection
+import shlex
 import socket
 import subprocess
 import sys
@@ -13,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 Report = Callable[[str], None]
-Results = dict[
-    str, dict[str, list[list[float]]]
-]  # Steps' seconds, by workload, contender and turn.
+# Steps' seconds, by workload, contender and turn.
+Results = dict[str, dict[str, list[list[float]]]]
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "TP_SOCKET_IFNAME": "lo",
@@ -31,9 +31,9 @@ def report(seconds: list[float]) -> None:
 
 
 @contextlib.contextmanager
-def serving(listen: str, *flags: str) -> Iterator[tuple[int, str]]:
+def serving(listen: str, *flags: str, program: str = "stepwire") -> Iterator[tuple[int, str]]:
     """Runs `stepwire serve` with default settings but for `flags`. Gives its pid and URL."""
-    command = [sys.executable, "-m", "stepwire", "serve", "--listen", listen, *flags]
+    command = [sys.executable, "-m", program, "serve", "--listen", listen, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -47,12 +47,20 @@ def resident_bytes(pid: int, field: str = "VmRSS") -> int:
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
-def compile_native(folder: Path, *sources: Path) -> Path:
-    """Builds a program with the flags that the product's own C++ gets."""
+def compile_native(folder: Path, source: Path) -> Path:
+    """Builds a program with the flags that the product's own C++ gets, and links libstepwire."""
     flags = "-std=c++20 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -pthread"
-    program, csrc = folder / sources[0].stem, Path(__file__).parents[1] / "csrc"
-    command = ["c++", *flags.split(), "-fno-tree-loop-distribute-patterns", f"-I{csrc}"]
-    subprocess.run([*command, *sources, "-o", program], check=True)
+    program, csrc = folder / source.stem, Path(__file__).parents[1] / "csrc"
+    config = [sys.executable, "-m", "stepwire", "config", "--cflags", "--libs"]
+    command = [
+        "c++",
+        *flags.split(),
+        "-fno-tree-loop-distribute-patterns",
+        f"-I{csrc}",
+        str(source),
+    ]
+    command += shlex.split(subprocess.check_output(config, text=True))
+    subprocess.run([*command, "-o", program], check=True)
     return program
 
 

@@ -7,6 +7,7 @@ A commit is timed from the call until its step has been applied. The two are mea
 
 import argparse
 import os
+import re
 import secrets
 import statistics
 import subprocess
@@ -15,22 +16,23 @@ import time
 
 import stepwire as sw
 from perf import harness
+from stepwire._machine._facts import RDMA_CONNECTION_BYTES, survey_rdma
 from stepwire.cli._workloads import WORKLOADS, scatter
-from stepwire.transports.rdma._devices import list_ports
-from stepwire.transports.rdma._gids import Overrides, choose_gid
-from stepwire.transports.rdma._memlock import RING_BYTES_DEFAULT
 
 _WRITE_BYTES = (64 << 10, 1 << 20)  # The faster of these counts.
 
 
 def write_rate(options: argparse.Namespace, write_bytes: int, total_bytes: int) -> float:
-    """ib_write_bw's bytes a second, on the ports and GIDs that stepwire chooses."""
+    """ib_write_bw's bytes a second, on each device's first port and last routable GID."""
     common = ["ib_write_bw", "-F", "--output=bandwidth", f"--port={harness.free_port()}"]
     common += [f"--size={write_bytes}", f"--iters={max(total_bytes // write_bytes, 5)}"]
 
     def on(device: str) -> list[str]:
-        port, gid = choose_gid(list_ports(), options.host, Overrides(device))
-        return [*common, f"--ib-dev={device}", f"--ib-port={port.number}", f"-x{gid.index}"]
+        port = next(each for each in survey_rdma()[0] if each.description.split()[0] == device)
+        routable = re.findall(
+            r"(\d+) is (?:\S+ \(InfiniBand|(?!fe80)\S+ \(RoCE v2)", port.description
+        )
+        return [*common, f"--ib-dev={device}", f"-x{routable[-1]}"]
 
     with subprocess.Popen(on(options.server_device), stdout=subprocess.DEVNULL) as server:
         try:
@@ -47,7 +49,8 @@ def write_rate(options: argparse.Namespace, write_bytes: int, total_bytes: int) 
 
 def measure(options: argparse.Namespace, client: sw.Client) -> None:
     workload = WORKLOADS["wide"]
-    keys, grads = scatter(workload.indices(0, 0)), workload.grads(0)
+    keys, grads = scatter(workload.indices(0, 0)), client.empty((workload.rows, workload.dim))
+    grads[:] = workload.grads(0)
     total_bytes = options.steps * (keys.nbytes + grads.nbytes)
     table = client.table("share", workload.dim, optimizer=sw.SGD(0.01), initializer=sw.Zeros())
     sent, applied = [], []
@@ -78,7 +81,7 @@ def main() -> None:
     parser.add_argument("client_device")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="a round; on hardware, try 1000")
-    parser.add_argument("--ring-bytes", type=int, default=RING_BYTES_DEFAULT)
+    parser.add_argument("--ring-bytes", type=int, default=RDMA_CONNECTION_BYTES // 2)
     options = parser.parse_args()
 
     os.environ["STEPWIRE_TOKEN"] = secrets.token_hex()

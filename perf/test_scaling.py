@@ -12,7 +12,6 @@ import pytest
 
 import stepwire as sw
 from perf import model
-from perf.delay import delayed
 from perf.harness import Report, resident_bytes, serving
 from stepwire.cli._workloads import BATCHES, WORKLOADS, scatter
 
@@ -27,10 +26,10 @@ def served(request: pytest.FixtureRequest) -> Iterator[Served]:
         yield pid_and_url
 
 
-def medians(*steps: Step, count: int = BATCHES) -> list[float]:
+def medians(*steps: Step, count: int = BATCHES, rounds: int = 6) -> list[float]:
     """Each one's median seconds. They take turns, so that a drifting machine slows them alike."""
     times: list[list[float]] = [[] for _ in steps]
-    for _ in range(6):
+    for _ in range(rounds):
         for step, seconds in zip(steps, times, strict=True):
             for batch in range(count):
                 start = time.perf_counter()
@@ -93,32 +92,52 @@ def test_ranks(served: Served, report: Report) -> None:
             report(line)
 
 
-def step_over_tables(url: str) -> list[float]:
-    """The seconds of a step on 1 table and on 26: submit to all, then pull the next rows of all."""
-    keys, grads = np.arange(16), np.ones((16, DIM), np.float32)
+def spread(client: sw.Client, tables: int, keys_each: int) -> tuple[Step, Step]:
+    """A step on so many tables, and one with the same keys on a single table."""
+    count, universe = tables * keys_each, 100_000
+    keys = scatter(np.random.default_rng(0).integers(universe, size=(BATCHES, count)))
+    keys += np.arange(tables, dtype=np.uint64).repeat(keys_each)  # No two tables share a key.
+    grads, names = np.ones((count, DIM), np.float32), [f"{n} of {tables}" for n in range(tables)]
+    whole = client.table(f"all of {tables}", DIM).session()
+    model = client.session([client.table(name, DIM) for name in names])
+    pulls = [dict(zip(names, np.split(batch, tables), strict=True)) for batch in keys]
+    commits = [{name: (each, grads[:keys_each]) for name, each in pull.items()} for pull in pulls]
+    return (
+        lambda batch: (model.pull(pulls[batch]), model.commit(commits[batch])),
+        lambda batch: (whole.pull(keys[batch]), whole.commit(keys[batch], grads)),
+    )
 
-    def step(sessions: list[sw.Session], _: int) -> None:
-        for session in sessions:
-            session.submit(keys, grads)
-        for pull in [session.prefetch(keys) for session in sessions]:
+
+@pytest.mark.parametrize("tables", [26, 200])
+def test_tables(served: Served, report: Report, tables: int) -> None:
+    with sw.connect(served[1]) as client:
+        many, one = medians(*spread(client, tables, 128), rounds=20)
+        assert client.table(f"0 of {tables}").step == 20 * BATCHES
+    report(f"{tables} tables of 128 keys: {many * 1e6:.0f} us, {many / one:.2f} x one table")
+
+
+def test_undo(report: Report) -> None:
+    workload, steps = WORKLOADS["ctr"], []
+    keys = [list(map(scatter, workload.batches(rank))) for rank in range(workload.world)]
+    grads, out = workload.grads(0), np.empty((workload.world, workload.rows, DIM), np.float32)
+
+    def step(ranks: list[sw.Session], batch: int) -> None:
+        for pull in [each.prefetch(keys[n][batch], out[n]) for n, each in enumerate(ranks)]:
             pull.wait()
+        for pending in [each.submit(keys[n][batch], grads) for n, each in enumerate(ranks)]:
+            pending.wait()
 
-    with sw.connect(url) as client:
-        sessions = [client.table(f"field-{n}", DIM).session() for n in range(26)]
-        times = medians(partial(step, sessions[:1]), partial(step, sessions))
-        assert len({client.table(f"field-{n}").step for n in range(1, 26)}) == 1
-    return times
-
-
-def test_tables(served: Served, report: Report) -> None:
-    one, all_26 = step_over_tables(served[1])
-    report(f"a step on 1 small table: {one * 1e6:.0f} us; on 26: {all_26 * 1e6:.0f} us")
-
-
-def test_tables_far_away(report: Report) -> None:
-    with serving("tcp://127.0.0.1:0") as (_, url), delayed(url, 0.002) as far:
-        one, all_26 = step_over_tables(far)
-    report(f"with a round trip of {one * 1e3:.1f} ms, 26 tables take {all_26 / one:.2f} of them")
+    with contextlib.ExitStack() as stack:
+        for program in ("stepwire", "perf.without_undo"):
+            names = [f"shm://{program}-{os.getpid()}-{shard}" for shard in range(2)]
+            urls = [stack.enter_context(serving(name, program=program))[1] for name in names]
+            table = stack.enter_context(sw.connect(urls)).table("items", DIM)
+            steps.append(
+                partial(step, [table.session(n, workload.world) for n in range(len(keys))])
+            )
+        undoable, plain = medians(*steps, rounds=30)
+        assert table.step == 30 * BATCHES
+    report(f"being able to undo adds {undoable / plain - 1:.1%} to a ctr step on two shards")
 
 
 def test_long_run_then_idle(served: Served, report: Report) -> None:

@@ -12,7 +12,8 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from perf import harness
 from stepwire.cli._workloads import WORKLOADS
 
-OURS = {"shm": f"shm://bench-{os.getpid()}", "tcp": "tcp://127.0.0.1:0"}
+_SHM = f"shm://bench-{os.getpid()}"
+OURS = {"shm_in_place": _SHM, "shm": _SHM, "tcp": "tcp://127.0.0.1:0"}
 # To add rdma://, give a URL to listen on, such as rdma://10.0.0.1:0.
 if rdma_url := os.environ.get("STEPWIRE_BENCH_RDMA"):
     OURS["rdma"] = rdma_url
@@ -43,17 +44,21 @@ class Replay:
         cls.now += seconds
 
 
-def run(name: str, contender: str) -> list[float]:
+def run(name: str, contender: str, report: harness.Report) -> list[float]:
     environment = os.environ | harness.ENVIRONMENT
     if contender in OURS:
         arguments = ["perf.contenders.ours", name, OURS[contender]]
+        arguments += ["in_place"] * contender.endswith("in_place")
         if contender == "rdma":  # Its address is not loopback.
             environment["STEPWIRE_TOKEN"] = secrets.token_hex()
     else:
         arguments = [f"perf.contenders.{contender}", name]
         environment |= harness.PEER_ENVIRONMENT
     output = subprocess.check_output([sys.executable, "-m", *arguments], env=environment)
-    seconds: list[float] = json.loads(output.splitlines()[-1])
+    *remarks, last = output.decode().splitlines()
+    if contender in OURS and any(remarks):
+        report(f"{name} {contender}: {remarks[-1]}")
+    seconds: list[float] = json.loads(last)
     return seconds
 
 
@@ -63,11 +68,12 @@ def run(name: str, contender: str) -> list[float]:
 def test_step(
     benchmark: BenchmarkFixture,
     results: harness.Results,
+    report: harness.Report,
     name: str,
     contender: str,
     turn: int,
 ) -> None:
-    seconds = run(name, contender)
+    seconds = run(name, contender, report)
     results.setdefault(name, {}).setdefault(contender, []).append(seconds)
     assert len(seconds) == WORKLOADS[name].steps
     benchmark.group, steps = name, iter(seconds)

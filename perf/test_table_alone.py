@@ -23,12 +23,8 @@ Run = tuple[list[float], Rows]
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    here = Path(__file__).parent
-    parts = ("base", "kernels", "merge", "table")
-    sources = [path for part in parts for path in (here.parent / "csrc" / part).glob("*.cpp")]
-    return harness.compile_native(
-        tmp_path_factory.mktemp("build"), here / "table_alone.cpp", *sources
-    )
+    source = Path(__file__).with_name("table_alone.cpp")
+    return harness.compile_native(tmp_path_factory.mktemp("build"), source)
 
 
 def run_ours(program: Path, workload: Workload, optimizer: str) -> Run:

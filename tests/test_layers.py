@@ -1,4 +1,4 @@
-"""Holds the source to the "May use" column of docs/architecture.md, which it reads."""
+"""Holds the source to the "May use" column of docs/internals/architecture.md, which it reads."""
 
 import ast
 import importlib
@@ -11,13 +11,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PUBLIC = "the public API"
 PUBLIC_PACKAGES = ("stepwire", "stepwire.wire", "stepwire.coordinator", "stepwire.transports")
-# Each comes with an extra, so only one folder may need it.
+# Each comes with an extra, so only these folders may need it.
 EXTRAS = {
     "torch": "torch",
+    "torchrec": "torch",
     "keras": "keras",
     "tensorflow": "keras",
     "pyspark": "spark",
-    "pyarrow": "spark",
+    "pyarrow": "formats spark",
     "pandas": "spark",
     "grpc": "grpc",
     "pytest": "testing",
@@ -29,7 +30,7 @@ INCLUDE = re.compile(r'(?:cdef extern from "<?|# *include *["<])([^">]+)')
 
 MAY_USE = {
     ROOT / folder: set(cell.split(", ")) - {"nothing"}
-    for folder, cell in ROW.findall((ROOT / "docs/architecture.md").read_text())
+    for folder, cell in ROW.findall((ROOT / "docs/internals/architecture.md").read_text())
 }
 SOURCES = sorted(
     {path for folder in MAY_USE for path in folder.rglob("*") if path.suffix in SUFFIXES}
@@ -82,7 +83,7 @@ def breaches(path, text):
     allowed = {home.name, *MAY_USE[home]}
     for module, name in imports(path, text):
         top, whole = module.partition(".")[0], f"{module}.{name}" if name else module
-        if not top or EXTRAS.get(top, home.name) != home.name:
+        if not top or home.name not in EXTRAS.get(top, home.name).split():
             yield whole
         elif top in ("stepwire", "csrc", "tests", "perf", "examples"):
             used = folder_of(path_of(whole))
@@ -91,10 +92,10 @@ def breaches(path, text):
             ):
                 yield whole
     for header in INCLUDE.findall(text):
-        places = (path.parent, ROOT / "csrc", ROOT / "csrc/include")
+        places = (path.parent, ROOT, ROOT / "csrc", ROOT / "csrc/include")
         found = [Path(os.path.normpath(place / header)) for place in places]
         used = next((folder_of(each) for each in found if each.is_file()), home)
-        if not (used and used.name in allowed) or (home.name == "csrc" and header == "Python.h"):
+        if not (used and used.name in allowed) or (path.suffix != ".pyx" and header == "Python.h"):
             yield header
     if PUBLIC in allowed and path.suffix == ".py":
         hidden = set().union(*(MEMBERS[each] for each in {"client", "server"} - allowed))
@@ -124,14 +125,14 @@ def test_the_table_has_every_folder_and_no_cycle():
     ("file", "text"),
     [
         ("wire/new.py", "import stepwire"),
-        ("wire/new.pyx", "cimport csrc.base as base"),
-        ("wire/new.pxd", 'cdef extern from "base/array.hpp" nogil:'),
+        ("wire/new.pyx", "cimport stepwire.coordinator.native as native"),
+        ("wire/new.pxd", 'cdef extern from "transports/stream/link.hpp" nogil:'),
         ("coordinator/new.pxd", "from stepwire.store._store cimport (\n    Store\n)"),
         ("transports/new.py", "def late():\n    from stepwire.coordinator import Coordinator"),
-        ("transports/new.py", "importlib.import_module('stepwire.server._loop')"),
-        ("transports/grpc/new.py", "from stepwire.transports._urls import split_url"),
-        ("csrc/base/new.cpp", '#include "../../transports/rdma/queue_pair.hpp"'),
-        ("csrc/base/new.cpp", "#include <Python.h>"),
+        ("transports/new.py", "importlib.import_module('stepwire.server.net._loop')"),
+        ("transports/grpc/new.py", "from stepwire.transports._urls import list_urls"),
+        ("csrc/base/new.cpp", '#include "../../transports/stream/link.hpp"'),
+        ("transports/new.cpp", "#include <Python.h>"),
         ("src/stepwire/store/new.py", "from ..client import _table"),
         ("src/stepwire/store/new.py", "import torch"),
         ("src/stepwire/client/new.pyi", "from stepwire import server"),

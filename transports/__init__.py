@@ -1,9 +1,13 @@
-"""Byte streams between clients and servers, and the framing and handshake above them.
+"""Messages over any URL, and the interface for transports of your own.
 
-A plug-in subclasses the three classes here, and names its `Transport` in the entry point group
-`stepwire.transports`. See docs/transports.md.
+`listen` and `dial` carry messages for a server that has its own loop; see docs/guides/library.md.
+A plug-in subclasses `Transport`, `Listener` and `Stream`, and names its `Transport` in the entry
+point group `stepwire.transports`; see docs/reference/transports.md.
 """
 
 from stepwire.transports._interface import Listener, Stream, Transport
+from stepwire.transports.messages._connection import Connection
+from stepwire.transports.messages._dial import dial
+from stepwire.transports.messages._listen import MessageListener, listen
 
-__all__ = ["Listener", "Stream", "Transport"]
+__all__ = ["Connection", "Listener", "MessageListener", "Stream", "Transport", "dial", "listen"]

@@ -1,26 +1,29 @@
 """Finds the transport for a URL."""
 
-import importlib
 from collections.abc import Callable
+from typing import Protocol
 
-from stepwire.transports._transport import Endpoint
-from stepwire.transports.rpc._endpoint import TcpEndpoint
+from stepwire.transports._links import BuiltInEndpoint, Link, Listener
+from stepwire.transports._urls import with_ascii_host
 from stepwire.transports.shm._endpoint import ShmEndpoint
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
 
-def _rdma_endpoint(url: str) -> Endpoint:
-    # Imported on first use, since it needs libibverbs.
-    module = importlib.import_module("stepwire.transports.rdma._endpoint")
-    endpoint: Endpoint = module.RdmaEndpoint(url)
-    return endpoint
+class Endpoint(Protocol):
+    """A URL that its transport has checked."""
+
+    def listen(self, advertise: str | None, catch_sigbus: bool = True) -> Listener:
+        """`advertise` is the host that peers should dial, if not the one listened on."""
+
+    def dial(self, seconds: float) -> Link:
+        """Makes one attempt, and raises OSError where another may succeed."""
 
 
 _BUILT_IN: dict[str, Callable[[str], Endpoint]] = {
     "shm": ShmEndpoint,
-    "tcp": TcpEndpoint,
-    "rdma": _rdma_endpoint,
+    "tcp": BuiltInEndpoint,
+    "rdma": BuiltInEndpoint,
 }
 
 
@@ -32,9 +35,9 @@ def takes_gil(url: str) -> bool:
 def find_endpoint(url: str) -> Endpoint:
     scheme, separator, _ = url.lower().partition("://")
     if separator and scheme in _BUILT_IN:
-        return _BUILT_IN[scheme](url)
+        return _BUILT_IN[scheme](with_ascii_host(url))
     # Imported here, so that the built-in transports never wait for importlib.metadata.
-    from stepwire.transports._plugin import PluginEndpoint, list_plugins
+    from stepwire.transports.plugins._endpoint import PluginEndpoint, list_plugins
 
     plugins = list_plugins()
     entries = {entry.value: entry for entry in plugins if entry.name.lower() == scheme}

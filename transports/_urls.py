@@ -1,7 +1,9 @@
-"""Reading URLs, for every transport."""
+"""URLs as users give them. Each transport checks its own."""
 
-from collections.abc import Collection, Iterable
-from urllib.parse import SplitResult, parse_qsl, urlsplit
+import contextlib
+import re
+import secrets
+from collections.abc import Iterable
 
 
 def list_urls(urls: str | Iterable[str]) -> list[str]:
@@ -15,18 +17,29 @@ def list_urls(urls: str | Iterable[str]) -> list[str]:
     return listed
 
 
-def split_url(
-    url: str, form: str, options: Collection[str] = ()
-) -> tuple[SplitResult, dict[str, str]]:
-    """The parts and the options of a URL that should look like `form`."""
-    try:
-        parts = urlsplit(url)
-    except ValueError as cause:
-        raise ValueError(f"{url!r} should look like {form} ({cause})") from None
-    if not parts.netloc or "@" in parts.netloc or parts.path not in ("", "/") or parts.fragment:
-        raise ValueError(f"{url!r} should look like {form}")
-    given = dict(parse_qsl(parts.query, keep_blank_values=True))
-    if unknown := given.keys() - options:
-        known = ", ".join(options) or "no options"
-        raise ValueError(f"{url!r} has the unknown option {min(unknown)!r}; it takes {known}")
-    return parts, given
+def check_url(url: object) -> str:
+    if not isinstance(url, str):
+        raise TypeError(f"expected a URL such as shm://NAME or tcp://HOST:PORT, not {url!r}")
+    return url.strip()
+
+
+def is_local(url: str) -> bool:
+    return url.lower().startswith("local://")
+
+
+def resolve_local(url: str) -> str:
+    """Turns local:// into a shm:// URL whose name nobody else has. Others stay as they are."""
+    if not is_local(url := check_url(url)):
+        return url
+    name, mark, options = url[len("local://") :].partition("?")
+    if name:
+        raise ValueError(f"{url!r} should be local:// alone; to share a server, use shm://{name}")
+    return f"shm://local-{secrets.token_hex(8)}{mark}{options}"
+
+
+def with_ascii_host(url: str) -> str:
+    """The resolver takes an international host name only in its ASCII form."""
+    if not url.isascii() and (found := re.fullmatch(r"(\w+://)([^:/?#]+)(:.*)", url)):
+        with contextlib.suppress(UnicodeError):
+            return found[1] + found[2].encode("idna").decode() + found[3]
+    return url

@@ -1,4 +1,4 @@
-# The numbers on the wire. They never change meaning; docs/protocol.md lists them.
+# The numbers on the wire. They never change meaning; docs/internals/protocol.md lists them.
 
 cpdef enum class Code(int):
     OK = 0
@@ -38,6 +38,8 @@ cpdef enum class Code(int):
     INTERRUPTED = 34
     HALF_LOADED = 35
     HALF_DROPPED = 36
+    SEND_AGAIN = 37
+    READ_ONLY = 38
     DATA_DAMAGED = 45
     DATA_DIR_IN_USE = 46
     # From here on, raised where they happen and never sent.
@@ -51,6 +53,7 @@ cpdef enum class Code(int):
     SHM_FULL = 107
     MEMLOCK_LIMIT = 108
     TRANSPORT_UNAVAILABLE = 109
+    BAD_ARGUMENT = 110
     # Not an error: the answer has to wait for other ranks.
     WAIT = 255
 
@@ -86,3 +89,16 @@ cpdef enum class Op(int):
     END = 29
     STATS = 30
     DROP = 31
+    # These are new in frames of version 2.
+    STEP = 32
+    PULL_TABLES = 33
+    PULL_SESSION_TABLES = 34
+    FREEZE = 35
+    SETTLE = 36
+    CONFIRM = 37
+    REWIND = 38
+    SHARE_AREA = 39
+    NEXT_PART = 40
+    DIGEST_SNAPSHOT = 41
+    FOLLOW = 42
+    DISCARD = 43

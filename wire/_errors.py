@@ -9,8 +9,8 @@ from stepwire.wire._codes import Code
 class StepwireError(Exception):
     """Any failure of the library.
 
-    `code` is a stable string (see docs/troubleshooting.md). `pending` is the step or pull that is
-    still in flight, if there is one: `error.pending.wait()` waits for it again.
+    `code` is a stable string (see docs/reference/troubleshooting.md). `pending` is the step or
+    pull that is still in flight, if there is one: `error.pending.wait()` waits for it again.
     """
 
     __module__ = "stepwire"  # Tracebacks and pickles name it as users import it.

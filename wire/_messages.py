@@ -25,23 +25,13 @@ Steps = Annotated[int, Meta(ge=0, le=3 << 61)]
 Rows = Annotated[int, Meta(ge=0, le=2**40)]  # Of one shard, so that their sum fits len().
 
 
-class Hello(Struct):
-    versions: list[int]
-
-
-class Challenge(Struct):
-    version: int
-    nonce: str | None
-
-
-class Proof(Struct):
-    proof: str | None
-
-
 class Welcome(Struct):
+    """What a server says at the end of the hello. The library reads and writes it."""
+
     server: str
-    chunk_bytes: Annotated[int, Meta(ge=1, lt=2**32)]
-    frame_bytes: Annotated[int, Meta(ge=FRAME_BYTES_MIN, lt=2**32)]
+    chunk_bytes: int
+    frame_bytes: int
+    version: int = 1  # Of the frames. A client sets it to the highest that both sides have.
 
 
 class TableRequest(Struct):
@@ -68,6 +58,7 @@ class Terms(Struct, frozen=True):
     mode: Name = "sync"
     job: Name | None = None
     staleness: Count | None = None
+    rank_timeout: Annotated[float, Meta(gt=0)] | None = None
 
     @property
     def divisor(self) -> int:
@@ -77,7 +68,9 @@ class Terms(Struct, frozen=True):
         text = f"world={self.world}, reduce={self.reduce!r}, job={self.job!r}"
         if self.mode != "sync":
             text += f", mode {self.mode}"
-        return text if self.staleness is None else f"{text}, staleness={self.staleness}"
+        if self.staleness is not None:
+            text += f", staleness={self.staleness}"
+        return text if self.rank_timeout is None else f"{text}, rank_timeout={self.rank_timeout:g}"
 
 
 class Open(Struct):
@@ -86,7 +79,10 @@ class Open(Struct):
     client: Id
     step: Count | None = None
     restart: Id | None = None  # If this ticket still holds the seat, it counts from 0 again.
-    level: Count = 0  # A synchronous session first commits empty steps up to this clock.
+    level: Count = 0  # With frames of version 1, empty steps are first committed up to this clock.
+    # These two are new in version 2. The tables are those after the frame's, in order of name.
+    others: list[Id] | None = None
+    generation: Steps = 0  # An earlier one's session is over on another shard, so it ends here.
 
 
 class Opened(Struct):
@@ -96,6 +92,54 @@ class Opened(Struct):
     steps: Steps = 0
     series: int = 0
     uneven: bool = False  # The table's last step was asynchronous.
+    generation: Steps = 0  # It is new in version 2.
+
+
+class Freeze(Struct):
+    tables: list[Name]
+    epoch: Steps  # With 0, nothing is frozen and the tables are only reported.
+    # A rank gives these two, and must then hold its seat.
+    session: Count = 0
+    rank: Rank = 0
+
+
+class Report(Struct):
+    """Where one shard of a table stands. See "Repairs" in docs/internals/protocol.md."""
+
+    name: Name
+    clock: Steps
+    skipped: Steps
+    uneven: bool
+    stamp: int
+    undoable: bool
+    epoch: Steps
+    frozen: bool
+    in_session: bool
+
+
+class Reports(Struct):
+    tables: list[Report]
+    granted: bool
+
+
+class Target(Struct):
+    """Where a repair takes a table on every shard."""
+
+    name: Name
+    keep: Steps | None = None  # A step after these is undone. With None the table stays as it is.
+    applied: Steps = 0  # Empty steps bring those that were not skipped up to so many.
+    level: Steps = 0  # Skips then bring the clock up to this.
+
+
+class Settle(Struct):
+    epoch: Steps
+    targets: list[Target]
+    resend: bool  # The repair changes some shard, so the chunks that are held must go.
+
+
+class Confirm(Struct):
+    rank: Rank
+    step: Count  # Every shard has acknowledged the steps before this one.
 
 
 class Leave(Struct):
@@ -110,12 +154,13 @@ class Abort(Struct):
 
 class StatusRequest(Struct):
     ranks: bool = False
+    disconnected: bool = False
 
 
 class Status(Struct):
     clock: Count
     session: int | None
-    # These four are None with a plug-in store.
+    # These four are None with a plug-in store. One that counts its rows has those, and one page.
     rows: Rows | None = None
     bytes: int | None = None
     version: int | None = None
@@ -123,6 +168,7 @@ class Status(Struct):
     awaited: list[int] = []  # Open, and yet to send the whole of the step in flight.
     unopened: list[int] = []
     unclosed: list[int] = []
+    disconnected: list[int] = []
 
 
 class Drop(Struct):
@@ -138,6 +184,7 @@ class Assign(Struct):
     """Followed by the keys, then their rows."""
 
     replace: bool = True
+    slots: bool = False  # Each row's slots follow its weights. It is new in version 2.
 
 
 class HandlerCall(Struct):

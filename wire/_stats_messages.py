@@ -1,4 +1,4 @@
-"""The reply to STATS. docs/operating.md describes each field."""
+"""The reply to STATS. docs/guides/operating.md describes each field."""
 
 from msgspec import Struct
 
@@ -30,6 +30,12 @@ class TableStats(Struct):
     latency: Latency
 
 
+class Following(Struct):
+    leader: str
+    lag_steps: Count
+    lag_seconds: float
+
+
 class Stats(Struct):
     shard: int | None
     shards: int | None
@@ -37,6 +43,11 @@ class Stats(Struct):
     max_memory: Count | None
     latency_bounds: list[float]
     tables: list[TableStats]
+    scratch_bytes: Count | None = None  # Servers of release 0.1.0 do not count it, nor the rest.
+    seconds: dict[str, float] | None = None
+    bytes_in_place: Count | None = None
+    snapshot_bytes: Count | None = None
+    following: Following | None = None
 
     def __post_init__(self) -> None:
         buckets = len(self.latency_bounds) + 1

@@ -1,4 +1,4 @@
-"""The JSON bodies of saves and loads."""
+"""The JSON bodies of saves, loads and followers."""
 
 import re
 from typing import Annotated, Any
@@ -35,6 +35,14 @@ class TableState(Struct):
     rows: Count = 0
     synchronous: bool = True
     load: int = 0
+    # These three are new in frames of version 2.
+    skipped: Clock = 0
+    undoable: bool = False
+    knows_changes: bool = False  # Its parts are a delta of `base`, with nothing to compare.
+
+    def __post_init__(self) -> None:
+        if self.skipped > self.clock:
+            raise ValueError("a table cannot have skipped more steps than it has had")
 
 
 class Begin(Struct):
@@ -42,6 +50,43 @@ class Begin(Struct):
     shards: Id
     group: Annotated[str, Meta(max_length=64)]
     tables: Annotated[list[TableState], Meta(max_length=1 << TABLE_BITS)] = []  # For a load.
+    counts_skips: bool = False  # Otherwise a save's clocks leave the skipped steps out.
+    # The rest is for a save in frames of version 2.
+    only: list[Name] | None = None
+    id: CheckpointId | None = None  # The server notes what changes from now on, under this id.
+    base: CheckpointId | None = None
+    is_listing: bool = False  # It has weights alone, and outlasts silence and reconnections.
+
+
+class NextPart(Struct):
+    number: Count = 0  # A listing counts its requests, so that a repeat gets the same part.
+
+
+class Follow(Struct):
+    is_first: bool
+    wait_seconds: Annotated[float, Meta(ge=0, le=60)]  # For a change, before an empty batch.
+
+
+class FollowedTable(Struct):
+    id: Id
+    name: Name
+    clock: Clock
+    skipped: Clock
+    load: int
+    settings: dict[str, Any] | None = None  # It has them if its parts are the whole table.
+
+
+class Batch(Struct):
+    """What takes a follower to its leader's state at one moment. Its parts follow."""
+
+    shard: Count
+    shards: Id
+    tables: list[FollowedTable]
+    dropped: list[Id]
+
+
+class Rewind(Struct):
+    tables: list[Count]  # Positions among those that a save holds.
 
 
 class Held(Struct):
@@ -57,6 +102,7 @@ class ShareRequest(Struct):
     name: str
     id: CheckpointId | None = None
     clocks: list[Clock] = []  # For writing: one for each held table.
+    skipped: list[Clock] = []  # Likewise, or none.
 
     def __post_init__(self) -> None:
         checkpoint_name(self.name)

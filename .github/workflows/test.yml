@@ -23,6 +23,8 @@ jobs:
       options: --privileged --init --shm-size 2g
     steps:
       - uses: actions/checkout@v4
+      - name: Install torch without CUDA, which the build on PyPI would bring
+        run: make .venv/torch TORCH_INDEX=https://download.pytorch.org/whl/cpu
       - run: make test
         if: github.event_name != 'workflow_dispatch'
       - run: make test-all

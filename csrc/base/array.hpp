@@ -38,6 +38,10 @@ class Array {
     return true;
   }
 
+  void swap(Array* other) noexcept {
+    std::swap(items_, other->items_);
+    std::swap(capacity_, other->capacity_);
+  }
   void release() noexcept {
     std::free(items_);
     items_ = nullptr;

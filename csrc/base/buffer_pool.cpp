@@ -34,9 +34,38 @@ BufferPool::~BufferPool() { free_idle(); }
 
 void BufferPool::free_idle() noexcept {
   for (Buffer*& buffer : free_) {
-    while (buffer) std::free(std::exchange(buffer, buffer->next_free));
+    while (buffer) free(std::exchange(buffer, buffer->next_free));
   }
   idle_bytes_ = 0;
+}
+
+void BufferPool::count_in(Budget* budget) noexcept {
+  free_idle();
+  budget_ = budget;
+}
+
+void BufferPool::trim() noexcept {
+  for (Buffer*& shelf : free_) {
+    // A shelf is a stack, so its stale buffers are the ones at the bottom.
+    Buffer** link = &shelf;
+    for (; *link && !(*link)->stale; link = &(*link)->next_free) (*link)->stale = true;
+    while (*link) {
+      idle_bytes_ -= (*link)->capacity;
+      free(std::exchange(*link, (*link)->next_free));
+    }
+  }
+}
+
+Buffer* BufferPool::allocate(size_t capacity) noexcept {
+  if (budget_ && capacity > kAlwaysAllowedBytes && !budget_->has_room(capacity)) return nullptr;
+  void* const memory = std::aligned_alloc(alignof(Buffer), sizeof(Buffer) + capacity);
+  if (memory && budget_) budget_->scratch += capacity;
+  return static_cast<Buffer*>(memory);
+}
+
+void BufferPool::free(Buffer* buffer) noexcept {
+  if (budget_) budget_->scratch -= buffer->capacity;
+  std::free(buffer);
 }
 
 Buffer* BufferPool::take(size_t size) noexcept {
@@ -47,7 +76,7 @@ Buffer* BufferPool::take(size_t size) noexcept {
     shelf = buffer->next_free;
     idle_bytes_ -= capacity;
   } else {
-    buffer = static_cast<Buffer*>(std::aligned_alloc(alignof(Buffer), sizeof(Buffer) + capacity));
+    buffer = allocate(capacity);
     if (!buffer) {
       // Or the step that took the last of the memory would keep it from the tables for ever.
       shed_bytes_ = kIdleBytesMax;
@@ -56,16 +85,19 @@ Buffer* BufferPool::take(size_t size) noexcept {
       return take(size);
     }
   }
-  *buffer = {size, capacity, nullptr};
+  *buffer = {size, capacity, nullptr, false};
   mark_usable(buffer, size);
   return buffer;
 }
 
 void BufferPool::give(Buffer* buffer) noexcept {
   if (!buffer) return;
-  if (shed_bytes_ || idle_bytes_ + buffer->capacity > kIdleBytesMax) {
+  // The default limit leaves the scratch an eighth, and idle buffers must not take the tables'
+  // part.
+  const bool crowded = budget_ && budget_->scratch > budget_->total_limit / 8;
+  if (shed_bytes_ || crowded || idle_bytes_ + buffer->capacity > kIdleBytesMax) {
     shed_bytes_ -= std::min(shed_bytes_, buffer->capacity);
-    return std::free(buffer);
+    return free(buffer);
   }
   mark_usable(buffer, 0);
   idle_bytes_ += buffer->capacity;

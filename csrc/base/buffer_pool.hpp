@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "base/array.hpp"
+#include "base/budget.hpp"
 
 namespace stepwire {
 
@@ -11,6 +12,7 @@ struct alignas(kCacheLineBytes) Buffer {
   size_t size;
   size_t capacity;
   Buffer* next_free;
+  bool stale;  // It has been idle since the last trim().
 
   // Starts on a cache line, so a payload's keys and floats are read where they lie.
   char* bytes() noexcept { return reinterpret_cast<char*>(this + 1); }
@@ -29,12 +31,22 @@ class BufferPool {
   // Accepts null.
   void give(Buffer* buffer) noexcept;
 
+  // Counts buffers in `budget` from now on, or with null nowhere. None may be in use.
+  void count_in(Budget* budget) noexcept;
+  // Frees the buffers that have not been used since the last call.
+  void trim() noexcept;
+
  private:
   // Enough for the steps of real jobs; more would keep one outsized step's memory for ever.
   static constexpr size_t kIdleBytesMax = size_t{512} << 20;
+  // Shorter requests are taken even when the budget is full, so that a table can still be dropped.
+  static constexpr size_t kAlwaysAllowedBytes = 4096;
 
+  Buffer* allocate(size_t capacity) noexcept;
+  void free(Buffer* buffer) noexcept;
   void free_idle() noexcept;
 
+  Budget* budget_ = nullptr;
   std::array<Buffer*, 4 * 64> free_{};  // Four sizes for each power of two.
   size_t idle_bytes_ = 0;
   size_t shed_bytes_ = 0;  // So much of what comes back is freed, since memory ran out.

@@ -3,15 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 
-namespace stepwire {
+#include "os/clock.hpp"
 
-inline int64_t now_ns() noexcept {
-  using namespace std::chrono;
-  return duration_cast<nanoseconds>(steady_clock::now().time_since_epoch()).count();
-}
+namespace stepwire {
 
 // Decides how long a waiter polls before it sleeps: longer while that pays, less when it does not.
 class Spinner {
@@ -30,11 +26,7 @@ class Spinner {
     const int64_t waited_ns = now - since_ns_;
     if (waited_ns >= budget_ns_) return false;
     // With more processes than cores, the one that we wait for may need this core.
-    if (waited_ns >= kBusyNs) {
-      sched_yield();
-    } else {
-      relax();
-    }
+    if (waited_ns >= kBusyNs) sched_yield();
     return true;
   }
 
@@ -50,14 +42,6 @@ class Spinner {
  private:
   static constexpr int64_t kBusyNs = 3'000;  // A small request's round trip fits in this.
   static constexpr int64_t kBudgetMinNs = 10'000;
-
-  static void relax() noexcept {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    asm volatile("yield");
-#endif
-  }
 
   int64_t since_ns_ = 0;
   int64_t budget_max_ns_ = 200'000;  // A few times the cost of a sleep and a wake.

@@ -1,5 +1,5 @@
 // Initial rows, from integer mixing and correctly rounded float32 operations alone, so that the
-// bits depend on neither the CPU nor libm. docs/tables.md gives the recipe.
+// bits depend on neither the CPU nor libm. docs/internals/formats.md gives the recipe.
 #pragma once
 
 #include <bit>

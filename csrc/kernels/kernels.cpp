@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/initializers.hpp"
+#include "kernels/pooling.hpp"
 #include "kernels/rows.hpp"
 #include "kernels/update.hpp"
 
@@ -22,12 +23,16 @@ struct Baseline {
 template <class Target>
 constexpr Kernels compiled_for(const char* name) noexcept {
   return {name,
+          &Target::template run<kernel::peak>,
           &Target::template run<kernel::first_not_finite>,
           &Target::template run<kernel::gather>,
           &Target::template run<kernel::add_repeats>,
           &Target::template run<kernel::write_means>,
           &Target::template run<kernel::initialize>,
-          &Target::template run<kernel::update>};
+          &Target::template run<kernel::update>,
+          &Target::template run<kernel::copy_bounded>,
+          &Target::template run<kernel::pool>,
+          &Target::template run<kernel::unpool>};
 }
 
 constexpr Kernels kBaseline = compiled_for<Baseline>("baseline");

@@ -36,30 +36,45 @@ inline double sum_of_squares(size_t count, Value value) noexcept {
          ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
 }
 
+// A rule gets a row's gradient as one of these two, which it reads at i before it writes w[i].
+struct Mean {
+  const float* __restrict sum;
+  float divisor;
+
+  float operator()(const float*, size_t i) const noexcept { return mean_of(sum[i], divisor); }
+};
+
+struct MeanWithDecay {
+  Mean mean;
+  float decay;
+
+  float operator()(const float* w, size_t i) const noexcept { return mean(w, i) + decay * w[i]; }
+};
+
 struct Sgd {
   static constexpr OptimizerKind kKind = OptimizerKind::kSgd;
-  float rate, divisor;
+  float rate;
 
-  Sgd(const Optimizer&, const Step& step) noexcept
-      : rate(step.adds ? -1 : step.learning_rate), divisor(step.divisor) {}
+  Sgd(const Optimizer&, const Step& step) noexcept : rate(step.adds ? -1 : step.learning_rate) {}
 
-  void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
-    for (size_t i = 0; i < dim; ++i) w[i] -= rate * mean_of(sum[i], divisor);
+  void operator()(float* __restrict w, auto gradient, size_t dim) const noexcept {
+#pragma GCC ivdep
+    for (size_t i = 0; i < dim; ++i) w[i] -= rate * gradient(w, i);
   }
 };
 
 struct Adagrad {
   static constexpr OptimizerKind kKind = OptimizerKind::kAdagrad;
-  float rate, divisor, eps;
+  float rate, eps;
 
   Adagrad(const Optimizer& how, const Step& step) noexcept
-      : rate(step.learning_rate), divisor(step.divisor), eps(how.eps) {}
+      : rate(step.learning_rate), eps(how.eps) {}
 
-  void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
+  void operator()(float* __restrict w, auto gradient, size_t dim) const noexcept {
     float* a = w + dim;
 #pragma GCC ivdep
     for (size_t i = 0; i < dim; ++i) {
-      const float g = mean_of(sum[i], divisor);
+      const float g = gradient(w, i);
       a[i] += g * g;
       w[i] -= rate * (g / (__builtin_sqrtf(a[i]) + eps));
     }
@@ -70,40 +85,44 @@ struct RowwiseAdagrad : Adagrad {
   static constexpr OptimizerKind kKind = OptimizerKind::kRowwiseAdagrad;
   using Adagrad::Adagrad;
 
-  void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
-    const auto g = [sum, by = divisor](size_t i) { return mean_of(sum[i], by); };
+  void operator()(float* __restrict w, auto gradient, size_t dim) const noexcept {
+    const auto g = [=](size_t i) { return gradient(w, i); };
     w[dim] += static_cast<float>(sum_of_squares(dim, g) / static_cast<double>(dim));
     const float scale = rate / (__builtin_sqrtf(w[dim]) + eps);
-    for (size_t i = 0; i < dim; ++i) w[i] -= scale * g(i);
+#pragma GCC ivdep
+    for (size_t i = 0; i < dim; ++i) w[i] -= scale * gradient(w, i);
   }
 };
 
 struct Adam {
   static constexpr OptimizerKind kKind = OptimizerKind::kAdam;
-  float rate, divisor, eps, beta1, beta2, rest1, rest2;
+  float rate, eps, beta1, beta2, rest1, rest2;
 
   Adam(const Optimizer& how, const Step& step) noexcept
-      : rate(step.learning_rate * __builtin_sqrt(1 - power(how.beta2, step.clock + 1)) /
+      : rate(step.learning_rate * root_correction(how, step) /
              (1 - power(how.beta1, step.clock + 1))),
-        divisor(step.divisor),
-        eps(how.eps),
+        // SparseAdam adds eps before it corrects the bias, and AdamW after.
+        eps(how.decouples_decay ? how.eps * root_correction(how, step) : how.eps),
         beta1(how.beta1),
         beta2(how.beta2),
         rest1(1 - how.beta1),
         rest2(1 - how.beta2) {}
 
-  void move_moments(float& m, float& v, float sum) const noexcept {
-    const float g = mean_of(sum, divisor);
+  static double root_correction(const Optimizer& how, const Step& step) noexcept {
+    return __builtin_sqrt(1 - power(how.beta2, step.clock + 1));
+  }
+
+  void move_moments(float& m, float& v, float g) const noexcept {
     m = beta1 * m + rest1 * g;
     v = beta2 * v + rest2 * (g * g);
   }
 
-  void operator()(float* __restrict w, const float* __restrict sum, size_t dim) const noexcept {
+  void operator()(float* __restrict w, auto gradient, size_t dim) const noexcept {
     float* m = w + dim;
     float* v = m + dim;
 #pragma GCC ivdep
     for (size_t i = 0; i < dim; ++i) {
-      move_moments(m[i], v[i], sum[i]);
+      move_moments(m[i], v[i], gradient(w, i));
       w[i] -= rate * (m[i] / (__builtin_sqrtf(v[i]) + eps));
     }
   }

@@ -1,7 +1,6 @@
-// Checking, copying and summing rows.
+// Copying and summing rows.
 #pragma once
 
-#include <bit>
 #include <cstring>
 
 #include "base/prefetch.hpp"
@@ -10,24 +9,6 @@
 #include "kernels/widths.hpp"
 
 namespace stepwire::kernel {
-
-inline constexpr uint32_t kExponent = 0x7F800000, kExponentOne = 1u << 23;
-
-// The sign bit is set for a NaN or an infinity: one more than an exponent of all ones carries.
-inline uint32_t finiteness_bits(float x) noexcept {
-  return (std::bit_cast<uint32_t>(x) & kExponent) + kExponentOne;
-}
-inline bool says_finite(uint32_t bits) noexcept { return !(bits >> 31); }
-
-inline size_t first_not_finite(const float* values, size_t count) noexcept {
-  uint32_t seen = 0;
-#pragma GCC unroll 4
-  for (size_t i = 0; i < count; ++i) seen |= finiteness_bits(values[i]);
-  if (says_finite(seen)) return count;
-  size_t at = 0;
-  while (at < count && says_finite(finiteness_bits(values[at]))) ++at;
-  return at;
-}
 
 // Fixed-size pieces compile to vector moves; a call to memcpy costs more than a short row does.
 inline void copy_row(char* __restrict to, const float* __restrict from, size_t dim) noexcept {
@@ -53,28 +34,41 @@ inline void gather(const float* const* rows, size_t count, uint32_t given_dim, c
   });
 }
 
-inline bool add_repeats(const Repeat* repeats, size_t count, uint32_t given_dim) noexcept {
-  typedef uint32_t Bits __attribute__((vector_size(8 * sizeof(float))));
+inline Magnitude add_repeats(const Repeat* repeats, size_t count, uint32_t given_dim) noexcept {
   typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(4), may_alias));
   return with_width(given_dim, [=](auto dim) {
-    Bits lanes = {};
-    uint32_t seen = 0;
+    RunningPeak peak;
     const auto fetch = [=](size_t i) {
-      prefetch_row(repeats[i].sum, dim);
+      prefetch_row(repeats[i].so_far, dim);
       prefetch_row(repeats[i].term, dim);
     };
     with_prefetch(count, 2 * dim, fetch, [&](size_t i) {
-      const auto [sum, term] = repeats[i];
+      const auto [sum, so_far, term] = repeats[i];
       size_t j = 0;
       for (; j + 8 <= dim; j += 8) {
-        Eight& eight = *reinterpret_cast<Eight*>(sum + j);
-        eight += *reinterpret_cast<const Eight*>(term + j);
-        lanes |= (reinterpret_cast<Bits>(eight) & kExponent) + kExponentOne;
+        *reinterpret_cast<Eight*>(sum + j) =
+            *reinterpret_cast<const Eight*>(so_far + j) + *reinterpret_cast<const Eight*>(term + j);
       }
-      for (; j < dim; ++j) seen |= finiteness_bits(sum[j] += term[j]);
+      for (; j < dim; ++j) sum[j] = so_far[j] + term[j];
+      peak.add(sum, dim);
     });
-    for (size_t lane = 0; lane < 8; ++lane) seen |= lanes[lane];
-    return says_finite(seen);
+    return peak.result();
+  });
+}
+
+inline void bound_row(float* __restrict to, const float* from, size_t dim,
+                      Magnitude bound) noexcept {
+  for (size_t i = 0; i < dim; ++i) {
+    const int32_t bits = std::bit_cast<int32_t>(from[i]);
+    to[i] = std::bit_cast<float>((bits & INT32_MIN) | std::min(bits & INT32_MAX, bound));
+  }
+}
+
+inline void copy_bounded(Sums sums, size_t count, uint32_t given_dim, float* out) noexcept {
+  with_width(given_dim, [=](auto dim) {
+    with_prefetch(
+        count, dim, [=](size_t i) { prefetch_row(sums.rows[i], dim); },
+        [=](size_t i) { bound_row(out + i * dim, sums.rows[i], dim, sums.bound); });
   });
 }
 

@@ -18,6 +18,10 @@ struct Initializer {
 
 enum class OptimizerKind { kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kGroupAdagrad, kGroupAdam };
 
+constexpr bool is_group_lasso(OptimizerKind kind) noexcept {
+  return kind == OptimizerKind::kGroupAdagrad || kind == OptimizerKind::kGroupAdam;
+}
+
 struct Optimizer {
   OptimizerKind kind;
   float initial_accumulator;
@@ -27,13 +31,23 @@ struct Optimizer {
   double l1;
   double l2;
   double l21;
+  float weight_decay;
+  bool decouples_decay;  // As in AdamW. Otherwise the decay is added to the gradient.
+
+  // Whether the rule finds the largest value that it writes, since nothing else bounds that.
+  constexpr bool measures_rows() const noexcept {
+    return is_group_lasso(kind) || weight_decay != 0;
+  }
 };
 
 struct Step {
-  int64_t clock;  // The steps that the table committed before this one.
+  int64_t clock;  // The steps that the table took before this one. Skipped ones do not count.
   float learning_rate;
   uint32_t divisor;
   bool adds = false;  // The sums are changes to add to the weights, past the optimizer.
+  // It is applied even if it overflows, as a step from the log must be, having been acknowledged.
+  bool unchecked = false;
+  bool undoable = false;  // The table keeps what it needs to undo the step.
 };
 
 // A row is its weights, then the optimizer's slots.

@@ -13,7 +13,8 @@ struct Header {
   char magic[4];
   uint32_t kind;
   uint64_t body_bytes;
-  uint32_t zero;
+  // 1 if all that was logged before this record is on the disk, and 2 if they will share a sync.
+  uint32_t follows_sync;
   uint32_t crc;  // Of the bytes before it.
 };
 static_assert(sizeof(Header) == 24 && std::has_unique_object_representations_v<Header>);
@@ -28,7 +29,7 @@ bool Appender::attach(int fd, uint64_t size, bool sync) noexcept {
 }
 
 void Appender::begin(uint32_t kind, uint64_t body_bytes) noexcept {
-  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, 0, 0};
+  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, owes_sync ? 2u : sync_, 0};
   header.crc = crc32c(0, reinterpret_cast<const char*>(&header), offsetof(Header, crc));
   add(&header, sizeof header);
   summed_ = buffered_;
@@ -45,9 +46,9 @@ void Appender::add(const void* bytes, size_t count) noexcept {
   }
 }
 
-void Appender::add_merged(const Merge& merge, uint32_t dim) noexcept {
+void Appender::add_sums(const Merged& merge) noexcept {
+  const uint32_t dim = merge.dim();
   const size_t row_bytes = dim * sizeof(float);
-  add(merge.keys(), merge.size() * sizeof(uint64_t));
   for (size_t done = 0; done < merge.size();) {
     const size_t rows = std::min(merge.size() - done, (kBufferBytes - buffered_) / row_bytes);
     kernels().gather(merge.sums() + done, rows, dim, &buffer_[buffered_]);
@@ -57,13 +58,16 @@ void Appender::add_merged(const Merge& merge, uint32_t dim) noexcept {
   }
 }
 
-int Appender::end() noexcept {
+void Appender::end() noexcept {
   sum_buffered();
   const uint32_t crc = crc_;
   add(&crc, sizeof crc);
   flush();
-  if (!failure_ && sync_ && fdatasync(fd_)) failure_ = errno;
-  return failure_;
+  owes_sync = sync_;
+}
+
+void Appender::sync() noexcept {
+  if (std::exchange(owes_sync, false) && !failure_ && fdatasync(fd_)) failure_ = errno;
 }
 
 void Appender::sum_buffered() noexcept {

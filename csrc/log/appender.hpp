@@ -6,19 +6,24 @@
 
 namespace stepwire {
 
-// Writes records to a file: a header, the body, and the body's checksum. docs/recovery.md has the
-// format. A record of any size passes through one buffer that stays in the cache.
+// Writes records to a file: a header, the body, and the body's checksum. docs/internals/formats.md
+// has the format. A record of any size passes through one buffer that stays in the cache.
 class Appender {
  public:
-  // False when memory is short. `fd` stays the caller's.
+  // False when memory is short. `fd` stays the caller's. With `sync`, all that has been logged
+  // so far must be on the disk.
   [[nodiscard]] bool attach(int fd, uint64_t size, bool sync) noexcept;
 
   void begin(uint32_t kind, uint64_t body_bytes) noexcept;
   void add(const void* bytes, size_t count) noexcept;
-  // The keys, then their sums.
-  void add_merged(const Merge& merge, uint32_t dim) noexcept;
-  // 0 once the record is in the file, or an errno. After a failure nothing more is written.
-  [[nodiscard]] int end() noexcept;
+  void add_sums(const Merged& merge) noexcept;
+  void end() noexcept;
+  // Brings the records so far to the disk, if one is owed that. Several may share a sync.
+  void sync() noexcept;
+  // An errno, or 0. After a failure nothing more is written.
+  int failure() const noexcept { return failure_; }
+
+  bool owes_sync = false;  // No reply may go out meanwhile.
 
   uint64_t size() const noexcept { return size_; }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "base/prefetch.hpp"
 
@@ -29,6 +30,7 @@ class RingEnd {
   }
   // Where the next byte is read or written.
   char* cursor() const noexcept { return data_ + (position_ & (capacity_ - 1)); }
+  size_t capacity() const noexcept { return capacity_; }
   // The other side's cursor was impossible.
   bool corrupt() const noexcept { return corrupt_; }
 
@@ -98,7 +100,11 @@ class RingWriter : public RingEnd {
 class RingReader : public RingEnd {
  public:
   // Unread bytes at cursor(). The writer can still change them: copy first, then check the copy.
-  size_t available() noexcept {
+  // Each look at the writer's cursor takes that cache line from the writer, so there is one only if
+  // fewer than `wanted` bytes are known.
+  size_t available(size_t wanted = SIZE_MAX) noexcept {
+    if (unread_ >= wanted) return unread_;
+    prefetch(cursor());  // The first bytes then come along with the cursor, and not after it.
     // Pairs with the release in publish(): the bytes are there before the cursor is.
     const uint64_t unread = control_->written.load(std::memory_order_acquire) - position_;
     corrupt_ |= unread > capacity_;
@@ -108,9 +114,18 @@ class RingReader : public RingEnd {
   // True if the writer is asleep and must be woken.
   bool consume(size_t count) noexcept {
     unread_ -= count;
-    control_->consumed.store(position_ += count, std::memory_order_release);
-    return unread_ <= capacity_ / 2 && claim_sleeper(control_->writer_asleep);
+    position_ += count;
+    return !is_lending_ && tell_writer();
   }
+
+  // As consume(), but the writer hears of these bytes and of later ones only at give_back().
+  const char* lend(size_t count) noexcept {
+    const char* const lent = cursor();
+    is_lending_ = true;
+    consume(count);
+    return lent;
+  }
+  bool give_back() noexcept { return std::exchange(is_lending_, false) && tell_writer(); }
 
   // False if there is no need to sleep.
   bool prepare_sleep() noexcept {
@@ -120,7 +135,13 @@ class RingReader : public RingEnd {
   void wake() noexcept { withdraw_sleep(control_->reader_asleep); }
 
  private:
+  bool tell_writer() noexcept {
+    control_->consumed.store(position_, std::memory_order_release);
+    return unread_ <= capacity_ / 2 && claim_sleeper(control_->writer_asleep);
+  }
+
   size_t unread_ = 0;
+  bool is_lending_ = false;
 };
 
 }  // namespace stepwire

@@ -1,5 +1,6 @@
 #include "ring/segment.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -20,7 +21,7 @@ bool RingSegment::map(int fd, size_t ring_bytes, bool is_server) noexcept {
   for (size_t view = 0; placed && view < 4; ++view) {
     placed = place(rings + view * ring_bytes, ring_bytes, kControlBytes + view / 2 * ring_bytes);
   }
-  if (!placed) {
+  if (!placed || madvise(base_, bytes_, MADV_DONTFORK)) {
     const int cause = errno;
     unmap();
     errno = cause;
@@ -34,8 +35,15 @@ bool RingSegment::map(int fd, size_t ring_bytes, bool is_server) noexcept {
 }
 
 void RingSegment::unmap() noexcept {
-  if (base_) munmap(base_, bytes_);
+  if (mapped()) munmap(base_, bytes_);
   base_ = nullptr;
+}
+
+int reserve_pages(int fd, size_t bytes) noexcept {
+  int cause;
+  do cause = posix_fallocate(fd, 0, bytes);
+  while (cause == EINTR);
+  return cause;
 }
 
 }  // namespace stepwire

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "os/descriptor.hpp"
 #include "ring/ring.hpp"
 
 namespace stepwire {
@@ -18,7 +19,8 @@ class RingSegment {
   // `ring_bytes` is a power of two, at least kControlBytes. On failure see errno.
   [[nodiscard]] bool map(int fd, size_t ring_bytes, bool is_server) noexcept;
   void unmap() noexcept;
-  bool mapped() const noexcept { return base_; }
+  // A forked child does not get the mapping, or it would keep the memory after its parent's end.
+  bool mapped() const noexcept { return base_ && !origin_.is_inherited(); }
   char* base() const noexcept { return base_; }
   size_t bytes() const noexcept { return bytes_; }
 
@@ -28,6 +30,10 @@ class RingSegment {
  private:
   char* base_ = nullptr;
   size_t bytes_ = 0;
+  Origin origin_;
 };
+
+// Gives a shared memory object all its pages now. Returns an errno, or 0.
+[[nodiscard]] int reserve_pages(int fd, size_t bytes) noexcept;
 
 }  // namespace stepwire

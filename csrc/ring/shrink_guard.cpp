@@ -1,5 +1,6 @@
 #include "ring/shrink_guard.hpp"
 
+#include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
 
@@ -56,6 +57,10 @@ void on_bus_error(int number, siginfo_t* info, void* context) noexcept {
 }
 
 bool install_handler() noexcept {
+  // A forked child has none of the mappings, and may use their addresses for something else.
+  pthread_atfork(nullptr, nullptr, [] {
+    for (Span* span = first_span; span; span = span->next) span->begin = 0;
+  });
   struct sigaction ours = {};
   ours.sa_sigaction = on_bus_error;
   ours.sa_flags = SA_SIGINFO | SA_ONSTACK;

@@ -7,8 +7,6 @@ namespace stepwire {
 // Keeps the process alive when a peer shrinks a file that both have mapped. A POSIX segment cannot
 // be sealed, so the SIGBUS is caught, and the whole mapping becomes private zeros: to a ring, an
 // impossible cursor. Any other SIGBUS goes to the handler that was there before.
-//
-// The handler and its list are the process's, so only one extension module may use this.
 class ShrinkGuard {
  public:
   ShrinkGuard() = default;

@@ -24,17 +24,17 @@ void partition(const uint64_t* keys, size_t count, uint32_t shards, bool by_hash
 }
 
 void collect_rows(const char* rows, const uint32_t* positions, size_t count, uint32_t dim,
-                  char* share) noexcept {
+                  char* packed) noexcept {
   const size_t bytes = dim * sizeof(float);
   for (size_t i = 0; i < count; ++i)
-    std::memcpy(share + i * bytes, rows + positions[i] * bytes, bytes);
+    std::memcpy(packed + i * bytes, rows + positions[i] * bytes, bytes);
 }
 
-void spread_rows(const char* share, const uint32_t* positions, size_t count, uint32_t dim,
+void spread_rows(const char* packed, const uint32_t* positions, size_t count, uint32_t dim,
                  char* rows) noexcept {
   const size_t bytes = dim * sizeof(float);
   for (size_t i = 0; i < count; ++i)
-    std::memcpy(rows + positions[i] * bytes, share + i * bytes, bytes);
+    std::memcpy(rows + positions[i] * bytes, packed + i * bytes, bytes);
 }
 
 }  // namespace stepwire

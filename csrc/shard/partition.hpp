@@ -1,4 +1,4 @@
-// Which shard holds a key, and moving rows between a caller's array and one shard's share of it.
+// Which shard holds a key, and moving rows between a caller's array and the rows of one shard.
 #pragma once
 
 #include <cstddef>
@@ -12,10 +12,10 @@ namespace stepwire {
 void partition(const uint64_t* keys, size_t count, uint32_t shards, bool by_hash, uint64_t* grouped,
                uint32_t* positions, size_t* starts) noexcept;
 
-// share[i] = rows[positions[i]], and its inverse.
+// packed[i] = rows[positions[i]], and its inverse.
 void collect_rows(const char* rows, const uint32_t* positions, size_t count, uint32_t dim,
-                  char* share) noexcept;
-void spread_rows(const char* share, const uint32_t* positions, size_t count, uint32_t dim,
+                  char* packed) noexcept;
+void spread_rows(const char* packed, const uint32_t* positions, size_t count, uint32_t dim,
                  char* rows) noexcept;
 
 }  // namespace stepwire

@@ -1,5 +1,7 @@
 #include "table/entries.hpp"
 
+#include <utility>
+
 namespace stepwire {
 
 Entries::Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept
@@ -9,8 +11,56 @@ Entries::Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget*
       index_(budget),
       rows_((row_floats + evicts_) * sizeof(float), budget),
       counters_(sizeof(Counter), budget),
-      row_census_(evict_after, clock),
-      counter_census_(evict_after, clock) {}
+      row_ages_(evict_after, clock),
+      counter_ages_(evict_after, clock) {}
+
+Entries::~Entries() {
+  tell([](Watcher* watcher) { watcher->lose_track(); });
+  // An empty table may end on any thread, and must then leave the budget alone.
+  if (!bytes()) return;
+  budget_->needed -= needed_;
+  budget_->index_slack -= index_slack_;
+}
+
+bool Entries::watch(Watcher* watcher) noexcept {
+  if (!watchers_.reserve(watcher_count_ + 1, watcher_count_)) return false;
+  watchers_[watcher_count_++] = watcher;
+  return true;
+}
+
+void Entries::unwatch(Watcher* watcher) noexcept {
+  Watcher** const first = watchers_.data();
+  watcher_count_ = std::remove(first, first + watcher_count_, watcher) - first;
+}
+
+size_t Entries::least_bytes(size_t more_rows, size_t more_counters) const noexcept {
+  const size_t rows = live_rows() + more_rows;
+  const size_t counters = (evicts_ ? counter_ages_.alive() : counters_.size()) + more_counters;
+  return rows * rows_.item_bytes() + counters * counters_.item_bytes() +
+         Index::least_bytes(rows + counters);
+}
+
+void Entries::account() noexcept {
+  const size_t needed = least_bytes(0, 0), index_slack = index_.slack_bytes();
+  budget_->needed += needed - std::exchange(needed_, needed);
+  budget_->index_slack += index_slack - std::exchange(index_slack_, index_slack);
+}
+
+bool Entries::has_room_for(size_t rows, size_t counters) const noexcept {
+  const size_t bytes = rows_.bytes_needed(rows) + counters_.bytes_needed(counters);
+  return budget_->used + bytes <= budget_->limit;
+}
+
+// A recovery can leave a server over its limit, with free entries. Filling all of those could make
+// more than the next recovery accepts.
+bool Entries::stays_recoverable(std::span<const Arrival> arrivals) const noexcept {
+  if (budget_->used <= budget_->stored_limit || budget_->overdraft) return true;
+  size_t rows = 0, counters = 0;
+  for (const Arrival& arrival : arrivals) {
+    (arrival.count ? counters : rows) += !reuses(arrival) || expired(arrival.before);
+  }
+  return budget_->needed - needed_ + least_bytes(rows, counters) <= budget_->stored_limit;
+}
 
 size_t Entries::bytes_needed(std::span<const Arrival> arrivals) const noexcept {
   size_t rows = 0, counters = 0, keys = rows_.size() + counters_.size();
@@ -23,19 +73,23 @@ size_t Entries::bytes_needed(std::span<const Arrival> arrivals) const noexcept {
 
 bool Entries::reserve(std::span<Arrival> arrivals) noexcept {
   constexpr size_t kAhead = 16;
-  if (evicts_ && !(row_census_.reserve() && counter_census_.reserve())) return false;
+  if (evicts_ && !(row_ages_.reserve() && counter_ages_.reserve())) return false;
   // What is taken and given back stays with this table, so do not start on what cannot fit.
-  if (!budget_->allows(bytes_needed(arrivals))) return false;
+  if (!budget_->allows(bytes_needed(arrivals)) || !stays_recoverable(arrivals)) return false;
   for (size_t n = 0; n < arrivals.size(); ++n) {
     if (n + kAhead < arrivals.size()) index_.prefetch(arrivals[n + kAhead].key);
     if (allocate(arrivals[n])) continue;
-    while (n--) {
-      if (arrivals[n].before == kAbsent) index_.erase(arrivals[n].key);
-      if (!reuses(arrivals[n])) free(arrivals[n].after);
-    }
+    cancel(arrivals.first(n));
     return false;
   }
   return true;
+}
+
+void Entries::cancel(std::span<const Arrival> arrivals) noexcept {
+  for (size_t n = arrivals.size(); n--;) {
+    if (arrivals[n].before == kAbsent) index_.erase(arrivals[n].key);
+    if (!reuses(arrivals[n])) free(arrivals[n].after);
+  }
 }
 
 bool Entries::allocate(Arrival& arrival) noexcept {
@@ -52,23 +106,54 @@ bool Entries::allocate(Arrival& arrival) noexcept {
 }
 
 void Entries::settle(std::span<const Arrival> arrivals, bool in_step) noexcept {
-  for (const Arrival& arrival : arrivals) {
-    if (arrival.before != kAbsent) {
-      if (evicts_) census(arrival.before).remove(*stamp(arrival.before));
-      if (!reuses(arrival)) free(index_.replace(arrival.key, arrival.after));
-    }
-    if (arrival.count) counter(arrival.after)->count = arrival.count;
-    if (evicts_) enrol(arrival.after, in_step);
+  for (const Arrival& arrival : arrivals) place(arrival, row_ages_.now() + in_step);
+}
+
+void Entries::place(const Arrival& arrival, uint32_t new_stamp) noexcept {
+  if (reuses(arrival)) {
+    will_change({&arrival.key, 1}, &arrival.before);
+  } else {
+    if (arrival.before != kAbsent) will_free(arrival.key, arrival.before);
+    has_placed(arrival.key, arrival.after);
   }
+  if (arrival.before != kAbsent) {
+    if (evicts_) ages(arrival.before).remove(*stamp(arrival.before));
+    if (!reuses(arrival)) free(index_.replace(arrival.key, arrival.after));
+  }
+  if (arrival.count) counter(arrival.after)->count = arrival.count;
+  if (evicts_) ages(arrival.after).add(*stamp(arrival.after) = new_stamp);
 }
 
 void Entries::touch(Id id, bool in_step) noexcept {
-  census(id).remove(*stamp(id));
-  enrol(id, in_step);
+  ages(id).remove(*stamp(id));
+  ages(id).add(*stamp(id) = row_ages_.now() + in_step);
 }
 
-void Entries::enrol(Id id, bool in_step) noexcept {
-  census(id).add(*stamp(id) = row_census_.now() + in_step);
+bool Entries::retreat() noexcept {
+  if (!evicts_) return true;
+  if (!row_ages_.reserve() || !counter_ages_.reserve()) return false;
+  tell([](Watcher* watcher) { watcher->lose_track(); });
+  row_ages_.retreat();
+  counter_ages_.retreat();
+  return true;
+}
+
+Entries::Id Entries::put(uint64_t key, uint32_t count, uint32_t stamp) noexcept {
+  Arrival arrival{key, 0, count, kAbsent, kAbsent};
+  index_.find(&key, 1, &arrival.before);
+  if (!allocate(arrival)) return kAbsent;
+  place(arrival, stamp);
+  return arrival.after;
+}
+
+// Only an assign can have left such a row, so the search is rare.
+void Entries::finish_retreat() noexcept {
+  if (!evicts_ || !row_ages_.ahead()) return;
+  visit_all([&](uint64_t key, Id id) {
+    if (!row_ages_.is_ahead(*stamp(id))) return;
+    will_change({&key, 1}, &id);
+    touch(id, false);
+  });
 }
 
 void Entries::free(Id id) noexcept { (is_row(id) ? rows_ : counters_).give(id & ~kCounterBit); }
@@ -77,15 +162,20 @@ void Entries::erase(uint64_t key) noexcept {
   Id id;
   index_.find(&key, 1, &id);
   if (id == kAbsent) return;
-  if (evicts_) census(id).remove(*stamp(id));
+  if (evicts_) ages(id).remove(*stamp(id));
+  remove(key, id);
+}
+
+void Entries::remove(uint64_t key, Id id) noexcept {
+  will_free(key, id);
   free(index_.erase(key));
 }
 
 bool Entries::allot(const Saved& saved, Id* ids) noexcept {
-  if (evicts_ && !(row_census_.reserve() && counter_census_.reserve())) return false;
+  if (evicts_ && !(row_ages_.reserve() && counter_ages_.reserve())) return false;
   for (size_t i = 0; i < saved.size; ++i) {
-    ids[i] = kAbsent;
-    if (evicts_ && row_census_.expired_since(saved.touched[i])) continue;
+    ids[i] = saved.stays(i) ? saved.found[i] : kAbsent;
+    if (saved.stays(i) || (evicts_ && row_ages_.expired_since(saved.touched[i]))) continue;
     const uint32_t item = (saved.counts ? counters_ : rows_).take();
     if (item == Slabs::kNone) return false;
     ids[i] = saved.counts ? item | kCounterBit : item;
@@ -96,8 +186,10 @@ bool Entries::allot(const Saved& saved, Id* ids) noexcept {
 bool Entries::link(const Saved& saved, const Id* ids, Id* replaced) noexcept {
   constexpr size_t kAhead = 16;
   for (size_t i = 0; i < saved.size; ++i) {
-    if (i + kAhead < saved.size) index_.prefetch_for_put(saved.keys[i + kAhead]);
-    if (!index_.put(saved.keys[i], ids[i], &replaced[i])) return false;
+    if (i + kAhead < saved.size && !saved.stays(i + kAhead))
+      index_.prefetch_for_put(saved.keys[i + kAhead]);
+    replaced[i] = kAbsent;
+    if (!saved.stays(i) && !index_.put(saved.keys[i], ids[i], &replaced[i])) return false;
   }
   return true;
 }
@@ -105,23 +197,33 @@ bool Entries::link(const Saved& saved, const Id* ids, Id* replaced) noexcept {
 void Entries::enlist(const Saved& saved, const Id* ids, const Id* replaced) noexcept {
   for (size_t i = 0; i < saved.size; ++i) {
     if (ids[i] != kAbsent) {
+      has_placed(saved.keys[i], ids[i]);
       if (saved.counts) counter(ids[i])->count = saved.counts[i];
-      if (evicts_) census(ids[i]).add(*stamp(ids[i]) = saved.touched[i]);
+      if (evicts_) ages(ids[i]).add(*stamp(ids[i]) = saved.touched[i]);
     }
     if (replaced[i] != kAbsent) {
-      if (evicts_) census(replaced[i]).remove(*stamp(replaced[i]));
+      will_free(saved.keys[i], replaced[i]);
+      if (evicts_) ages(replaced[i]).remove(*stamp(replaced[i]));
       free(replaced[i]);
     }
   }
 }
 
-void Entries::advance(size_t arrivals) noexcept {
+void Entries::advance(size_t arrivals, bool undoable) noexcept {
   if (!evicts_) return;
-  row_census_.advance();
-  counter_census_.advance();
+  row_ages_.advance(undoable);
+  counter_ages_.advance(undoable);
   // A bucket holds about three entries, so one for each arrival keeps garbage near a fifth of the
   // table. The rest clears an idle table long before its 32-bit stamps could wrap.
   sweep(arrivals + 32);
+}
+
+bool Entries::catch_up(int64_t later, size_t arrivals) noexcept {
+  while (evicts_ && clock() < later) {
+    if (!row_ages_.reserve() || !counter_ages_.reserve()) return false;
+    advance(std::exchange(arrivals, 0), false);
+  }
+  return true;
 }
 
 bool Entries::reclaim_all() noexcept {
@@ -143,7 +245,7 @@ void Entries::sweep(size_t buckets) noexcept {
         index_.list(next_to_sweep_ / Index::kSegmentBuckets, first, span, keys, ids);
     for (size_t i = 0; i < count; ++i) prefetch(ids[i]);
     for (size_t i = 0; i < count; ++i) {
-      if (expired(ids[i])) free(index_.erase(keys[i]));
+      if (expired(ids[i]) && !is_revivable(ids[i])) remove(keys[i], ids[i]);
     }
     next_to_sweep_ += span;
     buckets -= span;

@@ -2,9 +2,10 @@
 
 #include <span>
 
-#include "table/census.hpp"
+#include "table/age_histogram.hpp"
 #include "table/index.hpp"
 #include "table/slabs.hpp"
+#include "table/watcher.hpp"
 
 namespace stepwire {
 
@@ -27,6 +28,24 @@ class Entries {
 
   // `evict_after` is 0 if entries never expire.
   Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept;
+  ~Entries();
+
+  // False when memory is short. A watcher may call unwatch() while it is being told of a change.
+  [[nodiscard]] bool watch(Watcher* watcher) noexcept;
+  void unwatch(Watcher* watcher) noexcept;
+  // Call it before writing to live rows. The other changes tell the watchers by themselves.
+  void will_change(std::span<const uint64_t> keys, const Id* ids) noexcept {
+    tell([&](Watcher* watcher) { watcher->will_change(keys, ids); });
+  }
+
+  static bool is_row(Id id) noexcept { return !(id & kCounterBit); }
+  bool is_live(Id id) const noexcept { return !expired(id) || row_ages_.is_ahead(*stamp(id)); }
+  // Every id is below these.
+  size_t row_ids() const noexcept { return rows_.numbers(); }
+  size_t counter_ids() const noexcept { return counters_.numbers(); }
+  void prefetch(Id id) const noexcept {
+    if (id != kAbsent && (evicts_ || !is_row(id))) stepwire::prefetch(stamp(id));
+  }
 
   // The ids may be of expired entries.
   void find(const uint64_t* keys, size_t count, Id* ids) const noexcept {
@@ -52,21 +71,52 @@ class Entries {
   uint32_t count(Id id) const noexcept {
     return id == kAbsent || is_row(id) || expired(id) ? 0 : counter(id)->count;
   }
+  uint32_t count_of(Id id) const noexcept { return counter(id)->count; }  // It may have expired.
 
   // Finds memory for all the arrivals, whose keys are unique, or for none.
   [[nodiscard]] bool reserve(std::span<Arrival> arrivals) noexcept;
+  // Gives back what reserve() has taken.
+  void cancel(std::span<const Arrival> arrivals) noexcept;
   // Cannot fail. New rows are left unset. `in_step`: they belong to the step that advance() ends.
   void settle(std::span<const Arrival> arrivals, bool in_step) noexcept;
   // Restarts a live entry's time.
   void touch(Id id, bool in_step) noexcept;
-  // Ends a step, and reclaims enough to keep up with its arrivals.
-  void advance(size_t arrivals) noexcept;
+  // Ends a step, and reclaims enough to keep up with its arrivals. What expires in an `undoable`
+  // step is kept until confirm() or the next step.
+  void advance(size_t arrivals, bool undoable) noexcept;
+  void confirm() noexcept { row_ages_.confirm(), counter_ages_.confirm(); }
   // True if there was anything to reclaim.
   bool reclaim_all() noexcept;
   void erase(uint64_t key) noexcept;
 
-  // The clock just after a live entry was last touched. Only where entries can expire.
-  int64_t touched(Id id) const noexcept { return row_census_.clock_of(*stamp(id)); }
+  // These are only for entries that can expire. A stamp is the low bits of the clock just after an
+  // entry was last touched.
+  int64_t clock() const noexcept { return row_ages_.clock_of(row_ages_.now()); }
+  uint32_t evict_after() const noexcept { return row_ages_.evict_after(); }
+  uint32_t stamp_of(Id id) const noexcept { return *stamp(id); }
+  int64_t clock_of(uint32_t stamp) const noexcept { return row_ages_.clock_of(stamp); }
+
+  // Undoing a step takes these three, in this order. The first turns the clock back, which revives
+  // what expired in the step. The second gives a key a row, with unset floats, or a counter with a
+  // `count`, and returns kAbsent when memory is short. The third makes whatever else has been
+  // touched since the step as old as the clock.
+  [[nodiscard]] bool retreat() noexcept;
+  Id put(uint64_t key, uint32_t count, uint32_t stamp) noexcept;
+  void finish_retreat() noexcept;
+  // Calls visit(key, row, count, stamp) for each entry that retreat() would revive. A counter has
+  // no row, and a row has a count of 0.
+  template <class Visit>
+  void visit_revivable(Visit visit) const noexcept {
+    if (!revivable()) return;
+    visit_all([&](uint64_t key, Id id) {
+      if (!is_revivable(id)) return;
+      visit(key, is_row(id) ? row(id) : nullptr, is_row(id) ? 0 : counter(id)->count, *stamp(id));
+    });
+  }
+  size_t revivable() const noexcept { return row_ages_.revivable() + counter_ages_.revivable(); }
+  size_t revivable_rows() const noexcept { return row_ages_.revivable(); }
+  // Takes empty steps up to that clock, for a copy of a table. False when memory is short.
+  [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   // Entries of one kind from a checkpoint. Each replaces what its key had.
   struct Saved {
@@ -74,6 +124,9 @@ class Entries {
     const uint64_t* keys;
     const uint32_t* counts;  // Null for rows.
     const int64_t* touched;  // Null where entries never expire.
+    const Id* found;         // Null, or what find() gave. A row that is there keeps its memory.
+
+    bool stays(size_t i) const noexcept { return found && is_row(found[i]); }
   };
   // They are restored in stages, of which link() may run beside the filling of their rows. After a
   // false, when memory is short, the entries are fit only to be destroyed.
@@ -83,16 +136,21 @@ class Entries {
   void enlist(const Saved& saved, const Id* ids, const Id* replaced) noexcept;
 
   bool evicts() const noexcept { return evicts_; }
-  size_t live_rows() const noexcept { return evicts_ ? row_census_.alive() : rows_.size(); }
+  size_t live_rows() const noexcept { return evicts_ ? row_ages_.alive() : rows_.size(); }
   size_t bytes() const noexcept { return rows_.bytes() + counters_.bytes() + index_.bytes(); }
   // At least this many more bytes are needed for these arrivals.
   size_t bytes_needed(std::span<const Arrival> arrivals) const noexcept;
+  // Whether so many more rows and counters fit within the budget's limit, the index aside.
+  bool has_room_for(size_t rows, size_t counters) const noexcept;
+  // Brings the budget's `needed` and `index_slack` up to date. Call it after each change.
+  void account() noexcept;
 
-  // Every entry is in one part. Writes a part's keys and ids, and returns how many there are.
-  static constexpr size_t kPartEntriesMax = Index::kSegmentEntriesMax;
-  size_t parts() const noexcept { return index_.segment_count(); }
-  size_t list(size_t part, uint64_t* keys, Id* ids) const noexcept {
-    return index_.list(part, 0, Index::kSegmentBuckets, keys, ids);
+  // Every entry is in one segment of the index. list() writes a segment's keys and ids, and returns
+  // how many there are.
+  static constexpr size_t kSegmentEntriesMax = Index::kSegmentEntriesMax;
+  size_t segments() const noexcept { return index_.segment_count(); }
+  size_t list(size_t segment, uint64_t* keys, Id* ids) const noexcept {
+    return index_.list(segment, 0, Index::kSegmentBuckets, keys, ids);
   }
 
  private:
@@ -101,7 +159,6 @@ class Entries {
     uint32_t count, stamp;
   };
 
-  static bool is_row(Id id) noexcept { return !(id & kCounterBit); }
   static bool reuses(const Arrival& arrival) noexcept {
     return arrival.before != kAbsent && is_row(arrival.before) == (arrival.count == 0);
   }
@@ -110,19 +167,41 @@ class Entries {
   uint32_t* stamp(Id id) const noexcept {
     return is_row(id) ? rows_.at<uint32_t>(id) + row_floats_ : &counter(id)->stamp;
   }
-  bool expired(Id id) const noexcept { return evicts_ && row_census_.expired(*stamp(id)); }
-  void prefetch(Id id) const noexcept {
-    if (id != kAbsent && (evicts_ || !is_row(id))) stepwire::prefetch(stamp(id));
+  bool expired(Id id) const noexcept { return evicts_ && row_ages_.expired(*stamp(id)); }
+  template <class Tell>
+  void tell(Tell tell) noexcept {
+    for (size_t n = watcher_count_; n--;) tell(watchers_[n]);
   }
-  Census& census(Id id) noexcept { return is_row(id) ? row_census_ : counter_census_; }
+  AgeHistogram& ages(Id id) noexcept { return is_row(id) ? row_ages_ : counter_ages_; }
+  bool is_revivable(Id id) const noexcept {
+    return (is_row(id) ? row_ages_ : counter_ages_).is_revivable(*stamp(id));
+  }
   bool has_garbage() const noexcept {
-    return evicts_ &&
-           rows_.size() + counters_.size() > row_census_.alive() + counter_census_.alive();
+    const size_t wanted = row_ages_.alive() + counter_ages_.alive() + revivable();
+    return evicts_ && rows_.size() + counters_.size() > wanted;
+  }
+  template <class Visit>
+  void visit_all(Visit visit) const noexcept {
+    for (size_t segment = 0; segment < segments(); ++segment) {
+      uint64_t keys[kSegmentEntriesMax];
+      Id ids[kSegmentEntriesMax];
+      const size_t count = list(segment, keys, ids);
+      for (size_t i = 0; i < count; ++i) visit(keys[i], ids[i]);
+    }
   }
 
+  size_t least_bytes(size_t more_rows, size_t more_counters) const noexcept;
+  bool stays_recoverable(std::span<const Arrival> arrivals) const noexcept;
   bool allocate(Arrival& arrival) noexcept;
   void free(Id id) noexcept;
-  void enrol(Id id, bool in_step) noexcept;
+  void remove(uint64_t key, Id id) noexcept;
+  void will_free(uint64_t key, Id id) noexcept {
+    tell([&](Watcher* watcher) { watcher->will_free(key, id); });
+  }
+  void has_placed(uint64_t key, Id id) noexcept {
+    tell([&](Watcher* watcher) { watcher->has_placed(key, id); });
+  }
+  void place(const Arrival& arrival, uint32_t stamp) noexcept;
   void sweep(size_t buckets) noexcept;
 
   const size_t row_floats_;
@@ -131,9 +210,12 @@ class Entries {
   Index index_;
   Slabs rows_;
   Slabs counters_;
-  Census row_census_;
-  Census counter_census_;
-  size_t next_to_sweep_ = 0;  // A bucket, counted over all segments.
+  AgeHistogram row_ages_;
+  AgeHistogram counter_ages_;
+  Array<Watcher*> watchers_;
+  size_t watcher_count_ = 0;
+  size_t next_to_sweep_ = 0;             // A bucket, counted over all segments.
+  size_t needed_ = 0, index_slack_ = 0;  // This table's part of the budget's figures.
 };
 
 }  // namespace stepwire

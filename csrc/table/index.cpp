@@ -51,6 +51,7 @@ bool Index::insert(uint64_t key, uint32_t value) noexcept {
     if (!split(key)) return false;
   }
   place(locate(key), key, value);
+  size_max_ = std::max(size_max_, ++size_);
   return true;
 }
 
@@ -101,6 +102,7 @@ uint32_t Index::erase(uint64_t key) noexcept {
     bucket.values[place] = bucket.values[bucket.used];
     bucket.values[bucket.used] = kAbsent;
     --at.segment->entries;
+    --size_;
     return value;
   }
 }

@@ -46,6 +46,14 @@ class Index {
     const size_t segments = (keys + kSegmentEntriesMax - 1) / kSegmentEntriesMax;
     return segments_.bytes_needed(std::max(segments, segment_count()) - segment_count());
   }
+  // No salt lets this many keys take less. Segments end up 67 to 71% full, and this assumes 75%.
+  static size_t least_bytes(size_t keys) noexcept {
+    return std::max<size_t>(keys / (kSegmentEntriesMax / 4 * 3), keys != 0) * sizeof(Segment);
+  }
+  // How much of bytes() the luckiest salt could have saved.
+  size_t slack_bytes() const noexcept {
+    return bytes() - std::min(bytes(), least_bytes(size_max_));
+  }
   size_t segment_count() const noexcept { return segments_.size(); }
   // Writes the entries of some buckets of one segment, and returns how many there are.
   size_t list(size_t segment, size_t first_bucket, size_t buckets, uint64_t* keys,
@@ -130,6 +138,8 @@ class Index {
   Slabs segments_;
   Array<Segment*> directory_;
   uint32_t depth_ = 0;
+  size_t size_ = 0;
+  size_t size_max_ = 0;
 };
 
 }  // namespace stepwire

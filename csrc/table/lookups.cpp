@@ -2,49 +2,64 @@
 
 namespace stepwire {
 
-void Lookups::remember(const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept {
-  const size_t grown = size_ + count;
-  if (count < kPullKeysMin || grown > kKeysMax) return;
-  if (!keys_.reserve(grown, size_) || !ids_.reserve(grown, size_) ||
-      !pull_starts_.reserve(pull_count_ + 1, pull_count_)) {
+void Lookups::remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids,
+                       size_t count) noexcept {
+  if (count > kKeysMax) return;
+  if (size() + count > kKeysMax || pull_count_ == kPullsMax) forget_all();
+  const size_t start = size(), end = start + count;
+  if (!keys_.reserve(end, start) || !ids_.reserve(end, start) ||
+      !pulls_.reserve(pull_count_ + 1, pull_count_)) {
     return;
   }
-  std::copy_n(keys, count, &keys_[size_]);
-  std::copy_n(ids, count, &ids_[size_]);
-  pull_starts_[pull_count_++] = size_;
-  size_ = grown;
+  std::copy_n(keys, count, &keys_[start]);
+  std::copy_n(ids, count, &ids_[start]);
+  const bool is_first = chain->generation != generation_;
+  chains_ += is_first;
+  pulls_[pull_count_] = {{start, end}, is_first ? kNone : chain->last};
+  *chain = {generation_, pull_count_++};
 }
 
-const Entries::Id* Lookups::recall(std::span<const Rows> chunks) noexcept {
-  size_t rows = 0;
-  for (const Rows& chunk : chunks) rows += chunk.count;
-  if (!size_ || !recalled_.reserve(rows)) return nullptr;
-  Entries::Id* out = recalled_.data();
-  size_t next = size_;
+bool Lookups::recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept {
+  if (chain.generation != generation_) return false;
+  Range next{};  // What follows the chunk before, where this one most likely is.
   bool any = false;
   for (const Rows& chunk : chunks) {
-    if (const size_t at = match(chunk, next); at < size_) {
-      out = std::copy_n(&ids_[at], chunk.count, out);
-      next = at + chunk.count;
-      any = true;
-    } else {
-      out = std::fill_n(out, chunk.count, Entries::kAbsent);
+    if (!chunk.count) continue;
+    if (!starts_with(next, chunk)) next = find(chain, chunk);
+    if (next.start == next.end) {
+      ids = std::fill_n(ids, chunk.count, Entries::kAbsent);
+      continue;
     }
+    ids = std::copy_n(&ids_[next.start], chunk.count, ids);
+    next.start += chunk.count;
+    any = true;
   }
-  return any ? recalled_.data() : nullptr;
+  return any;
 }
 
-size_t Lookups::match(const Rows& chunk, size_t guess) const noexcept {
-  const auto is_at = [&](size_t at) {
-    return at + chunk.count <= size_ && keys_[at] == chunk.keys[0] &&
-           std::equal(chunk.keys, chunk.keys + chunk.count, &keys_[at]);
-  };
-  if (!chunk.count) return size_;
-  if (is_at(guess)) return guess;
-  for (const size_t start : std::span(pull_starts_.data(), pull_count_)) {
-    if (is_at(start)) return start;
+void Lookups::forget(Chain* chain) noexcept {
+  if (std::exchange(chain->generation, 0) == generation_ && !--chains_) forget_all();
+}
+
+void Lookups::forget_all() noexcept {
+  pull_count_ = chains_ = 0;
+  ++generation_;
+}
+
+bool Lookups::starts_with(Range range, const Rows& chunk) const noexcept {
+  return range.start + chunk.count <= range.end && keys_[range.start] == chunk.keys[0] &&
+         std::equal(chunk.keys, chunk.keys + chunk.count, &keys_[range.start]);
+}
+
+Lookups::Range Lookups::find(Chain chain, const Rows& chunk) const noexcept {
+  Range run{};
+  // A long pull is remembered in several pieces, so a table's adjacent ones are taken together.
+  for (size_t n = chain.last; n != kNone; n = pulls_[n].earlier) {
+    const Range range = pulls_[n].range;
+    run = {range.start, range.end == run.start ? run.end : range.end};
+    if (starts_with(run, chunk)) return run;
   }
-  return size_;
+  return {};
 }
 
 }  // namespace stepwire

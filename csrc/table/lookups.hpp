@@ -5,31 +5,51 @@
 
 namespace stepwire {
 
-// What the pulls since a table last changed have found. A rank nearly always commits the keys that
-// it pulled, in the same order, and then the step need not look for them again.
+// What the pulls since each table last changed have found. A rank nearly always commits the keys
+// that it pulled, in the same order, and then the step need not look for them again.
 class Lookups {
  public:
-  // Does nothing if it is not worth it, or memory is short.
-  void remember(const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept;
-  // An id for each row of the chunks, with kAbsent also where it is unknown. Null if none is known.
-  const Entries::Id* recall(std::span<const Rows> chunks) noexcept;
-  void forget() noexcept { size_ = pull_count_ = 0; }
+  // One table's pulls. The table keeps it.
+  struct Chain {
+    uint64_t generation = 0;  // It is empty unless this is the present one.
+    size_t last = 0;
+  };
+
+  explicit Lookups(Scratch* scratch) noexcept : keys_(scratch), ids_(scratch), pulls_(scratch) {}
+
+  // Does nothing if memory is short.
+  void remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept;
+  // Writes an id for each row of the chunks, with kAbsent also where it is unknown. False if none
+  // is known. Several threads may call it at once.
+  bool recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept;
+  void forget(Chain* chain) noexcept;
+  void forget_all() noexcept;
 
  private:
-  // Fewer keys than this are still in the cache when their step comes.
-  static constexpr size_t kPullKeysMin = 1024;
-  // 12 bytes each. This bounds what a table that is only read keeps, and the search for a pull.
-  static constexpr size_t kKeysMax = size_t{2} << 20;
+  // 12 bytes each. This bounds what tables that are only read keep, and the search for a pull.
+  static constexpr size_t kKeysMax = size_t{4} << 20;
+  static constexpr size_t kPullsMax = kKeysMax / 16;
+  static constexpr size_t kNone = SIZE_MAX;
 
-  // Where the chunk's keys are among ours, trying `guess` first. `size_` if nowhere.
-  size_t match(const Rows& chunk, size_t guess) const noexcept;
+  // Some of keys_ and ids_.
+  struct Range {
+    size_t start, end;
+  };
+  struct Pull {
+    Range range;
+    size_t earlier;  // The table's pull before this one, or kNone.
+  };
 
-  Array<uint64_t> keys_;
-  Array<Entries::Id> ids_;
-  size_t size_ = 0;
-  Array<size_t> pull_starts_;
-  size_t pull_count_ = 0;
-  Array<Entries::Id> recalled_;
+  size_t size() const noexcept { return pull_count_ ? pulls_[pull_count_ - 1].range.end : 0; }
+  bool starts_with(Range range, const Rows& chunk) const noexcept;
+  // The table's keys from the pull that starts as the chunk does. Empty if there is none.
+  Range find(Chain chain, const Rows& chunk) const noexcept;
+
+  Scratch::Of<uint64_t> keys_;
+  Scratch::Of<Entries::Id> ids_;
+  Scratch::Of<Pull> pulls_;
+  size_t pull_count_ = 0, chains_ = 0;
+  uint64_t generation_ = 1;
 };
 
 }  // namespace stepwire

@@ -24,7 +24,7 @@ struct Part {
 };
 
 // A fingerprint tells whether a key's entry is the same as in an earlier checkpoint.
-// Client and server must agree on these bits; docs/protocol.md gives the recipe.
+// Client and server must agree on these bits; docs/internals/protocol.md gives the recipe.
 inline constexpr uint64_t kDeletedFingerprint = 0;
 
 inline uint64_t fingerprint_floats(uint64_t seed, const float* floats, size_t count) noexcept {

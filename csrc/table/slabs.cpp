@@ -57,6 +57,7 @@ bool Slabs::map_slab() noexcept {
   munmap(slab + bytes, kHugePageBytes - lead);
   // The very start stays in small pages, so that a table of a few rows costs a few pages.
   const size_t small = slab_count_ == 0 ? kHugePageBytes : 0;
+  if (small) madvise(slab, small, MADV_NOHUGEPAGE);  // The system may be set to `always`.
   madvise(slab + small, bytes - small, MADV_HUGEPAGE);
   slabs_[slab_count_++] = slab;
   return true;

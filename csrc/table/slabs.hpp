@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "base/array.hpp"
-#include "table/budget.hpp"
+#include "base/budget.hpp"
 
 namespace stepwire {
 
@@ -40,8 +40,10 @@ class Slabs {
     return map().at<T>(item);
   }
   size_t size() const noexcept { return size_; }
+  size_t numbers() const noexcept { return never_used_; }  // Every item's is below this.
   // Items that were given back still count: they stay resident, for the next take().
   size_t bytes() const noexcept { return never_used_ * item_bytes_; }
+  size_t item_bytes() const noexcept { return item_bytes_; }
   size_t bytes_needed(size_t more_items) const noexcept {
     return (std::max<size_t>(size_ + more_items, never_used_) - never_used_) * item_bytes_;
   }

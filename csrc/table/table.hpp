@@ -1,13 +1,13 @@
 #pragma once
 
-#include "base/crew.hpp"
 #include "kernels/kernels.hpp"
 #include "merge/merge.hpp"
 #include "table/admission.hpp"
 #include "table/digest.hpp"
 #include "table/entries.hpp"
-#include "table/lookups.hpp"
 #include "table/part.hpp"
+#include "table/storage.hpp"
+#include "table/undo.hpp"
 
 namespace stepwire {
 
@@ -19,71 +19,110 @@ struct TableSettings {
   uint32_t evict_after;  // 0: never.
 };
 
-// Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of its crew;
-// others may call digest(), or use a Dump, as long as that one changes nothing.
+enum class StepResult { kReserved, kNoMemory, kNotFinite };
+
+// Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of its storage.
 class Table {
  public:
-  // `crew` and `budget` must outlive the table. It starts empty, after `clock` steps.
-  Table(const TableSettings& settings, int64_t clock, Crew* crew, Budget* budget) noexcept;
+  // `storage` must outlive the table. It starts empty, after `clock` steps.
+  Table(const TableSettings& settings, int64_t clock, Storage* storage) noexcept;
 
-  // A pull, in two halves. The ids hold until the table changes. `for_step`: a step is likely to
-  // carry these keys next.
-  void locate(const uint64_t* keys, size_t count, bool for_step, Entries::Id* ids) noexcept;
-  // Writes `dim` floats for each key to `out`, which need not be aligned. An absent key gives its
-  // initial row or zeros.
+  // multi_table.hpp makes pulls and steps of these stages, in this order. A helper thread may run
+  // locate(), gather(), look_up() and write_step(), beside the same stage of other tables.
+  void locate(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept;
+  void remember(const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept {
+    storage_->lookups.remember(&pulls_, keys, ids, count);
+  }
   void gather(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
               char* out) const noexcept;
 
-  // These two return false, with nothing changed, when memory is short.
-  [[nodiscard]] bool apply(const Merge& merge, const Step& step) noexcept;
-  // Makes each key's row new, with these weights. Without `replace` a live row stays as it is.
-  [[nodiscard]] bool assign(const uint64_t* keys, const float* weights, size_t count,
-                            bool replace) noexcept;
-  // After a refusal: at least this many more bytes were needed.
+  // Otherwise the sums must be made private first, since they are read more than once.
+  bool can_read_shared(const Merged& merge, const Step& step) const noexcept;
+  [[nodiscard]] StepResult check_step(const Merged& merge, const Step& step) noexcept;
+  // Says where its stretches of the storage's arrays start.
+  void place_change(size_t first_key, size_t first_row) noexcept;
+  // Finds each key's row, or plans its arrival. Without a step, every key is admitted.
+  void look_up(const Merged& merge, const Step* step) noexcept;
+  // Adds the least that the arrivals need to `*bytes`, and says whether the budget has that much.
+  [[nodiscard]] bool has_room(const Merged& merge, const Step* step, size_t* bytes) noexcept;
+  [[nodiscard]] bool take_memory(const Merged& merge, const Step* step) noexcept;
+  void write_step(const Merged& merge, const Step& step) noexcept;
+  void end_step() noexcept;
+  // Gives up a step that some table has refused.
+  void cancel_step(bool has_taken_memory) noexcept;
+
+  // Undoes the last step, which was `undoable`, as UndoRecord::apply() does.
+  [[nodiscard]] bool undo_step() noexcept;
+  // Gives the record a part, as UndoRecord::add() does.
+  [[nodiscard]] bool restore_undo(const Part& part) noexcept;
+  UndoRecord& undo_record() noexcept { return undo_; }
+  // After kNotFinite: a key whose weights or slots the step would have left NaN or infinite.
+  uint64_t overflowed_key() const noexcept { return overflowed_key_; }
+  // An assign makes each key's row new, with the weights that Merge::keep_last() has listed, and
+  // the slots if those follow them.
+  // Without `replace`, a live row stays as it is. The first half returns false when memory is
+  // short.
+  [[nodiscard]] bool reserve_assign(const Merged& rows) noexcept;
+  void write_assign(const Merged& rows, bool replace) noexcept;
+  // After memory was short: at least this many more bytes were needed.
   size_t bytes_wanted() const noexcept { return bytes_wanted_; }
   void erase(const uint64_t* keys, size_t count) noexcept;
   // Takes a part of a checkpoint, whose entries were touched no later than now. False when memory
-  // is short, and the table is then fit only to be destroyed.
-  [[nodiscard]] bool restore(const Part& part) noexcept;
+  // is short, and the table is then fit only to be destroyed. If `mostly_known`, it first looks
+  // for rows to write over.
+  [[nodiscard]] bool restore(const Part& part, bool mostly_known = false) noexcept;
+  // As Entries::catch_up(). Call it before restoring parts from that clock.
+  [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
+  Storage* storage() const noexcept { return storage_; }
   size_t size() const noexcept { return entries_.live_rows(); }
-  size_t bytes() const noexcept { return entries_.bytes(); }
+  size_t bytes() const noexcept { return entries_.bytes() + undo_.bytes(); }
   Digest digest() const noexcept;
-  const Entries& entries() const noexcept { return entries_; }
+  Entries& entries() noexcept { return entries_; }
   size_t dim() const noexcept { return settings_.dim; }
   size_t slot_floats() const noexcept { return row_floats_ - settings_.dim; }
 
-  // While version() stays the same, so do the rows, and each is in exactly one part.
+  // While version() stays the same, so do the rows, and each is in exactly one segment.
   uint64_t version() const noexcept { return version_; }
-  size_t parts() const noexcept { return entries_.parts(); }
-  // Writes up to Entries::kPartEntriesMax keys, and returns how many.
-  size_t list_keys(size_t part, uint64_t* keys) const noexcept;
+  size_t segments() const noexcept { return entries_.segments(); }
+  // Writes up to Entries::kSegmentEntriesMax keys, and returns how many.
+  size_t list_keys(size_t segment, uint64_t* keys) const noexcept;
 
  private:
   void gather_batch(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
                     char* out) const noexcept;
-  // Points targets_ at the row of each of these unique keys, or at null if it is to have none.
-  // `step` is null outside a step, where every key is admitted.
-  bool find_or_create(const Merge& merge, const Step* step) noexcept;
-  void find_targets(const Merge& merge, const Entries::Id* recalled) noexcept;
+  void raise_peak(const Part& part, size_t begin, size_t end) noexcept;
+  // This table's stretches of the storage's arrays.
+  Entries::Id* found() const noexcept { return &storage_->found[first_key_]; }
+  float** targets() const noexcept { return &storage_->targets[first_key_]; }
+  std::span<Entries::Arrival> arrivals() const noexcept {
+    return {&storage_->arrivals[first_key_], arrived_};
+  }
+  // Applies the step to copies of its rows, to see whether they stay finite.
+  StepResult rehearse(const Merged& merge, const Step& step) noexcept;
+  // Points the storage's targets at the row of each unique key, or at null if it is to have none.
+  void create_rows(const Merged& merge, bool in_step) noexcept;
+  void find_targets(const Merged& merge, const Entries::Id* recalled) noexcept;
   void find_rest(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept;
+  bool reserve_stored() noexcept;
   size_t plan_arrivals(const uint64_t* keys, size_t count, const Step* step) noexcept;
-  void fill_rows(const Part& part, const Entries::Id* ids, size_t begin, size_t end) const noexcept;
+  bool insert(const Part& part, bool mostly_known) noexcept;
+  void fill_rows(const Part& part, const Entries::Id* ids, size_t begin, size_t end) noexcept;
+  void initialize(uint64_t key, float* row) const noexcept;
   void reset_slots(float* row) const noexcept;
+  void raise_peak(Magnitude stored) noexcept;
 
   const TableSettings settings_;
-  Crew* const crew_;
+  Storage* const storage_;
   const size_t row_floats_;
   Entries entries_;
-  Lookups lookups_;
+  UndoRecord undo_;
+  Lookups::Chain pulls_;
   uint64_t version_ = 0;
   size_t bytes_wanted_ = 0;
-
-  // For the change being made.
-  Array<Entries::Id> found_;
-  Array<Entries::Arrival> arrivals_;
-  size_t arrived_ = 0;
-  Array<float*> targets_;
+  uint64_t overflowed_key_ = 0;
+  std::atomic<Magnitude> peak_;  // What cannot_overflow() takes as `stored`. It never falls.
+  size_t first_key_ = 0, first_row_ = 0, arrived_ = 0;  // These are for the change being made.
 };
 
 }  // namespace stepwire

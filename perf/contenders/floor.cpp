@@ -1,7 +1,7 @@
-// What one core cannot avoid in a step. It is told where every row is, and hashes and checks
+// What two cores cannot avoid in a step. They are told where every row is, and hash, check and copy
 // nothing.
 //
-//   rows:  a prefetched gather, two copies of the gradients, and a prefetched update.
+//   rows:  a prefetched gather and a prefetched update, with half of the rows on each core.
 //   trips: for a step too small for that to count, two round trips through shared memory.
 //
 // Arguments: rows|trips DIM WORLD ROWS BATCHES STEPS COMMITS LR, in a folder with the raw arrays
@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "../native_bench.hpp"
 #include "base/prefetch.hpp"
@@ -45,32 +46,66 @@ WIDE_VECTORS void gather(const Job& job, const int64_t* ids, size_t count, float
   });
 }
 
-WIDE_VECTORS void update(const Job& job, const int64_t* ids, size_t count, const float* grads) {
+// `position(i)` tells which of the ids and gradients is the i-th to apply.
+inline void update(const Job& job, const int64_t* ids, size_t count, const float* grads,
+                   auto position) {
   stepwire::kernel::with_width(job.dim, [=, table = job.table.data(), rate = job.rate](auto dim) {
-    const auto fetch = [=](size_t i) { prefetch_row(table + ids[i] * dim, dim); };
-    with_prefetch(count, dim, fetch, [=](size_t i) {
+    const auto fetch = [=](size_t i) {
+      prefetch_row(table + ids[position(i)] * dim, dim);
+      prefetch_row(grads + position(i) * dim, dim);
+    };
+    with_prefetch(count, 2 * dim, fetch, [=](size_t i) {
+      const size_t at = position(i);
 #pragma GCC ivdep
-      for (size_t j = 0; j < dim; ++j) table[ids[i] * dim + j] -= rate * grads[i * dim + j];
+      for (size_t j = 0; j < dim; ++j) table[ids[at] * dim + j] -= rate * grads[at * dim + j];
     });
   });
 }
 
-void step_alone(const Job& job, const int64_t* ids) {
-  constexpr size_t kRingFloats = 64 << 10;
-  static const auto pulled = bench::allocate<float>(job.rows * job.dim);
-  static const auto ring = bench::allocate<float>(kRingFloats);
-  static const auto held = bench::allocate<float>(job.grads.size());
-  for (size_t rank = 0; rank < job.world; ++rank) {
-    gather(job, ids + rank * job.rows, job.rows, pulled.data());
-  }
-  if (!job.commits) return;
-  for (size_t at = 0; at < held.size(); at += kRingFloats) {
-    const size_t floats = std::min(kRingFloats, held.size() - at);
-    std::copy_n(&job.grads[at], floats, ring.data());
-    std::copy_n(ring.data(), floats, &held[at]);
-  }
-  update(job, ids, job.world * job.rows, held.data());
+WIDE_VECTORS void update_all(const Job& job, const int64_t* ids, const float* grads) {
+  update(job, ids, job.rows, grads, [](size_t i) { return i; });
 }
+
+WIDE_VECTORS void update_some(const Job& job, const int64_t* ids, std::span<const uint32_t> some) {
+  update(job, ids, some.size(), job.grads.data(), [=](size_t i) { return some[i]; });
+}
+
+class Halves {
+ public:
+  Halves(const Job& job, std::span<const int64_t> ids, size_t steps)
+      : job_(job), ids_(ids), pulled_(bench::allocate<float>(job.grads.size())) {
+    owned_.resize(2 * ids.size() / size());
+    for (size_t at = 0; at < ids.size(); ++at)
+      owned_[at / size() * 2 + ids[at] % 2].push_back(at % size());
+    helper_ = std::jthread([this, steps] {
+      for (size_t step = 0; step < steps; ++step) run(step, 1);
+    });
+  }
+
+  void run(size_t step, size_t half) {
+    const size_t batch = step % (owned_.size() / 2), first = half * size() / 2;
+    const int64_t* const ids = &ids_[batch * size()];
+    meet(3 * step + 1);
+    gather(job_, ids + first, size() / 2, &pulled_[first * job_.dim]);
+    meet(3 * step + 2);
+    if (job_.commits) update_some(job_, ids, owned_[2 * batch + half]);
+    meet(3 * step + 3);
+  }
+
+ private:
+  size_t size() const { return job_.world * job_.rows; }
+  void meet(size_t count) {
+    for (++arrivals_; arrivals_ < 2 * count;) {
+    }
+  }
+
+  const Job& job_;
+  const std::span<const int64_t> ids_;
+  const std::span<float> pulled_;
+  std::vector<std::vector<uint32_t>> owned_;  // The positions that each core updates, by batch.
+  alignas(128) std::atomic<size_t> arrivals_{0};
+  alignas(128) std::jthread helper_;
+};
 
 // Another thread plays the server. Odd turns are its own.
 class Trips {
@@ -97,7 +132,7 @@ class Trips {
       await(4 * step + 1);
       gather(job_, ids_.data(), job_.rows, floats_.data());
       await(++turn_ + 1);
-      update(job_, ids_.data(), job_.rows, floats_.data());
+      update_all(job_, ids_.data(), floats_.data());
       ++turn_;
     }
   }
@@ -131,7 +166,8 @@ int main(int, char** arguments) {
     Trips trips(job, steps);
     bench::print_times(steps, [&](size_t step) { trips.step(batch(step)); });
   } else {
-    bench::print_times(steps, [&](size_t step) { step_alone(job, batch(step)); });
+    Halves halves(job, ids, steps);
+    bench::print_times(steps, [&](size_t step) { halves.run(step, 0); });
   }
   bench::write("table", job.table);
 }

@@ -1,5 +1,6 @@
-"""stepwire, through its public API, against `stepwire serve`. Arguments: WORKLOAD URL."""
+"""stepwire's public API, against `stepwire serve`. Arguments: WORKLOAD URL [in_place]."""
 
+import dataclasses
 import sys
 
 from perf import harness
@@ -7,9 +8,12 @@ from stepwire.cli._bench import measure
 from stepwire.cli._workloads import WORKLOADS
 
 
-def main(name: str, listen: str) -> None:
+def main(name: str, listen: str, in_place: str = "") -> None:
+    workload = dataclasses.replace(WORKLOADS[name], in_place=bool(in_place))
     with harness.serving(listen) as (_, url):
-        harness.report(measure(WORKLOADS[name], [url], timeout=120))
+        measured = measure(workload, [url], timeout=120)
+    print(measured.describe_server())
+    harness.report(measured.seconds)
 
 
 if __name__ == "__main__":

@@ -3,23 +3,29 @@
 from stepwire._connect import connect
 from stepwire.client._client import Client
 from stepwire.client._dense import Dense, DenseSession
+from stepwire.client._model import ModelSession, PendingRows
 from stepwire.client._modes import Async, Geo, HalfAsync, Sync
-from stepwire.client._session import PendingPull, PendingStep, Session
 from stepwire.client._table import Table
+from stepwire.client.checkpoints._pending import PendingSave
+from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.server._limits import Limits
 from stepwire.server._server import Server
+from stepwire.store._interface import Store
 from stepwire.store._plugins import get_include
 from stepwire.store._settings import (
     SGD,
     Adagrad,
     Adam,
+    AdamW,
     Constant,
+    Ftrl,
     GroupAdagrad,
     GroupAdam,
     MinCount,
     Normal,
     Probability,
     RowwiseAdagrad,
+    StoreOptimizer,
     Uniform,
     Zeros,
 )
@@ -30,19 +36,24 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
     "Async",
     "Client",
     "Constant",
     "Dense",
     "DenseSession",
+    "Ftrl",
     "Geo",
     "GroupAdagrad",
     "GroupAdam",
     "HalfAsync",
     "Limits",
     "MinCount",
+    "ModelSession",
     "Normal",
     "PendingPull",
+    "PendingRows",
+    "PendingSave",
     "PendingStep",
     "Probability",
     "RowwiseAdagrad",
@@ -51,6 +62,8 @@ __all__ = [
     "SessionFailed",
     "StepTimeout",
     "StepwireError",
+    "Store",
+    "StoreOptimizer",
     "Sync",
     "Table",
     "Uniform",

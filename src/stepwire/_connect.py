@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Iterable
 
 from stepwire.client._client import Client
-from stepwire.client._cluster import Cluster
+from stepwire.client.rpc._cluster import Cluster
 from stepwire.server._server import Server
-from stepwire.transports._handshake import find_token
-from stepwire.transports._urls import list_urls
+from stepwire.transports._urls import is_local, list_urls, resolve_local
+from stepwire.transports.hello._hello import find_token
 from stepwire.wire import _checks
 
 
@@ -29,16 +28,9 @@ def connect(
     timeout, secret = _checks.seconds(timeout), find_token(token)
     with contextlib.ExitStack() as owned:
         dialled = [
-            owned.enter_context(_local_server(url, token)).urls[0]
-            if url.lower().startswith("local://")
+            owned.enter_context(Server(resolve_local(url), token=token)).urls[0]
+            if is_local(url)
             else url
             for url in list_urls(urls)
         ]
         return Client(Cluster(dialled, secret, timeout), owned.pop_all())
-
-
-def _local_server(url: str, token: str | None) -> Server:
-    name, mark, options = url[len("local://") :].partition("?")
-    if name:
-        raise ValueError(f"{url!r} should be local:// alone; to share a server, use shm://{name}")
-    return Server(f"shm://local-{secrets.token_hex(8)}{mark}{options}", token=token)

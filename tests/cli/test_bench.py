@@ -21,12 +21,12 @@ def same_sigterm():
 def test_it_reports_each_workload_and_leaves_no_table(capsys):
     with sw.Server(fresh_url("shm")) as one, sw.Server(fresh_url("tcp")) as two:
         urls = one.urls + two.urls
-        assert main(["bench", *urls, "--workload=tiny", "--workload=fetch", "--max-rows=999"]) == 0
+        assert main(["bench", *urls, "--workload=tiny", "--workload=dlrm", "--max-rows=999"]) == 0
         with sw.connect(urls) as client:
             assert [(each["tables"], each["bytes"]) for each in client.stats()] == [([], 0)] * 2
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "p99" in heading
-    assert [line.split()[0] for line in lines] == ["tiny", "fetch"]
+    assert [line.split()[0] for line in lines] == ["tiny", "dlrm"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`stepwire export` and `import`, in every format."""
 
 import contextlib
+import json
 import os
 import pty
 import resource
@@ -16,10 +17,10 @@ import pytest
 
 import stepwire as sw
 from stepwire.cli import _moving
-from stepwire.store.formats import _tensors
-from stepwire.store.formats._registry import WRITERS
-from stepwire.store.formats._repeats import find_repeat
-from stepwire.store.formats._rows import Outgoing
+from stepwire.formats import _tensors
+from stepwire.formats._registry import WRITERS
+from stepwire.formats._repeats import find_repeat
+from stepwire.formats._rows import Outgoing
 from tests.support.exports import FORMATS, by_key, sample
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises, until
 
@@ -183,7 +184,7 @@ def test_a_repeat_is_found_across_runs_on_disk():
         (["import", "items", "."], "it is a directory"),
         (["import", "items", "pipe"], "cannot be read twice"),
         (["import", "layer", "file"], "dense parameter"),
-        (["import", "items", "file", "--values", "v"], "has no tensors"),
+        (["import", "items", "file", "--values", "v"], "--values means nothing"),
         (["import", "items", "file", "--format", "safetensors"], "safetensors header"),
         (["import", "new", "file", "--settings", "{"], "--settings takes JSON"),
         (["import", "new", "file", "--settings", '{"dim": 3}'], "may have only"),
@@ -217,28 +218,24 @@ def test_a_reader_that_has_left_is_no_error(stepwire):
 
 
 @every_format
-@pytest.mark.parametrize("when", ["counted", "begun"])
-def test_a_table_that_changes_keeps_the_old_file(stepwire, monkeypatch, kind, when):
+def test_a_table_that_changes_is_exported_as_it_was_at_the_start(stepwire, monkeypatch, kind):
     table = stepwire.fill("items", *sample())
-    stepwire("export", "items", "file", "--format", kind)
-    before = files()
 
     @contextlib.contextmanager
     def meddling(*_):
-        if when == "counted":
-            table.delete([0])
-        yield lambda _: when == "begun" and table.delete([0])
+        yield lambda _: table.delete(sample()[0])
 
     monkeypatch.setattr("stepwire.cli._export.progress", meddling)
-    assert "table_changed" in stepwire.fails("export", "items", "file", "--format", kind)
-    assert files() == before
+    stepwire("export", "items", "file", "--format", kind)
+    stepwire("import", "copy", "file")
+    assert (len(table), stepwire.rows("copy")) == (0, by_key(*sample()))
 
 
 def test_a_file_that_changes_during_the_check_is_not_imported(stepwire, monkeypatch):
     write("paddle-text", [1], [[2]])
     table, check = stepwire.client.table("items", 1), _moving.checked_count
     monkeypatch.setattr(
-        _moving, "checked_count", lambda rows: (check(rows), write("paddle-text", [1], [[3]]))[0]
+        _moving, "checked_count", lambda *its: (check(*its), write("paddle-text", [1], [[3]]))[0]
     )
     assert "changed while it was being checked" in stepwire.fails("import", "items", "file")
     assert len(table) == 0
@@ -260,7 +257,7 @@ def test_a_failed_write_keeps_the_old_file(stepwire, kind):
         timeout=PATIENCE,
     )
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert result.stderr.startswith("stepwire: file")
+    assert result.stderr.startswith("stepwire: cannot write beside file")
     assert "File too large" in result.stderr
     assert files() == before
 
@@ -284,7 +281,7 @@ def test_a_server_that_fills_up_says_how_far_the_import_came(stepwire):
 
 
 def test_a_terminal_shows_progress(stepwire, monkeypatch):
-    monkeypatch.setattr("stepwire.store._progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("stepwire._disk._progress._QUIET_SECONDS", 0)
     stepwire.fill("items", *sample())
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
@@ -303,7 +300,7 @@ def test_a_terminal_shows_progress(stepwire, monkeypatch):
 )
 @pytest.mark.timeout(600)
 def test_memory_stays_far_below_the_tables_size(stepwire, kind):
-    count, dim = (10_000 if kind == "paddle-text" else 250_000), 256
+    count, dim = (30_000 if kind == "paddle-text" else 250_000), 256
     with ServerProcess(fresh_url("shm")) as server, sw.connect(server.url) as client:
         table = client.table("items", dim)
         table.assign(np.arange(count), np.full((count, dim), 0.1, np.float32))
@@ -317,4 +314,23 @@ def test_memory_stays_far_below_the_tables_size(stepwire, kind):
     size = sum(path.stat().st_size for path in Path().iterdir())
     for path in Path().iterdir():
         path.unlink()
-    assert peak < size / (1.5 if kind == "paddle-text" else 4)
+    # A few batches of 8 MiB are alive at once, and the format's library may be imported meanwhile.
+    assert peak < max(size, 4 * count * dim) / (3 if kind == "paddle-text" else 4)
+
+
+@pytest.mark.parametrize("source", ["servers", "checkpoint"])
+def test_a_whole_model_is_exported_in_one_command(stepwire, source):
+    names = ["../a b", "é" * 100]
+    for dim, name in enumerate(names, 1):
+        stepwire.fill(name, *sample(9, dim))
+    stepwire.client.dense("bias", bias := np.arange(6, dtype=np.float32).reshape(2, 3))
+    stepwire.client.save("saved")
+    flags = ["--checkpoint", "saved"] * (source == "checkpoint")
+    assert "exported 3 tables" in stepwire("export", "--all", "model", *flags)
+    index = json.loads(Path("model/tables.json").read_text())
+    np.testing.assert_array_equal(np.load(Path("model", index["bias"]["file"])), bias)
+    for dim, name in enumerate(names, 1):
+        stepwire("import", f"copy{dim}", f"model/{index[name]['file']}")
+        assert stepwire.rows(f"copy{dim}") == by_key(*sample(9, dim))
+    assert "is there already" in stepwire.fails("export", "--all", "model", *flags)
+    assert sorted(os.listdir()) == ["model", "saved"]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.store._checkpoint import StoredTable, write_share
+from stepwire.checkpoint._tables import StoredTable
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
 from tests.support.exports import FORMATS, by_key, sample
+from tests.support.shares import write_share
 
 
 def save(directory, keys, values, shard=0, shards=1):

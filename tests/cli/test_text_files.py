@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwire.store.formats import _paddle_text
+from stepwire.formats import _text
 from tests.support.exports import by_key
 
 CLEAN = "7\t2\t0.5 -1\n18446744073709551615\t2\t1e-05 3\n0\t2\t0 100\n"
@@ -22,7 +22,6 @@ SAVED = {
     "trailing spaces": CLEAN.replace("\n", " \t \n"),
     "indented": "".join(f"  {line}" for line in CLEAN.splitlines(True)),
     "quoted": '"' + CLEAN.replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
-    "no last newline": CLEAN.rstrip(),
     "negative id": CLEAN.replace("18446744073709551615", "-1"),
     "other spellings": "+007\t02\t.50 -1.\n-1\t2\t1E-5 +3\n0\t2\t0.0 1e+2\n",
     "all at once": "\ufeff\r\n7 2 0.5 -1 \r\n\r\n-1 2  1e-05 3\r\n0 2 0 100  ",
@@ -31,7 +30,7 @@ SAVED = {
 
 @pytest.fixture(autouse=True, params=[1 << 20, 20], ids=["one batch", "small batches"])
 def batch_size(request, monkeypatch):
-    monkeypatch.setattr(_paddle_text, "_BATCH_CHARACTERS", request.param)
+    monkeypatch.setattr(_text, "_BATCH_CHARACTERS", request.param)
 
 
 @pytest.mark.parametrize("how", SAVED)
@@ -54,8 +53,8 @@ def test_it_gives_the_same_table(stepwire, how):
         ("9\t2\t", "it ends after the dim"),
         ("9\t0.5 2", "the dim '0.5' is not a count"),
         ("9\t3\t1 2 3", "the dim is 3, but line 1 has 2"),
-        ("9\t2\t1", "the dim is 2, but the line has 1 after it"),
-        ("9\t2\t1 2 3", "the dim is 2, but the line has 3 after it"),
+        ("9\t2\t1", "the dim is 2, but the line has 1 values"),
+        ("9\t2\t1 2 3", "the dim is 2, but the line has 3 values"),
         ("9\t2\t1,5 2", "the value '1,5' is not a number; put spaces between values, and a point"),
         ("9\t2\t1 2 # note", "the value '#' is not a number"),
         ("9\t2\t1 1_0", "the value '1_0' is not a number"),
@@ -79,8 +78,8 @@ def test_anything_else_names_the_line_and_the_cause(stepwire, line, says):
     [
         (CLEAN.encode("utf-16"), "line 1 is not UTF-8"),
         (CLEAN.encode("utf-16-be"), "line 1 is not UTF-8"),
-        (gzip.compress(CLEAN.encode()), "line 1 is not UTF-8"),
-        (b"1\t70000\t1\n", "line 1: the dim is 70000, but a table's is from 1 to 65,536"),
+        (gzip.compress(CLEAN.encode()), "compressed with gzip"),
+        (b"1\t70000\t" + b"1 " * 70_000, "the dim is 70000, but a table's is from 1 to 65,536"),
         (b"\n", "it has no rows"),
     ],
     ids=["utf-16", "utf-16-be", "gzip", "wide", "empty"],
@@ -88,3 +87,27 @@ def test_anything_else_names_the_line_and_the_cause(stepwire, line, says):
 def test_a_file_that_is_no_table_says_why(stepwire, data, says):
     Path("file").write_bytes(data)
     assert says in stepwire.fails("import", "items", "file")
+
+
+@pytest.mark.parametrize("command", [["import", "items"], ["inspect"]], ids=lambda c: c[0])
+def test_a_file_cut_anywhere_in_its_last_line_never_passes_in_silence(stepwire, command):
+    last = "8\t2\t0.5 -3.14159e-05"
+    for size in range(1, len(last) + 1):
+        Path("file").write_text(CLEAN + last[:size])
+        status, _, said = stepwire.run([*command, "file"])
+        value = last[:size].split()[-1]
+        assert ("line 4" if status else f"may be cut inside its last value, {value};") in said
+
+
+def test_a_file_typed_with_no_last_line_end_gives_the_same_table(stepwire):
+    Path("file").write_text(CLEAN.rstrip())
+    assert stepwire.run(["import", "items", "file"])[0] == 0
+    assert stepwire.rows("items") == ROWS
+
+
+@pytest.mark.parametrize("slot", ["0", "-1", "6048"])
+def test_a_file_from_paddles_later_server_says_which_paddle_is_meant(stepwire, slot):
+    Path("file").write_text(f"1001 {slot} 0 0.1 1 0 0.0123 0.0004\n")
+    said = stepwire.fails("import", "items", "file")
+    assert "Paddle Fluid's LargeScaleKV" in said
+    assert "MemorySparseTable" in said

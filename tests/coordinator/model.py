@@ -1,4 +1,4 @@
-"""The rules of docs/protocol.md for raw sessions on one table, in plain Python."""
+"""The rules of docs/internals/protocol.md for raw sessions on one table, in plain Python."""
 
 from dataclasses import dataclass, field
 

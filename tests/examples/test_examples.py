@@ -1,4 +1,6 @@
+import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits, batch, merge
+from stepwire.transports import dial
+from stepwire.wire import Header, Kind, pack
 from tests.support.sites import fresh_url, raises
 
 ROOT = Path(__file__).parents[2]
@@ -20,15 +24,55 @@ def run(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tables.md", "docs/linking.md", "docs/pytorch.md"]
+    "page",
+    [
+        "README.md",
+        "docs/reference/tables.md",
+        "docs/guides/library.md",
+        "docs/guides/stores.md",
+        "docs/guides/pytorch.md",
+        "docs/guides/serving.md",
+    ],
 )
 def test_the_programs_in_the_docs_print_what_they_say(page, tmp_path):
-    programs = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
+    programs = re.findall(
+        r"(?<!py`:)\n\n```python\n(import .*?)```", (ROOT / page).read_text(), re.S
+    )
     assert programs
     for program in programs:
         promised = re.findall(r"print\(.*  # (.*)", program)
         assert promised
         assert run("-c", program, cwd=tmp_path).stdout.splitlines() == promised
+
+
+def test_the_guides_program_for_several_ranks_trains_and_saves(tmp_path):
+    page = (ROOT / "docs/guides/pytorch.md").read_text()
+    (tmp_path / "train.py").write_text(re.search(r"py`:\n\n```python\n(.*?)```", page, re.S)[1])
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    with sw.Server(url := fresh_url("shm")), sw.connect(url) as client:
+        environment = os.environ | {"STEPWIRE_SERVERS": url, "GLOO_SOCKET_IFNAME": "lo"}
+        run(*torchrun, "--nproc-per-node=2", "train.py", cwd=tmp_path, env=environment)
+        assert client.table("0.weight").step == 100
+    assert (tmp_path / "run/latest/model.pt").is_file()
+
+
+def test_the_guides_server_in_cpp_gives_the_digest_of_ours(tmp_path):
+    page = (ROOT / "docs/guides/library.md").read_text()
+    (tmp_path / "server.cpp").write_text(re.search(r"```cpp\n(.*?)```", page, re.S)[1])
+    flags = shlex.split(run("-m", "stepwire", "config", "--cflags", "--libs").stdout)
+    subprocess.run(["c++", "-std=c++17", "server.cpp", *flags], cwd=tmp_path, check=True)
+    step = pack(Header(session=1, dim=4), [7], np.ones((1, 4)))
+    url = fresh_url("shm")
+    with (
+        subprocess.Popen([tmp_path / "a.out", url], stdout=subprocess.PIPE, text=True) as server,
+        dial(url) as connection,
+        sw.connect("local://") as client,
+    ):
+        table = client.table("items", 4)
+        for payload in (step, step, pack(Header(session=1, dim=4, kind=Kind.CLOSE))):
+            connection.send(payload)
+            assert int.from_bytes(connection.receive()) == client.exchange("items", payload)
+        assert server.stdout.read().strip() == table.digest()
 
 
 def test_movielens_learns_and_every_transport_gives_one_digest():
@@ -41,6 +85,12 @@ def test_movielens_learns_and_every_transport_gives_one_digest():
         assert re.search(r"steps/s +[\d,]+\n", ended.stdout)
         digests.add(re.search(r"digest +([0-9a-f]{32})", ended.stdout)[1])
     assert len(digests) == 1
+
+
+def test_a_follower_scores_as_its_leader_would():
+    printed = run(ROOT / "examples/fresh_scores.py", "--steps=300", "--rate=1000").stdout
+    assert re.search(r"readable on the follower after [\d.]+ ms; p99 [\d.]+ ms", printed)
+    assert float(re.search(r"AUC there (\S+); the leader's scores: True", printed)[1]) > 0.7
 
 
 def test_the_group_lasso_zeroes_most_rows_for_little_auc(tmp_path):

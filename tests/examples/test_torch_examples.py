@@ -1,13 +1,19 @@
 import csv
 import gzip
 import importlib
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+import stepwire as sw
+from tests.support.sites import fresh_url
+from tests.support.torchrun import TORCHRUN, environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODES = ["plain", "sync", "async", "half-async", "geo"]
@@ -23,6 +29,15 @@ def criteo():
         lines.append(
             "\t".join([str(label), *counts, *[f"0000000{label}"] * 10, *categories]) + "\n"
         )
+    return "".join(lines)
+
+
+def noisy_criteo():
+    """One category hints at the label, and the others can only be learnt by heart."""
+    random, lines = np.random.default_rng(0), []
+    for label in random.integers(2, size=2000):
+        hint, rare = label ^ (random.random() < 0.25), random.integers(1500, size=25)
+        lines.append("\t".join(map(str, [label, *[""] * 13, hint, *rare])) + "\n")
     return "".join(lines)
 
 
@@ -46,7 +61,7 @@ def qualities(program, *arguments):
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert "epoch 1: " in ended.stderr  # The progress bar.
-    return [float(q) for q in re.findall(r"epoch \d: [\d,]+ examples/s, \S+ (\S+)", ended.stdout)]
+    return [float(q) for q in re.findall(r"(?:examples/s,|before:) \S+ (\S+)", ended.stdout)]
 
 
 # Each program, and each mode but plain, at least once without the heavy tests.
@@ -67,8 +82,36 @@ def test_a_few_steps_on_a_small_input(tmp_path, program, mode):
     make, least = SMALL[program]
     (tmp_path / "data").write_text(make())
     data = ["--data"] * (program != "simnet") + [tmp_path / "data"]
-    _, last = qualities(program, *data, "--mode", mode, "--epochs", "2", "--steps", "3")
+    *_, last = qualities(program, *data, "--mode", mode, "--epochs", "2", "--steps", "3")
     assert last > least
+
+
+@pytest.mark.parametrize("mode", [pytest.param("plain", marks=pytest.mark.heavy), "sync"])
+def test_training_stops_at_its_best_epoch(tmp_path, mode):
+    (tmp_path / "data").write_text(noisy_criteo())
+    flags = ["--data", tmp_path / "data", "--mode", mode, "--epochs", "30"]
+    *rising, worse, last = qualities("clicks", *flags)
+    assert worse < last == max(rising)
+
+
+def test_dlrm_carries_on_after_a_kill_and_stops_at_its_best_epoch(tmp_path):
+    (tmp_path / "data").write_text(noisy_criteo())
+    program = [EXAMPLES / "dlrm.py", tmp_path / "data", tmp_path / "run", "--save-every=2"]
+    command = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *program, "--epochs=30"]
+    with (
+        sw.Server(fresh_url("shm")) as server,
+        subprocess.Popen(command, env=environment(*server.urls), stdout=-1, text=True) as job,
+    ):
+        assert job.stdout.readline() == "starting in epoch 1, after 0 of its batches\n"
+        ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        lines = [job.stdout.readline()]
+        os.kill(int(ranks[-1]), signal.SIGKILL)
+        lines += job.stdout.readlines()
+    assert job.returncode == 0
+    [resumed] = [line for line in lines if line.startswith("starting")]
+    assert "epoch 1, after 0" not in resumed
+    *rising, worse, last = (float(line.split()[-1]) for line in lines if "AUC" in line)
+    assert worse < last == max(rising) > 0.6
 
 
 def test_deepfm_learns_movielens():

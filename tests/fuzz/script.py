@@ -11,14 +11,13 @@ from collections import defaultdict, deque
 from select import POLLIN
 from types import SimpleNamespace
 
-from stepwire.transports._plugin_stream import PluginStream
-from stepwire.wire import unpack
+from stepwire.transports.plugins._adapter import link_over
 from stepwire.wire._codes import Code, Op
 from tests.fuzz import pieces
 from tests.pins.conversation import Frame
 from tests.simulation.wire import FRAME
 
-PULLS = (Op.PULL, Op.PULL_INITIAL, Op.PULL_SESSION)
+PULLS = (Op.PULL, Op.PULL_INITIAL, Op.PULL_SESSION, Op.PULL_TABLES, Op.PULL_SESSION_TABLES)
 # A reply's head: flags, its shard, the operation that it answers, its status, how far its request
 # id is below the right one, and how many bytes its body lacks. Nothing follows one that lacks some.
 HEAD = "<BBBHBI"
@@ -35,10 +34,10 @@ def reply(shard, op, body, flags=0, status=0, back=0, lacking=0):
 
 
 def _is_last_chunk(request):
-    if request.op != Op.COMMIT:
+    if request.op != Op.STEP:
         return True
-    header = unpack(request.body)[0]
-    return header.chunk == header.chunks - 1
+    chunk, chunks = struct.unpack_from("<II", request.body, 32)
+    return chunk == chunks - 1
 
 
 class Script:
@@ -54,7 +53,7 @@ class Script:
 
     def find_endpoint(self, url):
         shard = self.urls.index(url)
-        return SimpleNamespace(dial=lambda _: PluginStream(_Connection(self, shard), "script"))
+        return SimpleNamespace(dial=lambda _: link_over(_Connection(self, shard), "script"))
 
     def answer(self, connection, request):
         waiting = self._replies[connection.shard, request.op]

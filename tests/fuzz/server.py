@@ -3,11 +3,9 @@
 import contextlib
 import socket
 from concurrent.futures import Future
-from types import SimpleNamespace
 from unittest import mock
 
 from stepwire import Limits
-from stepwire.server import _saving
 from stepwire.wire._codes import Code
 from tests.simulation import shard
 from tests.simulation.wire import FRAME
@@ -18,25 +16,12 @@ _LIMITS = Limits(frame_bytes=1 << 20)
 _REPLY_BYTES_MAX = 1 << 20
 
 
-class _PublishAtOnce:
-    """A share's writer has no thread here, so it cannot wait for its client's verdict."""
-
-    def put(self, verdict):
-        pass
-
-    def get(self):
-        return _saving._Verdict.PUBLISH
-
-
 @contextlib.contextmanager
 def serving(path):
     """Recovers from `path` first, and frees everything if that fails."""
     server = _Server.__new__(_Server)
     server.refusals = []
-    with (
-        mock.patch.object(shard, "LIMITS", _LIMITS),
-        mock.patch.object(_saving, "queue", SimpleNamespace(SimpleQueue=_PublishAtOnce)),
-    ):
+    with mock.patch.object(shard, "LIMITS", _LIMITS):
         try:
             server.__init__(World(0), 0, path)
             yield server

@@ -173,7 +173,7 @@ def test_with_no_descriptor_at_all_the_server_idles_and_recovers(remote, capfd):
 
 
 class SharedPeer(contextlib.ExitStack):
-    """A shm:// client from docs/protocol.md, with its hands on the segment."""
+    """A shm:// client from docs/internals/protocol.md, with its hands on the segment."""
 
     WRITTEN, CONSUMED, READER_ASLEEP, WRITER_ASLEEP, SERVERS = 0, 128, 256, 384, 512
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.server._request import Request
+from stepwire.server.ops._request import Request
 from stepwire.testing._peers import FRAME, RawPeer, Relay, frame
 from stepwire.testing._reference import make_table
 from stepwire.wire import Header, pack
@@ -171,21 +171,11 @@ def begin_save(server, peer, number):
     return peer.ask(Op.SAVE, begin, ticket=number << 16)
 
 
-@trial(backlog_bytes=1 << 20)
-def changes_that_wait_for_a_save(server):
-    saver, peer = server.peer(), server.peer()
-    assert begin_save(server, saver, 1)[0] == 0
-    peer.write(frame(Op.DELETE, bytes(600_000), table=server.table_id) * 3)
-    assert_refused(peer, "backlog_bytes")
-    saver.close()
-    assert [peer.reply()[1] for _ in range(2)] == [0, 0]
-
-
 @trial(transfers=2)
 def saves(server):
     peer = server.peer()
     assert [begin_save(server, peer, number)[0] for number in (1, 2)] == [0, 0]
-    with raises("limit_exceeded", "2 saves and loads.*limit transfers"):
+    with raises("limit_exceeded", "2 saves, loads.*limit transfers"):
         server.client.checkpoint("third")
     peer.close()
 

@@ -10,7 +10,7 @@ import pytest
 import stepwire as sw
 from tests.hosts.network import hosts
 
-MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
+MANUAL = Path(__file__).parents[2] / "docs/guides/deployment.md"
 BEFORE = """
 import os, secrets
 import numpy as np

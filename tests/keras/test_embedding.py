@@ -235,7 +235,73 @@ def test_a_sequential_model_must_not_cast_the_keys_to_floats(client):
 
 
 def test_the_program_in_the_docs_prints_what_it_says(capsys):
-    page = (Path(__file__).parents[2] / "docs/keras.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/keras.md").read_text()
     program = re.search(r"```python\n(import .*?)```", page, re.DOTALL)[1]
     exec(program, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", program)
+
+
+@pytest.mark.parametrize("eagerly", [True, False])
+def test_a_models_tables_take_each_step_together_or_not_at_all(client, eagerly):
+    from stepwire.keras import session
+
+    def two_tables(prefix):
+        start = {"optimizer": sw.Adagrad(0.1), "initializer": sw.Constant(0.5)}
+        layers = [Embedding(client.table(prefix + name, DIM, **start)) for name in "ab"]
+        ids = keras.Input((3,), dtype="int64")
+        product = layers[0](ids) * layers[1](ids + 1)
+        return keras.Model(ids, keras.ops.mean(product, axis=(1, 2))[:, None]), layers
+
+    (apart, own), (together, shared) = two_tables("own "), two_tables("shared ")
+    expected = fit(apart, IDS, eagerly)
+    with session(together, job="both"):
+        assert fit(together, IDS, eagerly) == expected
+        with raises("config_mismatch", "'shared a', 'shared b'"):
+            shared[0].table.session(job="both")
+    assert [layer.table.step for layer in shared] == [20, 20]
+    assert [each.table.digest() for each in shared] == [each.table.digest() for each in own]
+    with pytest.raises(ValueError, match="a session of its own"), session(apart):
+        pass
+
+
+@pytest.mark.parametrize("scaled", [{"loss_scale_factor": 8}, None])
+@pytest.mark.parametrize("eagerly", [True, False])
+def test_a_scaled_loss_is_refused_before_any_row_moves(client, eagerly, scaled):
+    model, optimizer = (
+        network(Embedding(table := filled(client))),
+        keras.optimizers.SGD(**scaled or {}),
+    )
+    optimizer = optimizer if scaled else keras.optimizers.LossScaleOptimizer(optimizer)
+    model.compile(optimizer, "mse", run_eagerly=eagerly)
+    with pytest.raises(ValueError, match="the loss is scaled"):
+        model.fit(IDS, TARGETS, verbose=0)
+    assert table.step == 0
+
+
+@pytest.mark.parametrize("eagerly", [True, False])
+def test_a_gradient_that_is_taken_for_other_variables_is_not_recorded(client, eagerly):
+    table = client.table("t", 1, optimizer=sw.SGD(1.0), initializer=sw.Zeros())
+    layer, critic, optimizer = Embedding(table), tf.Variable(100.0), keras.optimizers.SGD(1.0)
+
+    def both_turns():
+        with tf.GradientTape(persistent=True) as recording:
+            own = tf.reduce_sum(layer(tf.constant([7]), training=True))
+            critics = own * critic
+        recording.gradient(critics, [critic])
+        optimizer.apply(recording.gradient(own, layer.weights), layer.weights)
+
+    (both_turns if eagerly else tf.function(both_turns))()
+    assert table.pull(7).item() == -1
+
+
+def test_weights_from_another_step_than_the_table_are_noticed(client, recwarn):
+    model = network(Embedding(filled(client)))
+    fit(model, IDS, eagerly=True)
+    best, other = model.get_weights(), network(Embedding(client.table("t")))
+    other.set_weights(best)
+    other(IDS)
+    assert not [each for each in recwarn if "another step" in str(each.message)]
+    fit(model, IDS, eagerly=True)
+    model.set_weights(best)
+    with pytest.warns(UserWarning, match="another step than table 't', which is at step 40"):
+        model(IDS)

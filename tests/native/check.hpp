@@ -11,5 +11,6 @@ inline void check(bool holds, const char* what) {
 }
 
 // Each is one round, with sizes and settings that follow from the seed.
+void stress_library(uint64_t seed);
 void stress_ring(uint64_t seed);
 void stress_table(uint64_t seed);

@@ -1,8 +1,8 @@
-// Runs csrc's threads against each other for some seconds, for the sanitizers to watch.
+// Runs the library's threads against each other for some seconds, for the sanitizers to watch.
 #include <cinttypes>
 
-#include "base/spinner.hpp"
 #include "check.hpp"
+#include "os/clock.hpp"
 
 int main(int count, char** arguments) {
   check(count == 2, "the one argument is the seconds to run for");
@@ -10,6 +10,7 @@ int main(int count, char** arguments) {
   constexpr uint64_t kRoundsMin = 6;  // One for each optimizer.
   uint64_t round = 0;
   for (; round < kRoundsMin || stepwire::now_ns() < end_ns; ++round) {
+    stress_library(round);
     stress_ring(round);
     stress_table(round);
   }

@@ -68,7 +68,7 @@ void stress_ring(uint64_t seed) {
   stepwire::RingReader reader;
   reader.attach(&control, data.data(), capacity);
   for (size_t done = 0; done < total;) {
-    const size_t count = some(random, done, reader.available());
+    const size_t count = some(random, done, reader.available(1 + random() % capacity));
     check(!reader.corrupt(), "the writer's cursor is possible");
     for (size_t i = 0; i < count; ++i) {
       check(reader.cursor()[i] == byte_at(done++), "every byte arrives in order");

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "check.hpp"
-#include "table/dump.hpp"
+#include "table/multi_table.hpp"
+#include "table/snapshot.hpp"
 
 using namespace stepwire;
 
@@ -23,7 +24,8 @@ Batch pull(Table& table, std::mt19937_64& random, size_t count, uint64_t key_lim
   Batch batch{std::vector<uint64_t>(count), std::vector<float>(count * table.dim())};
   for (uint64_t& key : batch.keys) key = mix64(random() % key_limit);
   std::vector<Entries::Id> ids(count);
-  table.locate(batch.keys.data(), count, true, ids.data());
+  const TablePull pulls[] = {{&table, batch.keys.data(), count, ids.data(), nullptr}};
+  locate(pulls, true);
   table.gather(batch.keys.data(), ids.data(), count, true,
                reinterpret_cast<char*>(batch.floats.data()));
   return batch;
@@ -43,12 +45,13 @@ T* sized(std::vector<T>& column, size_t count) {
   return column.data();
 }
 
-void save(const Table& table, bool evicts, SavedPart* saved) {
-  const auto dump = std::make_unique<Dump>(table);
+void save(Table& table, bool evicts, SavedPart* saved) {
+  const auto snapshot = std::make_unique<Snapshot>(&table, false);
   Part& part = saved->part;
   part.dim = table.dim();
   part.slot_floats = table.slot_floats();
-  check(dump->select(size_t{1} << 18, &part), "a part fits");
+  snapshot->select(size_t{1} << 18, &part);
+  check(!snapshot->has_failed(), "a part fits");
   part.keys = sized(saved->keys, part.rows);
   part.values = sized(saved->values, part.rows * part.dim);
   part.slots = sized(saved->slots, part.rows * part.slot_floats);
@@ -56,7 +59,7 @@ void save(const Table& table, bool evicts, SavedPart* saved) {
   part.counter_keys = sized(saved->counter_keys, part.counters);
   part.counts = sized(saved->counts, part.counters);
   part.counter_touched = evicts ? sized(saved->counter_touched, part.counters) : nullptr;
-  dump->copy(part);
+  snapshot->copy(part);
 }
 
 bool same(Digest a, Digest b) { return a.high == b.high && a.low == b.low; }
@@ -72,15 +75,14 @@ TableSettings draw_settings(uint64_t seed, std::mt19937_64& random) {
           uint32_t(random() % 2 * 3)};
 }
 
-Digest train(uint64_t seed, Crew* crew) {
+Digest train(uint64_t seed, Storage* storage) {
   constexpr int64_t kSteps = 6;
   std::mt19937_64 random(seed);
   const TableSettings settings = draw_settings(seed, random);
-  // Enough rows that the crew shares them.
+  // Enough rows that the threads share them.
   const size_t rows_max = std::min<size_t>(200'000 / settings.dim, 12'000);
   const uint64_t key_limit = rows_max << random() % 4;
-  Budget budget;
-  Table table(settings, 0, crew, &budget);
+  Table table(settings, 0, storage);
   Merge merge;
   for (int64_t clock = 0; clock < kSteps; ++clock) {
     std::vector<Batch> ranks(1 + random() % 2);
@@ -89,36 +91,46 @@ Digest train(uint64_t seed, Crew* crew) {
       rank = pull(table, random, clock % 3 ? rows_max : 1 + random() % 40, key_limit);
       for (float& value : rank.floats) value = value / 2 - 0.25f;
       chunks.push_back({rank.keys.data(), rank.floats.data(), rank.keys.size()});
+      // Without a peak, the step is rehearsed first.
+      if (random() % 2) chunks.back().peak = kernels().peak(rank.floats.data(), rank.floats.size());
     }
     check(merge.run(chunks, settings.dim) == MergeResult::kMerged, "a step merges");
-    check(table.apply(merge, {clock, 0.1f, uint32_t(ranks.size())}), "a step fits");
+    const Step step{clock, 0.1f, uint32_t(ranks.size())};
+    const TableChange change[] = {{&table, &merge, step}};
+    size_t refuser;
+    check(reserve_step(change, &refuser) == StepResult::kReserved, "a step fits");
+    write_step(change);
     const Rows& rows = chunks[0];
-    check(table.assign(rows.keys, rows.grads, rows.count / 20, clock % 2), "rows fit");
+    check(merge.keep_last(rows.keys, rows.grads, rows.count / 20, settings.dim), "rows merge");
+    check(table.reserve_assign(merge), "rows fit");
+    table.write_assign(merge, clock % 2);
     table.erase(rows.keys + rows.count / 2, rows.count / 30);
+    if (random() % 2) storage->trim(), merge.scratch.trim();
   }
 
   Digest digest;
-  SavedPart saved;
-  std::thread worker([&] {
-    digest = table.digest();
-    save(table, settings.evict_after, &saved);
-  });
+  std::thread worker([&] { digest = table.digest(); });
   pull(table, random, rows_max, key_limit);
+  SavedPart saved;
+  save(table, settings.evict_after, &saved);  // Only the table's owner may read a snapshot.
   worker.join();
-  Table loaded(settings, kSteps, crew, &budget);
+  Table loaded(settings, kSteps, storage);
   check(loaded.restore(saved.part), "a load fits");
   check(same(loaded.digest(), digest), "a load has the bits that were saved");
-  check(budget.used == table.bytes() + loaded.bytes(), "the budget counts every byte");
+  check(storage->budget.used == table.bytes() + loaded.bytes(), "the budget counts every byte");
   return digest;
 }
 
 }  // namespace
 
 void stress_table(uint64_t seed) {
-  Crew alone, crew;
+  Storage alone, helped;
   std::vector<std::thread> helpers(1 + seed % 3);
-  for (std::thread& helper : helpers) helper = std::thread([&] { crew.help(); });
-  check(same(train(seed, &alone), train(seed, &crew)), "helpers change no bit");
-  crew.stop();
+  for (std::thread& helper : helpers) helper = std::thread([&] { helped.threads.help(); });
+  check(same(train(seed, &alone), train(seed, &helped)), "helpers change no bit");
+  helped.threads.stop();
   for (std::thread& helper : helpers) helper.join();
+  alone.trim(), alone.trim();
+  const Budget& left = alone.budget;
+  check(!left.used && !left.scratch && !left.needed && !left.index_slack, "all memory comes back");
 }

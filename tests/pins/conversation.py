@@ -1,12 +1,13 @@
 """A client's whole conversation with a server: how it is recorded, and played back from one side.
 
-`python -m tests.pins.conversation FILE` records it. Frames are read here as docs/protocol.md gives
+`python -m tests.pins.conversation FILE` records it. Frames are read here as the protocol gives
 them, without the product's codec.
 """
 
 import ast
 import contextlib
 import hmac
+import json
 import re
 import select
 import socket
@@ -14,22 +15,28 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.client.repairs import _repair
 from stepwire.wire import Header, Kind, pack
 from stepwire.wire._codes import Op
 
 TOKEN = "open sesame"
 PATIENCE = 60
 HEADER = struct.Struct("<IHHQQQ")
-EXCHANGE, COMMIT, PULL_SESSION = 3, 4, 7
+# These start with a session's id: EXCHANGE, COMMIT, PULL_SESSION, STEP and PULL_SESSION_TABLES.
+IN_SESSION = 3, 4, 7, 32, 34
+PULL_TABLES = 33
 # The values in JSON that one side draws at random, or works out from such a value.
 IDENTITY = re.compile(
-    rb'(?<=")(nonce|proof|server|table|client|session|series)":("[0-9a-f]+"|[1-9][0-9]*)'
+    rb'(?<=")(nonce":|proof":|server":|table":|client":|session":|channel":|series":|stamp":|others":\[)'
+    rb'("[0-9a-f]+"|[1-9][0-9]*)'
 )
 
 
@@ -40,6 +47,7 @@ def serve():
     )
 
 
+@mock.patch.object(_repair, "_random", SimpleNamespace(getrandbits=lambda _: 7))  # For an epoch.
 def converse(url):
     """What the client does, and what it must make of the answers."""
     keys = np.array([1, 2, 3, 2**40, -1, 2, 7])
@@ -71,6 +79,14 @@ def converse(url):
         assert client.call("shout", b"bye") == b"BYE"
         assert table.digest() == "fd7f8afb893ca50ddf5230d675da5ae6"
 
+        users = client.table("users", 2, optimizer=sw.SGD(lr=1.0), initializer=sw.Zeros())
+        with client.session([users, table]) as session:
+            assert session.commit({"users": ([4], [[1, 2]]), "items": ([8], [[2] * 4])}) == 4
+            assert session.commit({"users": ([4], [[1, 2]])}, lr={"users": 0.5}) == 5
+            rows = session.pull({"users": [4], "items": [8]})
+            assert (rows["users"].tolist(), rows["items"].tolist()) == ([[-1.5, -3]], [[7] * 4])
+        assert client.pull({"users": [4, 5]})["users"].tolist() == [[-1.5, -3], [0, 0]]
+
 
 class Frame(NamedTuple):
     sender: str
@@ -91,6 +107,12 @@ class Frame(NamedTuple):
 
     def header(self):
         return HEADER.pack(len(self.body), *self[1:-1])
+
+    def id_offset(self):
+        """Where a body that is not JSON has the id of its session, or of its only table."""
+        if self.sender == "client" and self.op in (*IN_SESSION, PULL_TABLES):
+            return 8 if self.op == PULL_TABLES else 0
+        return None
 
     def lines(self):
         is_text = re.fullmatch(rb"[ -~]+", self.body)
@@ -127,8 +149,8 @@ class Identities:
     def _of(frame):
         """The frame's identities, in order. Request ids are apart, as they are small numbers."""
         found = [("request", frame.request), ("id", frame.table), ("id", frame.ticket)]
-        if frame.sender == "client" and frame.op in (EXCHANGE, COMMIT, PULL_SESSION):
-            return [*found, ("id", int.from_bytes(frame.body[:8], "little"))]
+        if (at := frame.id_offset()) is not None:
+            return [*found, ("id", int.from_bytes(frame.body[at : at + 8], "little"))]
         values = [ast.literal_eval(value.decode()) for _, value in IDENTITY.findall(frame.body)]
         return found + [("id", value) for value in values]
 
@@ -146,13 +168,13 @@ class Identities:
 
         def replace(match):
             value = next(values)
-            if match[1] == b"nonce":  # Its proof is not for the client to choose.
+            if match[1] == b'nonce":':  # Its proof is not for the client to choose.
                 self._now["id", prove(match[2].strip(b'"'))] = prove(value.encode())
             text = f'"{value}"' if isinstance(value, str) else str(value)
-            return match[1] + b'":' + text.encode()
+            return match[1] + text.encode()
 
-        if recorded.sender == "client" and recorded.op in (EXCHANGE, COMMIT, PULL_SESSION):
-            body = next(values).to_bytes(8, "little") + recorded.body[8:]
+        if (at := recorded.id_offset()) is not None:
+            body = recorded.body[:at] + next(values).to_bytes(8, "little") + recorded.body[at + 8 :]
         else:
             body = IDENTITY.sub(replace, recorded.body)
         return recorded._replace(request=request, table=table, ticket=ticket, body=body)
@@ -160,6 +182,15 @@ class Identities:
 
 def prove(nonce):
     return hmac.new(TOKEN.encode(), b"stepwire hello " + nonce, "sha256").hexdigest()
+
+
+def without_new_fields(actual, recorded):
+    """A later release may add fields at the end of a JSON body, since readers ignore them."""
+    if not re.fullmatch(rb"\{.*\}", recorded.body) or not actual.body.startswith(b"{"):
+        return actual
+    known = len(json.loads(recorded.body))
+    fields = dict(list(json.loads(actual.body).items())[:known])
+    return actual._replace(body=json.dumps(fields, separators=(",", ":")).encode())
 
 
 def play(frames, side, connection):
@@ -173,6 +204,7 @@ def play(frames, side, connection):
         else:
             actual = Frame.receive(recorded.sender, connection)
             assert actual, f"the peer hung up before frame {number}, {recorded}"
+            actual = without_new_fields(actual, recorded)
             identities.learn(recorded, actual)
             expected = identities.translate(recorded)
             assert actual == expected, f"frame {number} is\n{actual}\nand should be\n{expected}"
@@ -186,7 +218,7 @@ def dial(server):
 
 
 @contextlib.contextmanager
-def answering_client():
+def answering_client(converse=converse):
     """Gives the connection that today's client makes, as it goes through the conversation."""
     with ThreadPoolExecutor(1) as thread, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(PATIENCE)

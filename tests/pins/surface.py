@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import functools
 import re
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -23,13 +24,20 @@ PACKAGE = Path(sw.__file__).parent
 # Attributes of Exception and of Keras, and special methods that only check, print or copy.
 PLUMBING = re.compile(r"args|built|__(post_init|repr|str|reduce|getattr|getstate|slots|module)__")
 # These come from a function or a method, and their constructors take private things.
-NOT_CONSTRUCTED = {"Batches", "Client", "Dense", "DenseSession", "PendingPull", "Session", "Table"}
-MESSAGE_MODULES = (
-    "wire._messages",
-    "wire._stats_messages",
-    "wire._transfer_messages",
-    "transports.rdma._setup",
-)
+NOT_CONSTRUCTED = {
+    "Batches",
+    "Client",
+    "Dense",
+    "DenseSession",
+    "MessageListener",
+    "ModelSession",
+    "PendingRows",
+    "PendingPull",
+    "PendingSave",
+    "Session",
+    "Table",
+}
+MESSAGE_MODULES = ("wire._messages", "wire._stats_messages", "wire._transfer_messages")
 
 
 @functools.cache
@@ -119,7 +127,8 @@ def aliases():
 def describe_python():
     yield "# Modules"
     for module in public_modules():
-        yield f"{module.path}: {', '.join(sorted(module.exports or ())) or 'nothing'}"
+        if module.exports:
+            yield f"{module.path}: {', '.join(sorted(module.exports))}"
     for path, target in exports().items():
         yield ""
         if target.is_function:
@@ -188,7 +197,8 @@ def describe_commands():
 
 def variables():
     """The environment variables that the package reads."""
-    files = [*PACKAGE.rglob("*.py"), *(ROOT / "csrc").rglob("*.[ch]pp"), *ROOT.glob("src/**/*.pyx")]
+    files = [*PACKAGE.rglob("*.py"), *ROOT.glob("src/**/*.pyx")]
+    files += [file for each in ("csrc", "transports") for file in (ROOT / each).rglob("*.[ch]pp")]
     reading = re.compile(r'env\w*(?:\.get)?[(\[]b?"(STEPWIRE_\w+)"')
     return sorted({name for file in files for name in reading.findall(file.read_text())})
 
@@ -216,11 +226,29 @@ def describe_messages():
                         yield f"    {describe_member(name, each)}"
 
 
-def describe_header():
-    yield "# stepwire/store.h"
-    text = Path(sw.get_include(), "stepwire/store.h").read_text()
+def describe_header(name):
+    yield f"# stepwire/{name}"
+    text = Path(sw.get_include(), "stepwire", name).read_text()
     bare = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
     yield from (line.rstrip() for line in bare.splitlines() if line.strip())
+
+
+def describe_symbols():
+    yield "# What libstepwire exports, other than to our own extension modules"
+    command = [
+        "nm",
+        "--dynamic",
+        "--defined-only",
+        "--with-symbol-versions",
+        PACKAGE / "lib/libstepwire.so",
+    ]
+    names = [line.split()[-1] for line in subprocess.check_output(command, text=True).splitlines()]
+    yield from sorted(
+        name
+        for name in names
+        if "STEPWIRE_PRIVATE" not in name and "@" in name and not name.startswith("STEPWIRE_")
+    )
+    yield from (name for name in names if "STEPWIRE_" not in name)  # There must be none of these.
 
 
 def describe():
@@ -232,7 +260,9 @@ def describe():
         ["# Environment variables", *variables()],
         describe_numbers(),
         describe_messages(),
-        describe_header(),
+        describe_header("store.h"),
+        describe_header("stepwire.h"),
+        describe_symbols(),
     )
     return "\n\n".join("\n".join(part) for part in parts) + "\n"
 

@@ -1,41 +1,38 @@
 """The manual covers the whole surface, its links lead somewhere, and the README lists its pages."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
-from tests.pins import surface
+from tests.pins import reference, surface
 
 DOCS = surface.ROOT / "docs"
 README = surface.ROOT / "README.md"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 
 
 def chapter(title):
-    """What the API reference has under this second-level heading."""
-    return (DOCS / "api.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    """What the page of commands has under this second-level heading."""
+    return (
+        (DOCS / "reference/commands.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    )
 
 
 def code_words(text):
     return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", text))))
 
 
-def entry(path):
-    """The sections that have this name in their heading, or in a table's first column."""
-    module, _, name = path.rpartition(".")
-    naming = re.compile(rf"\A[^\n]*`{name}`|^\| [^|]*`{name}[(`]", re.MULTILINE)
-    return "".join(filter(naming.search, chapter(module).split("\n### ")))
+def test_the_python_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text() == reference.render(), "run `make pins`"
+    assert all(reference.docstring(*each) for each in surface.exports().items())
 
 
-def test_the_reference_has_every_name_member_and_argument():
-    for path, target in surface.exports().items():
-        members = surface.members(target) if target.is_class else {}
-        names = {target.name, *members}
-        for function in surface.functions(target):
-            if function.name == "__init__" or not function.name.startswith("_"):
-                names |= {each.name for each in function.parameters} - {"self", "cls"}
-        wanted = {name for name in names if not name.startswith("_")}
-        assert not wanted - code_words(entry(path)), path
+def test_the_site_builds_with_no_warning(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=surface.ROOT, check=True)
+    assert "fresh_scores" in (tmp_path / "search/search_index.json").read_text()
 
 
 def test_the_reference_has_every_command_and_flag():
@@ -48,19 +45,13 @@ def test_the_reference_has_every_command_and_flag():
 def test_the_reference_has_every_variable_and_macro():
     listed = set(re.findall(r"STEPWIRE_\w+", chapter("Environment variables")))
     assert listed == set(surface.variables())
-    macros = re.findall(r"#define (\w+) ", "\n".join(surface.describe_header()))
-    assert set(re.findall(r"STEPWIRE_\w+", chapter("store.h"))) == set(macros)
-
-
-def test_troubleshooting_has_a_cause_and_a_remedy_for_every_code():
-    page = (DOCS / "troubleshooting.md").read_text()
-    listed = re.findall(r"^\| `([a-z_]+)` \| [^|]+ \| [^|]+ \|$", page, re.MULTILINE)
-    assert sorted(listed) == sorted(each.code for each in surface.error_codes())
+    macros = re.findall(r"#define (\w+) ", "\n".join(surface.describe_header("store.h")))
+    assert set(macros) <= code_words(prose(DOCS / "guides/stores.md"))
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/([\w-]+\.md)\)", README.read_text().split("\n## Manual\n")[1])
-    assert set(listed) == {page.name for page in DOCS.glob("*.md")}
+    listed = re.findall(r"\(docs/\w+/(\w+\.md)\)", README.read_text().split("\n## Manual\n")[1])
+    assert set(listed) == {page.name for page in DOCS.rglob("*.md")}
 
 
 def prose(page):

@@ -1,33 +1,38 @@
-"""One run: the shards, the ranks, and the faults that befall them."""
+"""One run: the shards, the ranks, and a supervisor that starts again whatever has failed."""
 
-import itertools
 import tempfile
 from pathlib import Path
 
-from stepwire.wire._codes import Op
-from stepwire.wire._messages import Abort, Status, StatusRequest, decode, encode
-from tests.simulation.plan import draw
-from tests.simulation.process import Process
-from tests.simulation.rank import Rank
+from tests.simulation.async_rank import AsyncRank, Tally
+from tests.simulation.faults import Faults
+from tests.simulation.follower import Follower
+from tests.simulation.history import History, WrongRows
+from tests.simulation.plan import WORLD_MAX, draw
+from tests.simulation.process import simulated
 from tests.simulation.raw_rank import RawRank
-from tests.simulation.seat import find_table
 from tests.simulation.shard import Shard
-from tests.simulation.workloads import Counting, Training
+from tests.simulation.sync_rank import SyncRank
 from tests.simulation.world import World
 
 EVENTS_MAX = 200_000  # Runs take a few thousand at most.
+WATCH_TICKS = 100
+APART_FAULT_CHANCE = 0.3  # At each event while a step is on only some shards, if the plan aims.
+MAX_MEMORY = 1 << 20  # It has room for any batch but a greedy one.
 
 
 class Job:
     def __init__(self, seed):
         self.plan, self.world = draw(seed), World(seed)
-        self.new_id = itertools.count(1).__next__
-        kind = Training if self.plan.promises_bits else Counting
-        self.workloads = [kind(self.plan, f"table {n}") for n in range(self.plan.tables)]
-        rank = RawRank if self.plan.mode == "raw" else Rank
-        self.ranks = [rank(self, number) for number in range(self.plan.world)]
-        self.shards = []
-        self.restarting = False
+        kind = {"sync": SyncRank, "raw": RawRank}.get(self.plan.mode, AsyncRank)
+        self.history = (Tally if kind is AsyncRank else History)(self.plan)
+        self.size, self.session_tables = self.plan.world, list(self.history.settings)
+        self._all_ranks = [kind(self, number) for number in range(WORLD_MAX)]
+        self.shards, self.processes = [], []
+        self.excused = set()  # The errors that the faults so far can explain.
+
+    @property
+    def ranks(self):
+        return self._all_ranks[: self.size]
 
     def tamper(self, shard, frame):
         """Lets a test break the protocol, to see that the run notices."""
@@ -35,10 +40,15 @@ class Job:
 
     def run(self):
         # In memory, because a fold syncs its files.
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        with (
+            tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+            simulated(self.world, self.plan.chunk_bytes),
+        ):
+            self.folder = Path(folder)
             try:
                 for number in range(self.plan.shards):
-                    self.shards.append(Shard(self.world, number, Path(folder, str(number))))
+                    path = self.folder / str(number)
+                    self.shards.append(Shard(self.world, number, path, MAX_MEMORY))
                 self._play()
                 self._check()
             except Exception as failure:
@@ -47,102 +57,83 @@ class Job:
                 )
                 raise
             finally:
+                for process in self.processes:
+                    process.free()
                 for shard in self.shards:
                     shard.stop()
         return self.world
 
-    def _play(self):
+    def restart(self):
+        for rank in self._all_ranks:
+            for process in rank.processes:
+                if process.alive:
+                    process.die()
         for rank in self.ranks:
-            self.world.soon(rank.launch, slowness=self.world.rng.choice([1, 1, 30]))
-        faults = list(self.plan.faults)
+            rank.launch()
+
+    def replace(self, rank, code):
+        if code not in ("fenced", "config_mismatch") and self.world.chance(0.5):
+            self.restart()
+        else:
+            rank.launch()
+
+    def is_calm(self):
+        """Whether each rank has one process, and nothing of an earlier one is left."""
+        newest = [rank.processes[-1] for rank in self.ranks]
+        return all(
+            process.is_gone
+            for process in self.processes
+            if process not in newest and process.name != "follower"
+        )
+
+    def _play(self):
+        faults, planned = Faults(self), list(self.plan.faults)
+        self.restart()
+        if self.plan.seed % 4 == 1:
+            Follower(self)
+        self.world.after(WATCH_TICKS, self._watch)
         for _ in range(EVENTS_MAX):
             if not self.world.advance():
                 break
-            if faults and self.world.chance(self.plan.fault_chance):
-                getattr(self, f"_{faults.pop()}")()
+            if planned and self.world.chance(self._fault_chance()) and not self._is_over():
+                getattr(faults, planned.pop())()
+            faults.spring_ambush()
         hanging = [rank.number for rank in self.ranks if not rank.finished]
         assert not hanging, f"ranks {hanging} never finish"
 
-    def _check(self):
-        # Otherwise a quick rank can spend both epochs in one session, and never join the next.
-        if self.plan.mode == "sync" or self.plan.epochs == 1:
-            sessions = [
-                table.steps.session for each in self.shards for table in each.catalog.tables
-            ]
-            assert not any(sessions), "every rank has closed, and a session is still live"
-        for workload in self.workloads:
-            workload.check_end([shard.table(workload.name) for shard in self.shards])
-        self.world.seen[f"{self.plan.mode}, {type(self.workloads[0]).__name__.lower()}"] += 1
+    def _fault_chance(self):
+        running = (shard.steps_taken for shard in self.shards if shard.running)
+        is_due = self.plan.aims_faults and len(set(running)) > 1
+        return APART_FAULT_CHANCE if is_due else self.plan.fault_chance
 
-    def _choose(self, fault, among):
-        """A list of one victim, or of none."""
-        if not among:
-            return []
-        self.world.note("fault:", fault, index := self.world.rng.randrange(len(among)))
-        return [among[index]]
+    def _is_over(self):
+        return all(rank.finished for rank in self.ranks)
 
-    def _choose_shard(self, fault):
-        return self._choose(fault, [shard for shard in self.shards if shard.running])
-
-    def _choose_rank(self, fault):
-        ranks = [rank for rank in self.ranks if rank.processes and not rank.closing]
-        return self._choose(fault, [] if self.restarting else ranks)
-
-    def _cut(self):
-        wires = [wire for shard in self.shards for wire in shard.wires if not wire.is_cut]
-        for wire in self._choose("cut", wires):
-            wire.cut()
-
-    def _crash(self):
-        for shard in self._choose_shard("crash"):
-            shard.crash()
-
-    def _tear(self):
-        for shard in self._choose_shard("tear"):
-            shard.tears = True
-
-    def _fold(self):
-        for shard in self._choose_shard("fold"):
-            shard.fold()
-            if self.world.chance(0.4):
-                self.world.soon(lambda shard=shard: shard.running and shard.crash(), slowness=10)
-
-    def _pause(self):
-        for shard in self._choose_shard("pause"):
-            shard.pause()
-
-    def _takeover(self):
-        """The old holder lives on, until it finds that it is fenced."""
-        for rank in self._choose_rank("takeover"):
-            self.world.seen["takeover"] += 1
-            rank.launch()
-
-    def _death(self):
-        for rank in self._choose_rank("death"):
-            self.world.seen["death"] += 1
-            rank.processes[-1].die()
-            rank.launch()
-
-    def _abort(self):
-        if not self.restarting and all(r.processes and not r.closing for r in self.ranks):
-            self.world.seen["abort"] += 1
-            self.restarting = True
-            process = Process(self, "operator", None)
-            process.run(self._restart(process))
-
-    def _restart(self, process):
-        for workload in self.workloads:
-            ids = yield from find_table(process, workload)
-            replies = yield process.call(Op.STATUS, [[encode(StatusRequest())]] * len(ids), ids)
-            sessions = [decode(reply, Status).session for reply in replies]
-            aborts = [[encode(Abort(each, "of a test"))] if each else [] for each in sessions]
-            yield process.call(Op.ABORT, aborts, ids)
-        yield
-        earlier = [each for rank in self.ranks for each in rank.processes]
-        for each in earlier:
-            each.die()
-        while not all(each.is_gone for each in earlier):
-            yield
-        self.restarting = False
+    def _watch(self):
+        """A late open starts a session after the last has ended, and that needs every rank."""
+        is_explained = self.plan.mode == "sync" and (self.excused or self.world.seen["leave"])
+        unclosed = {rank for shard in self.shards for rank in shard.unclosed_ranks()}
         for rank in self.ranks:
-            rank.launch()
+            if is_explained and rank.finished and rank.number in unclosed:
+                self.world.seen["finished rank started again"] += 1
+                rank.launch()
+        is_quiet = all(p.is_gone for p in self.processes) and all(s.running for s in self.shards)
+        if not is_quiet:
+            self.world.after(WATCH_TICKS, self._watch)
+
+    def _check(self):
+        plan, seen = self.plan, self.world.seen
+        # Otherwise a quick rank can spend both epochs in one session, and never join the next.
+        if (plan.mode == "sync" or plan.epochs == 1) and not seen["resize"]:
+            unclosed = [shard.unclosed_ranks() for shard in self.shards]
+            assert not any(unclosed), "every rank has closed, and a session is still live"
+        committed = self.history.check(self.shards)
+        planned = {
+            (step, rank)
+            for rank in range(plan.world)
+            for epoch in range(plan.epochs)
+            for step in plan.batches(rank, epoch)
+        }
+        if committed not in (None, planned) and not seen["leave"] + seen["resize"]:
+            raise WrongRows(f"these steps and ranks differ from the plan: {committed ^ planned}")
+        seen[plan.mode] += 1

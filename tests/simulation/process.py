@@ -1,74 +1,56 @@
-"""A client's connections and retries, written from docs/protocol.md.
+"""A process that runs the real client, on simulated threads, time, chance and streams."""
 
-Its programs are generators. They yield a call to wait for its replies, a list of generators to run
-them side by side, or None to let time pass.
-"""
+import contextlib
+import errno
+import random
+import sys
+from types import SimpleNamespace
 
-import itertools
-from functools import partial
+import greenlet
 
-from stepwire.wire._codes import Code, Op
-from tests.simulation.wire import Wire, frame
+import stepwire as sw
+from stepwire.client.rpc import _driver
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.wire._messages import Welcome
+from tests.simulation import threads
+from tests.simulation.wire import Wire
 
-
-class Call:
-    def __init__(self, shards):
-        self.replies = [None] * shards
-        self.waiting = 0
-        self.then = None
-        self.tolerated = []  # Refusals that are given to the program, as replies.
+TIMEOUT_TICKS = 50_000  # No delay comes near it, so a timeout is a hang.
+# A client starts no thread of its own until it is collected, which is no part of a run.
+_MODULES = [
+    module
+    for name, module in sys.modules.items()
+    if name.startswith("stepwire.client.")
+    and name not in ("stepwire.client._client", _driver.__name__)
+]
 
 
 class Process:
-    def __init__(self, job, name, on_refusal):
-        self.job, self.world, self.name, self.id = job, job.world, name, job.new_id()
+    def __init__(self, job, name, program):
+        self.job, self.world, self.name = job, job.world, name
         self.alive = True
-        self.resumes = {}  # For each seat, the frames that resume it on each shard.
-        self.wires = []
-        self._on_refusal = on_refusal
-        self._requests = itertools.count(1)
-        self._current = [None] * len(job.shards)
-        self._unanswered = [{} for _ in job.shards]
-        for shard in job.shards:
-            self.world.soon(partial(self._dial, shard))
+        self.scheduler = greenlet.getcurrent()
+        while self.scheduler.parent:
+            self.scheduler = self.scheduler.parent
+        self.threads, self.wires, self.clusters, self._clients = [], [], [], []
+        self.news = threads.Waiters()  # For whatever a thread that waits for replies could want.
+        job.processes.append(self)
+        threads.Thread(lambda: program(self), process=self).start()
 
     @property
     def is_gone(self):
         """Whether nothing that it sent can still arrive."""
         return not self.alive and all(wire.ended for wire in self.wires)
 
-    def call(self, op, bodies, tables=None, ticket=0, merged=0):
-        """`bodies` has a list of frames' bodies for each shard."""
-        call, request = Call(len(bodies)), next(self._requests)
-        self.world.note(self.name, "request", request, Op(op).name, [len(each) for each in bodies])
-        for shard, each in enumerate(bodies):
-            table = tables[shard] if tables else 0
-            if frames := [frame(op, body, request, table, ticket, merged) for body in each]:
-                call.waiting += 1
-                self._unanswered[shard][request] = call, frames
-                for data in frames if self._current[shard] else ():
-                    self._current[shard].send(data)
-        return call
+    def connect(self):
+        urls = [str(shard.number) for shard in self.job.shards]
+        cluster = Cluster(urls, None, TIMEOUT_TICKS * self.world.seconds_per_tick)
+        self._clients.append(client := sw.Client(cluster, contextlib.ExitStack()))
+        return client
 
-    def run(self, program, done=None, value=None):
-        if not self.alive:
-            return
-        try:
-            awaited = program.send(value)
-        except StopIteration:
-            (done or self.die)()
-            return
-        resume = partial(self.run, program, done)
-        if awaited is None:
-            self.world.soon(resume, slowness=3)
-        elif isinstance(awaited, list):
-            left = itertools.count(len(awaited) - 1, -1)
-            for each in awaited:
-                self.run(each, lambda: next(left) or resume())
-        elif awaited.waiting:
-            awaited.then = resume
-        else:
-            resume(awaited.replies)
+    def idle(self, slowness=3):
+        self.world.soon((awake := threads.Event()).set, slowness)
+        awake.wait()
 
     def die(self):
         self.world.note(self.name, "ends")
@@ -76,37 +58,83 @@ class Process:
         for wire in self.wires:
             wire.cut()
 
-    def _dial(self, shard):
-        if not self.alive:
-            return
-        if not shard.running:
-            self.world.soon(partial(self._dial, shard), slowness=3)
-            return
-        number = shard.number
-        on_reply, on_cut = partial(self._take_reply, number), partial(self._lose, shard)
-        wire = self._current[number] = Wire(self.world, shard, on_reply, on_cut, self.job.tamper)
-        self.wires.append(wire)
-        for frames in self.resumes.values():
-            wire.send(frames[number])
-        for _, frames in self._unanswered[number].values():
-            for data in frames:
-                wire.send(data)
+    def free(self):
+        self.alive = False
+        for thread in self.threads:
+            thread.unwind()
+        for client in self._clients:
+            client.close()
+        for cluster in self.clusters:
+            cluster.dialler.close(0)
+        for wire in self.wires:
+            wire.free()
 
-    def _lose(self, shard):
-        self._current[shard.number] = None
-        self.world.seen["reconnect"] += self.alive
-        self.world.soon(partial(self._dial, shard))
+    def dial(self, number):
+        self.idle(1)
+        if not (shard := self.job.shards[number]).running:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "the shard is down")
+        self.wires.append(wire := Wire(self, shard))
+        return wire.link
 
-    def _take_reply(self, shard, request, status, body):
-        if request not in self._unanswered[shard]:
-            return
-        call, _ = self._unanswered[shard].pop(request)
-        self.world.note(self.name, "reply", request, "from shard", shard, Code(status).name)
-        if status and status not in call.tolerated:
-            excused = self._on_refusal and self._on_refusal(self, Code(status))
-            assert excused, f"{self.name} was refused with {Code(status).name}: {body.decode()}"
-            return
-        call.replies[shard] = Code(status) if status else body
-        call.waiting -= 1
-        if not call.waiting and call.then:
-            call.then(call.replies)
+
+class Driver(_driver.Driver):
+    """The real one, which is never let sleep: its threads wait in simulated time."""
+
+    def __init__(self, shards):
+        self._process = threads.current_thread().process
+
+    def wait(self, call, deadline, until_sent=False, briefly=False):
+        process, seconds = self._process, self._process.world.seconds
+        if briefly:
+            deadline = min(deadline, seconds() + 0.1)
+        while True:
+            outcome = super().wait(call, 0, until_sent)
+            taken = sum(wire.take_requests() for wire in process.wires)
+            if outcome != _driver.Outcome.WAITING or seconds() >= deadline:
+                return outcome
+            if not taken:  # Otherwise a full socket may have held more back.
+                process.news.wait(deadline - seconds())
+
+    def cancel(self, call):
+        if not call.done:
+            self._process.news.wake_all()
+        super().cancel(call)
+
+    def attach(self, shard, link):
+        self._process.news.wake_all()
+        super().attach(shard, link)
+
+
+@contextlib.contextmanager
+def simulated(world, chunk_bytes):
+    """Swaps what the client's modules have imported of the outside world."""
+    rng = random.Random(world.rng.random())
+
+    def find_endpoint(url):
+        return SimpleNamespace(dial=lambda _: threads.current_thread().process.dial(int(url)))
+
+    def say_hello(link, *_):
+        wire = next(each for each in threads.current_thread().process.wires if each.link is link)
+        return Welcome(str(wire.shard.number), chunk_bytes, 1 << 20, 2)
+
+    def sleep(seconds):
+        threads.current_thread().block(seconds)
+
+    swaps = {
+        "time": SimpleNamespace(monotonic=world.seconds, sleep=sleep),
+        "monotonic": world.seconds,
+        "threading": threads,
+        "secrets": SimpleNamespace(randbits=rng.getrandbits),
+        "_random": rng,
+        "Driver": Driver,
+        "find_endpoint": find_endpoint,
+        "say_hello": say_hello,
+    }
+    real = [(m, name, vars(m)[name]) for m in _MODULES for name in swaps if name in vars(m)]
+    for module, name, _ in real:
+        setattr(module, name, swaps[name])
+    try:
+        yield
+    finally:
+        for each in real:
+            setattr(*each)

@@ -4,56 +4,44 @@ import itertools
 
 import numpy as np
 
+import stepwire as sw
 from stepwire.wire import Header, Kind, pack
-from stepwire.wire._codec import read_answer
-from stepwire.wire._codes import Code, Op
-from stepwire.wire._messages import Status, StatusRequest, decode, encode
-from tests.simulation.process import Process
-from tests.simulation.seat import find_table
+from tests.simulation.history import KEY_COUNT
+from tests.simulation.rank import Rank, make_tables
+
+RATE = 0.3
 
 
-class SessionLost(Exception):
-    """A crash fails a raw session. The job goes on in the next, where the table is."""
-
-
-class RawRank:
-    def __init__(self, job, number):
-        self.job, self.plan, self.world, self.number = job, job.plan, job.world, number
-        self.workload, self.finished = job.workloads[0], False
-
-    def launch(self):
-        self.process = Process(self.job, f"rank {self.number}", None)
-        self.process.run(self._program())
-
-    def _program(self):
-        self.ids = yield from find_table(self.process, self.workload)
+class RawRank(Rank):
+    def train(self, process):
+        [table] = make_tables(client := process.connect(), self.job.history.settings)
         for session in itertools.count(1):
-            (reply,) = yield self.process.call(Op.STATUS, [[encode(StatusRequest())]], self.ids)
             try:
-                yield from self._train(session, decode(reply, Status).clock)
-            except SessionLost:
-                self.world.seen["raw session failed"] += 1
-            else:
-                self.finished = True
+                self._take_steps(process, client, table, session)
                 return
+            except sw.SessionFailed:  # A crash fails a raw session, and the next goes on.
+                self.world.seen["raw session failed"] += 1
 
-    def _train(self, session, first):
-        workload, size, sent = self.workload, self.plan.chunk_rows, []
-        dim, steps = workload.settings.dim, self.plan.steps[self.number] - first
+    def _take_steps(self, process, client, table, session):
+        history, rng, name = self.job.history, self.world.rng, table.name
+        first, size, sent = table.step, rng.choice([1, 3, 100]), []
         terms = {
             "session": session,
             "rank": self.number,
             "world": self.plan.world,
-            "dim": dim,
-            "learning_rate": workload.rate(0),
-            "divisor": self.plan.world if workload.reduce == "mean" else 1,
+            "dim": table.dim,
+            "learning_rate": RATE,
+            "divisor": self.plan.world if history.reduce == "mean" else 1,
         }
-        for step in range(steps):
-            keys = workload.keys[self.number, first + step]
-            (reply,) = yield self.process.call(Op.PULL_INITIAL, [[keys.tobytes()]], self.ids)
-            rows = np.frombuffer(reply, np.float32).reshape(-1, dim)
-            workload.check_pull(self.number, first + step, rows, None)
-            grads = workload.grads(self.number, first + step, rows)
+        for step in range(steps := self.plan.steps[self.number] - first):
+            # With no ledger to tell them apart, a batch that is sent again has to be the same.
+            draws = np.random.default_rng([self.number, first + step])
+            keys = draws.integers(0, KEY_COUNT, draws.integers(7), np.uint64)
+            rows = table.pull(keys, missing="initial")
+            history.add_pull(process.name, first + step, {name: keys}, {name: rows})
+            grads = rows + draws.standard_normal(rows.shape, np.float32)
+            arrays = {name: (keys, grads)}
+            history.add_batch(first + step, self.number, self.plan.world, arrays, {name: RATE})
             parts = [slice(at, at + size) for at in range(0, max(len(keys), 1), size)]
             chunks = [
                 pack(
@@ -64,21 +52,12 @@ class RawRank:
                 for n, part in enumerate(parts)
             ]
             sent += chunks
-            chunks += self.world.rng.choices(sent, k=self.world.rng.randint(0, 2))
-            self.world.rng.shuffle(chunks)
+            chunks += rng.choices(sent, k=rng.randint(0, 2))
+            rng.shuffle(chunks)
             self.world.seen["reordered chunks"] += len(chunks) > 1
-            yield from self._exchange(chunks)
-            while (yield from self._exchange([pack(Header(kind=Kind.QUERY, **terms))])) < step:
-                yield
+            for chunk in chunks:
+                client.exchange(name, chunk)
+            while client.exchange(name, pack(Header(kind=Kind.QUERY, **terms))) < step:
+                process.idle()
         if steps:
-            yield from self._exchange([pack(Header(step=steps - 1, kind=Kind.CLOSE, **terms))])
-
-    def _exchange(self, payloads):
-        calls = [self.process.call(Op.EXCHANGE, [[each]], self.ids) for each in payloads]
-        for call in calls:
-            call.tolerated = [Code.SESSION_FAILED]
-        for call in calls:
-            (reply,) = yield call
-            if reply is Code.SESSION_FAILED:
-                raise SessionLost
-        return read_answer(reply)
+            client.exchange(name, pack(Header(step=steps - 1, kind=Kind.CLOSE, **terms)))

@@ -5,13 +5,23 @@ import select
 import socket
 from concurrent.futures import Executor, Future
 
+from msgspec.structs import replace
+
+from stepwire.coordinator._replay import summarize
 from stepwire.server._core import Core
 from stepwire.server._limits import Limits
+from stepwire.server.durability._journal import Journal
 from stepwire.store._native import NativeStorage
-from stepwire.transports._link import Link
-from stepwire.transports._socket_stream import SocketStream
+from stepwire.transports._links import Link
+from tests.simulation.follower import state_of
 
 LIMITS = Limits()
+
+
+def _events_of(steps):
+    """The next step's first chunk confirms a step without a record, so a recovery can undo more."""
+    *events, standing = summarize(steps)
+    return [*events, replace(standing, undo_session=0)]
 
 
 class Workers(Executor):
@@ -33,45 +43,69 @@ class Workers(Executor):
 
 
 class Shard:
-    def __init__(self, world, number, path):
+    def __init__(self, world, number, path, max_memory=None):
         self.world, self.number, self.path = world, number, path
+        self._max_memory = max_memory
         self.running = self.tears = False
-        self.wires = []
+        self.wires, self.states_at_batches = [], []
         self._state = None  # What a recovery must give, where that is known.
         self.start()
 
     def start(self):
         self._workers, self._poll = Workers(self), select.poll()
         self._core = core = Core(
-            NativeStorage(None),
+            NativeStorage(self._max_memory),
             LIMITS,
             workers=self._workers,
-            filers=self._workers,
             handlers={},
             data_dir=self.path,
         )
         self.catalog, self._loop, self._durability = core.catalog, core.loop, core.durability
-        self.running = True
+        self.running, self.steps_taken = True, 0
+        self._watch_batches(core.snapshots)
         self._durability.open()
-        assert self._state in (None, self.state()), "a recovery changed rows or sessions"
+        if self._state is not None:
+            assert self.state() == self._state, "a recovery changed the state"
+            assert self._undoable() >= self._was_undoable, "a recovery changed what can be undone"
         self.world.note("shard", self.number, "starts at", self.clocks())
         self.serve()
 
+    def _watch_batches(self, snapshots):
+        """Notes what a follower must show, at the moment when its batch is cut."""
+
+        def watched(entries, holds_writers=True, rest_factor=None):
+            if rest_factor is not None:
+                self.states_at_batches.append(state_of(self.catalog))
+            return real(entries, holds_writers)
+
+        real, snapshots.open = snapshots.open, watched
+
     def state(self):
         return [
-            (table.id, table.steps.clock, table.store.digest(), table.steps.events())
+            (table.id, table.steps.clock, table.store.digest(), _events_of(table.steps))
             for table in self.catalog.tables
         ]
 
+    def _undoable(self):
+        return {(t.id, t.steps.undo_session) for t in self.catalog.tables if t.steps.undo_session}
+
     def clocks(self):
         return {table.steps.name: table.steps.clock for table in self.catalog.tables}
+
+    def is_frozen(self):
+        return self.running and any(table.steps.standing.frozen for table in self.catalog.tables)
+
+    def unclosed_ranks(self):
+        tables = self.catalog.tables if self.running else ()
+        live = [table.steps for table in tables if table.steps.session]
+        return {r for steps in live for r in range(steps.world) if not steps.seat(r).closed}
 
     def table(self, name):
         return next(table for table in self.catalog.tables if table.steps.name == name)
 
     def accept(self, wire):
         near, far = socket.socketpair()
-        self._loop.adopt(Link(SocketStream(far)))
+        self._loop.adopt(Link.over_socket(far))
         self._poll.register(near, select.POLLIN)
         self.wires.append(wire)
         return near
@@ -85,6 +119,9 @@ class Shard:
     def serve(self):
         before = self._newest_log() if self.tears else None
         self._loop.serve_ready(self._core.dispatcher, self._core.control.dropped)
+        steps = max([0, *self.clocks().values()])
+        self.world.seen["undo"] += steps < self.steps_taken
+        self.steps_taken = steps
         assert self._durability.failure is None
         if before and (after := self._newest_log())[0] == before[0] and after[1] > before[1]:
             self._crash_while_appending(*before, after[1])
@@ -100,17 +137,22 @@ class Shard:
             self._durability.fold()
 
     def pause(self):
-        """As a digest or a save does."""
+        """As a save does, for a round trip or at the bound of its copies."""
+        core, tables = self._core, self.catalog.tables
+
+        def resume():
+            if self.running and self._core is core:
+                core.barrier.unblock(tables)
+                self.serve()
+
         self.world.seen["pause"] += 1
-        self._core.holds.read(self.catalog.tables, lambda: None, lambda _: None)
+        core.barrier.block(tables)
+        self.world.soon(resume, slowness=5)
 
     def crash(self):
         self.world.seen["crash while folding" if self._durability._folding else "crash"] += 1
-        self.catalog.journal.writer = None
-        for table in self.catalog.tables:
-            if not table.steps.opened and table.steps.session:
-                table.steps.recovered()  # A raw session must come back as failed.
-        self._state = self.state()
+        self.catalog.end_recovery(Journal())  # This also fails a raw session, as a recovery must.
+        self._state, self._was_undoable = self.state(), self._undoable()
         wires = self.wires.copy()
         self.stop()
         for wire in wires:
@@ -121,8 +163,9 @@ class Shard:
         """Writes nothing more, as if it had been killed."""
         if self.running:
             self.running = self._workers.alive = self.tears = False
-            self.catalog.journal.writer = None
+            self.catalog.end_recovery(Journal())
             self._loop.close()
+            self._core.tasks.abandon()
             self._durability.close()
             self.catalog.close()
             while self.wires:

@@ -1,9 +1,11 @@
 """One connection. Its bytes keep their order, but come late, in pieces, twice, or never."""
 
+import socket
 import struct
 from collections import deque
 
-from stepwire.wire._codes import Op
+from stepwire.transports._links import Link
+from stepwire.wire._codes import Code, Op
 
 FRAME = struct.Struct("<IHHQQQ")
 
@@ -12,24 +14,50 @@ def frame(op, body, request, table, ticket, status=0):
     return FRAME.pack(len(body), op, status, request, table, ticket) + body
 
 
+def _take_frames(received):
+    while len(received) >= FRAME.size:
+        if len(received) < (end := FRAME.size + FRAME.unpack_from(received)[0]):
+            return
+        yield bytes(received[:end])
+        del received[:end]
+
+
 class Wire:
     """After a cut the client hears nothing, while the server may go on reading for a long time."""
 
-    def __init__(self, world, shard, on_reply, on_cut, tamper):
-        self.world, self.shard = world, shard
+    def __init__(self, process, shard):
+        self.process, self.world, self.shard = process, process.world, shard
         self.is_cut = self.ended = False
-        self._on_reply, self._on_cut, self._tamper = on_reply, on_cut, tamper
-        self._up, self._down, self._received = deque(), deque(), b""
+        self._up, self._down = deque(), deque()
+        self._requests, self._replies = bytearray(), bytearray()
         self._rising = self._falling = False
-        self._slowness = world.rng.choice([0.2, 1, 1, 4])
+        self._slowness = self.world.rng.choice([0.2, 1, 1, 4])
+        self._client, far = socket.socketpair()
+        self._client.setblocking(False)
+        self.link = Link.over_socket(far)
         self.socket = shard.accept(self)
 
-    def send(self, data):
-        self._up.append((data, True))
-        if FRAME.unpack_from(data)[1] == Op.COMMIT and self.world.chance(0.03):
-            self.world.seen["doubled frame"] += 1
+    def take_requests(self):
+        """Sends on what the client has written, and returns how many bytes that is."""
+        if self.is_cut:
+            return 0
+        try:
+            self._requests += (written := self._client.recv(1 << 18))
+        except BlockingIOError:
+            return 0
+        except ConnectionResetError:
+            written = b""
+        for data in _take_frames(self._requests):
+            _, op, _, request, _, _ = FRAME.unpack_from(data)
+            self._note("request", request, Op(op).name, "to")
             self._up.append((data, True))
+            if op in (Op.STEP, Op.COMMIT) and self.world.chance(0.03):
+                self.world.seen["doubled frame"] += 1
+                self._up.append((data, True))
         self._rise()
+        if not written:
+            self.cut()
+        return len(written)
 
     def cut(self):
         if self.is_cut:
@@ -42,22 +70,26 @@ class Wire:
         self.world.seen["dropped reply"] += len(self._down)
         self._up.append((None, False))
         self._rise()
-        self._on_cut()
+        self._client.close()
+        self.process.news.wake_all()
 
     def end(self):
         self.ended = True
         self.socket.close()
 
+    def free(self):
+        self._client.close()
+        self.link.close()
+
     def collect(self):
-        received = self.socket.recv(1 << 20)
+        received = self.socket.recv(1 << 18)
         assert received, "the server dropped a connection"
-        self._received += received
-        while self._received:
-            length, _, status, request, _, _ = FRAME.unpack_from(self._received)
-            end = FRAME.size + length
-            self._down.append((request, status, self._received[FRAME.size : end]))
-            self._received = self._received[end:]
+        self._replies += received
+        self._down.extend(_take_frames(self._replies))
         self._fall()
+
+    def _note(self, *words):
+        self.world.note(self.process.name, *words, "shard", self.shard.number)
 
     def _rise(self):
         if self._up and not self._rising and not self.ended:
@@ -74,7 +106,10 @@ class Wire:
             return
         self.world.seen["late frame"] += self.is_cut
         if whole:
-            data = self._tamper(self.shard, data)
+            _, op, _, request, _, _ = FRAME.unpack_from(data)
+            self._note("request", request, "reaches")
+            self.world.seen["open"] += op == Op.OPEN
+            data = self.process.job.tamper(self.shard, data)
             if self.world.chance(0.05):
                 at = 1 + int(self.world.rng.random() * (len(data) - 1))
                 data, rest = data[:at], data[at:]
@@ -90,6 +125,11 @@ class Wire:
 
     def _answer(self):
         self._falling = False
+        self.take_requests()  # The client may have hung up.
         if not self.is_cut:
-            self._on_reply(*self._down.popleft())
+            _, _, status, request, _, _ = FRAME.unpack_from(data := self._down.popleft())
+            self._note("reply", request, Code(status).name, "from")
+            self.world.seen["send again"] += status == Code.SEND_AGAIN
+            self._client.sendall(data)
+            self.process.news.wake_all()
             self._fall()

@@ -16,7 +16,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.spark import _cluster, _schemes, run
-from stepwire.spark._roll import Report, Roll
+from stepwire.spark._tracker import RankTracker, Report
 from tests.support.sites import raises, until
 
 # Far below the cluster's timeouts, so a rank that waits for one of those fails its test.
@@ -282,14 +282,14 @@ def test_timeouts_are_sparks():
 
 
 def test_the_driver_lets_no_rank_start_twice_or_on_other_rows():
-    def orders(roll, *report):
-        return msgspec.json.decode(roll.handle(msgspec.json.encode(Report(*report))))
+    def orders(tracker, rank, attempt, rows):
+        return msgspec.to_builtins(tracker.handle(Report(rank, attempt, 0, rows)))
 
-    roll = Roll(2, 5)
-    assert orders(roll, 0, 10, 3) == {"go": False, "stop": None}
-    assert orders(roll, 1, 11, 2) == {"go": True, "stop": None}
-    assert orders(roll, 0, 12, 3) == {"go": False, "stop": "Spark started rank 0 a second time"}
-    assert "got 4 rows in place of 5" in orders(Roll(1, 5), 0, 10, 4)["stop"]
+    tracker = RankTracker(2, 5)
+    assert orders(tracker, 0, 10, 3) == {"go": False, "stop": None}
+    assert orders(tracker, 1, 11, 2) == {"go": True, "stop": None}
+    assert orders(tracker, 0, 12, 3) == {"go": False, "stop": "Spark started rank 0 a second time"}
+    assert "got 4 rows in place of 5" in orders(RankTracker(1, 5), 0, 10, 4)["stop"]
 
 
 @pytest.mark.parametrize(
@@ -308,6 +308,57 @@ def test_the_example_learns(spark, mode, update):
     assert accuracy > 0.9
     sent = stats.batches if update == "batch" else stats.epochs
     assert steps == (sent // 2 if mode == "sync" else sent)
+
+
+def test_a_retry_goes_on_from_the_step_that_the_tables_have(spark, server, table, tmp_path):
+    def train(batches, client, rank, world):
+        batches.skip(batches.resume_step)
+        with client.session(
+            [client.table("items"), client.table("more", 1)], rank, world, "sum"
+        ) as session:
+            for frame in batches:
+                if (
+                    rank == 1
+                    and session.step in (3, 6)
+                    and not (tmp_path / str(session.step)).exists()
+                ):
+                    (tmp_path / str(session.step)).touch()
+                    raise OSError("a passing fault")
+                session.commit({"items": (frame["id"], [[-1.0]])})
+        return batches.resume_step
+
+    with table.session() as earlier:  # The run's steps count from where it finds the tables.
+        earlier.commit([99], [[1.0]])
+    options = {"world": 2, "batch_size": 1, "epochs": 2}
+    assert run(spark.range(8), train, server, retries=2, **options) == [5, 5]
+    assert table.pull(range(8)).ravel().tolist() == [2] * 8
+
+
+def test_a_null_rounds_no_large_id(spark):
+    def read(batches, client, rank, world):
+        [frame] = batches
+        return (
+            frame["id"][0],
+            frame["tags"][0][0],
+            frame["pair"][0]["a"],
+            frame["m"][0],
+            frame["small"].dtype,
+        )
+
+    big = 2**62 + 1
+    rows = [(big, [big, None], (big,), {1: big, 2: None}, 1), (None, None, (None,), None, None)]
+    schema = "id long, tags array<long>, pair struct<a: long>, m map<int, long>, small long"
+    [found] = run(spark.createDataFrame(rows, schema), read, world=1)
+    assert found == (big, big, big, [(1, big), (2, None)], np.float64)
+    assert {type(each) for each in found[:3]} == {int}
+
+
+def test_retries_run_out(spark, server):
+    def train(batches, client, rank, world):
+        raise OSError("a lasting fault")
+
+    with raises("session_failed", "(?s)a lasting fault.*not retried again.*raise retries="):
+        run(spark.range(2), train, server, world=1, retries=1)
 
 
 def test_a_killed_executor_fails_the_run_and_nothing_trains_twice(spark, server, table, tmp_path):

@@ -56,18 +56,18 @@ def test_bad_rows_assign_nothing(table):
 
 
 @pytest.mark.parametrize("change", ["step", "assign", "delete"])
-def test_batches_raises_when_the_table_changes(table, change):
+def test_batches_gives_the_table_as_it_was_at_the_start(table, change):
     table.assign(np.arange(100), np.ones((100, 3)))
     batches = table.batches(size=10)
-    next(batches)
+    listed = [next(batches)]
     if change == "step":
         table.session().commit([1], np.ones((1, 3)))
     elif change == "assign":
-        table.assign([1], np.ones((1, 3)))
+        table.assign([1], np.zeros((1, 3)))
     else:
         table.delete([1])
-    with raises("table_changed"):
-        next(batches)
+    keys, rows = map(np.concatenate, zip(*listed, *batches, strict=True))
+    assert (sorted(keys), rows.tolist()) == (list(range(100)), [[1] * 3] * 100)
 
 
 def test_a_digest_or_pull_beside_changes_sees_each_whole(client):

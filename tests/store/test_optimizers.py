@@ -70,18 +70,77 @@ def test_against_torch(client, ours, theirs, options):
     assert np.abs(got - initial).mean() > 0.01
 
 
-def test_rowwise_adagrad_follows_fbgemms_rule(client):
-    initial, got = train(client, sw.RowwiseAdagrad(1))
+@pytest.mark.parametrize("decay", [0, 0.4])
+def test_rowwise_adagrad_follows_fbgemms_rule(client, decay):
+    initial, got = train(client, sw.RowwiseAdagrad(1, weight_decay=decay))
     want, accumulators = initial.astype(np.float64), np.zeros(len(KEYS))
     for keys, grads, lr in steps():
         for key, grad in merge([(keys, grads.astype(np.float64))], 1).items():
+            grad += decay * want[key]
             accumulators[key] += np.mean(grad**2)
             want[key] -= lr * grad / (np.sqrt(accumulators[key]) + 1e-8)
     np.testing.assert_allclose(got, want, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        (sw.SGD, torch.optim.SGD, {}),
+        (sw.Adagrad, torch.optim.Adagrad, {}),
+        (sw.AdamW, torch.optim.AdamW, ADAM),
+        (sw.Adam, torch.optim.Adam, {"eps": 1e-20}),  # The two add it at different points.
+    ],
+)
+def test_decay_is_torchs_for_the_rows_of_a_step(client, ours, theirs, options):
+    initial, got = train(client, ours(1, weight_decay=0.4, **options))
+    rows = [torch.nn.Parameter(torch.tensor(row, dtype=torch.float64)) for row in initial]
+    optimizer = theirs(rows, weight_decay=0.4, **options)
+    for step, (keys, grads, lr) in enumerate(steps()):
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = lr
+        for key, grad in merge([(keys, grads.astype(np.float64))], 1).items():
+            row = rows[key]
+            row.grad = torch.tensor(grad)
+            if theirs in (torch.optim.Adam, torch.optim.AdamW):  # They count the table's steps.
+                fresh = {"exp_avg": torch.zeros_like(row), "exp_avg_sq": torch.zeros_like(row)}
+                optimizer.state[row] = (
+                    fresh | optimizer.state[row] | {"step": torch.tensor(step * 1.0)}
+                )
+        optimizer.step()
+    np.testing.assert_allclose(got, torch.stack(rows).detach(), atol=3e-6)
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_ftrl_is_the_algorithm_of_mcmahan_et_al(client, beta):
+    alpha, l1, l2 = 0.3, 2.0, 0.7
+    table = client.table("t", DIM, optimizer=sw.Ftrl(alpha, l1, l2, beta), initializer=sw.Zeros())
+    w, z, n = np.zeros((3, len(KEYS), DIM))
+    with table.session() as session:
+        for keys, grads, _ in steps():
+            grads[:, 0] = 0
+            session.commit(keys, grads)
+            for i, g in merge([(keys, grads.astype(np.float64))], 1).items():
+                z[i] += g - (np.sqrt(n[i] + g**2) - np.sqrt(n[i])) / alpha * w[i]
+                n[i] += g**2
+                shrunk = np.where(np.abs(z[i]) > l1, z[i] - np.sign(z[i]) * l1, 0)
+                w[i] = -shrunk / ((beta + np.sqrt(n[i])) / alpha + l2)
+    np.testing.assert_allclose(table.pull(KEYS), w, atol=3e-6)
+    assert 0.2 < (w == 0).mean() < 0.8
+
+
+def test_assigned_slots_carry_an_optimizers_state_and_outlast_a_restart(running):
+    with running() as client:
+        table = client.table("t", 2, optimizer=sw.Adagrad(1, eps=1e-20))
+        table.assign([7], [[1, 1]], slots=[[9, 0]])
+        with pytest.raises(ValueError, match=r"slots must have shape \(1, 2\)"):
+            table.assign([7], [[1, 1]], slots=[[9]])
+    with running() as client, client.table("t").session() as session:
+        session.commit([7], [[4, 4]])
+        np.testing.assert_allclose(session.pull(7), [1 - 4 / 5, 0], atol=1e-7)
+
+
 def group_lasso(how, initial):
-    """The formulas of docs/tables.md in float64. Also counts the rows that came back from zero."""
+    """The manual's formulas in float64. Also counts the rows that came back from zero."""
     w, comebacks = initial.astype(np.float64), 0
     m, z, r_before = np.zeros_like(w), np.zeros_like(w), np.zeros_like(w)
     v = np.full_like(w, getattr(how, "initial_accumulator", 0))

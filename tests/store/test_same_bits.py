@@ -19,6 +19,9 @@ OPTIMIZERS = [
     sw.Adam(0.1),
     sw.GroupAdagrad(0.1, l1=0.5, l2=0.1, l21=0.2),
     sw.GroupAdam(0.1, l1=0.05, l2=0.1, l21=0.05),
+    sw.Ftrl(0.1, l1=0.5, l2=0.1),
+    sw.AdamW(0.1),
+    *(kind(0.1, weight_decay=0.3) for kind in (sw.SGD, sw.Adagrad, sw.RowwiseAdagrad, sw.Adam)),
 ]
 
 
@@ -30,6 +33,12 @@ PINNED = [
     "39db29ce9b50f40b42fffe2a6999e0ea",
     "9df32034dbff3278f30baa4d096ba17e",
     "9320efd9c35fb9308a159e434adb89ff",
+    "d66f5f9f278c633f633e5221272067ad",
+    "dd9ea2ec5543e297c6bea78d96abfc6d",
+    "c4a399ce06822f052a4eff2b1ba12b35",
+    "bd1a52be4d9c4e6d6483c803cdaa3400",
+    "a9b2f0a4adbd4df136f202326fdddc02",
+    "b993728ad9aa51328ddf8c3e407782c9",
 ]
 
 
@@ -91,7 +100,7 @@ def mix32(x):
 
 
 def draws(name, seed, key, count):
-    """From the recipe in docs/tables.md."""
+    """From the recipe in docs/internals/formats.md."""
     seed = hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
     stream = mix64(mix64((key + 0x9E3779B97F4A7C15) % 2**64) ^ int.from_bytes(seed, "little"))
     counters = [mix32((stream + n * 0x9E3779B9) % 2**32) for n in range(count)]

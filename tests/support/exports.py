@@ -9,7 +9,7 @@ import stepwire as sw
 from stepwire.cli import main
 from tests.support.sites import fresh_url
 
-FORMATS = ["safetensors", "paddle-text", "selected-rows", "tensorflow"]
+FORMATS = ["safetensors", "paddle-text", "selected-rows", "tensorflow", "parquet"]
 EDGE_KEYS = [0, 1, 2**63 - 1, 2**63, 2**64 - 1]
 
 

@@ -96,6 +96,8 @@ def accumulation_and_clipping(name, **options):
             if ddp is not model:
                 with pytest.raises(RuntimeError, match=r"use optimizer\.clip_grad_norm_"):
                     nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)
+                with pytest.raises(RuntimeError, match="only its share"):
+                    nn.utils.clip_grad_value_(model.users.parameters(), 0.1)
             norm = nn.utils.clip_grad_norm_(original.parameters(), 0.1)
             torch.testing.assert_close(optimizer.clip_grad_norm_(0.1), norm)
             for each in (stock, optimizer):

@@ -11,8 +11,17 @@ from torch import distributed, nn
 from torch._lazy import ts_backend
 
 import stepwire as sw
-from stepwire.client._sync import SyncSession
-from stepwire.torch import Embedding, EmbeddingBag, Optimizer, _ranks, distribute
+from stepwire.client.sessions._sync import SyncSession
+from stepwire.torch import (
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    EmbeddingCollection,
+    Optimizer,
+    distribute,
+)
+from stepwire.torch.modules._gradient import Gradient
+from stepwire.torch.training import _ranks
 from tests.support.sites import raises
 from tests.torch.models import (
     assert_one_step_is_equal,
@@ -110,6 +119,37 @@ def test_ids_on_the_device_give_the_bags_of_the_namesake(table, mode, module_mov
     assert_one_step_is_equal(ours, *inputs, device=device)
 
 
+@pytest.mark.parametrize("kind", [EmbeddingBagCollection, EmbeddingCollection])
+def test_a_collection_gives_and_learns_on_the_device_what_it_does_on_the_cpu(client, kind, device):
+    def run(place):
+        x, y = (client.table(place + name, dim) for name, dim in (("x", 2), ("y", 3)))
+        for each in (x, y):
+            each.assign(range(9), torch.arange(9.0 * each.dim).view(9, -1))
+        module = kind({"a": x, "b": [x, y]}).to(place)
+        a, *b = (torch.tensor(each).to(place) for each in ([[1, 2], [2, 8]], [3, 1, 3], [0, 3]))
+        with Optimizer(module) as optimizer:
+            found = module({"a": a, "b": tuple(b)})
+            outputs = list(found.values()) if isinstance(found, dict) else [found]
+            assert {each.device.type for each in outputs} == {place}
+            sum(each.square().sum() for each in outputs).backward()
+            optimizer.step()
+        return [each.detach().cpu() for each in outputs], x.pull(range(9)), y.pull(range(9))
+
+    torch.testing.assert_close(run(device), run("cpu"))
+
+
+def test_a_group_with_no_backend_for_the_cpu_gets_tensors_on_the_accelerator(monkeypatch, device):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(device))
+    monkeypatch.setattr(distributed, "all_reduce", lambda given: seen.append(given.device.type))
+    seen = []
+    distributed.init_process_group("cuda:gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert (_ranks.summed(torch.tensor(2.0)).device.type, seen) == ("cpu", [device])
+    finally:
+        distributed.destroy_process_group()
+
+
 def test_strings_and_empty_inputs_give_rows_on_the_device(table, device):
     words = Embedding(table).to(device)
     expected = torch.from_numpy(table.pull(["lost", "card"], missing="initial")).to(device)
@@ -122,9 +162,10 @@ def test_rows_and_gradients_pass_through_pinned_memory(table, monkeypatch):
     pinned = {}
 
     def watch(name, real):
-        def watched(session, keys, floats, *rest):
+        def watched(session, given, out, *rest):
+            floats = given["t"][1] if name == "submit" else out["t"]
             pinned[name] = torch.from_numpy(floats).is_pinned()
-            return real(session, keys, floats, *rest)
+            return real(session, given, out, *rest)
 
         monkeypatch.setattr(SyncSession, name, watched)
 
@@ -189,7 +230,8 @@ def test_ranks_compare_notes_over_nccl_too(monkeypatch):
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         assert _ranks.summed(torch.tensor(2.0)) == 2
-        rows = _ranks.joint_rows(torch.tensor([4, 4]), torch.ones(2, 1).cuda())
-        assert rows.tolist() == [[2]]
+        gradient = Gradient("t", 1)
+        gradient.record((np.array([4]), np.full((1, 1), 2, np.float32)), None)
+        assert _ranks.joint_rows(gradient).tolist() == [[2]]
     finally:
         distributed.destroy_process_group()

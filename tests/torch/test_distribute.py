@@ -6,16 +6,15 @@ import torch
 from torch import nn, optim
 
 import stepwire as sw
-from stepwire.torch import Embedding, EmbeddingBag, _distribute, distribute
-from stepwire.torch._distribute import (
-    await_upload,
-    create_table,
-    find_embeddings,
-    swap_modules,
-    upload,
-)
-from stepwire.torch._matching import match_optimizer
-from stepwire.torch._optimizer import remove_parameters
+from stepwire.torch import Embedding, EmbeddingBag, distribute
+from stepwire.torch.converting import _uploading
+from stepwire.torch.converting._finding import find_embeddings
+from stepwire.torch.converting._matching import Owner, match_table
+from stepwire.torch.converting._swapping import swap_modules
+from stepwire.torch.converting._uploading import await_upload, upload
+from stepwire.torch.training._groups import remove_parameters
+from tests.support.sites import fresh_url
+from tests.support.stores import DurableStore
 from tests.torch.models import ROWS, Model, assert_same_weights, batch, make, train
 
 
@@ -55,24 +54,22 @@ def test_finding_gathers_every_use_of_a_tied_weight():
         (lambda p: optim.SGD(p, torch.tensor(0.5)), sw.SGD(0.5)),
         (lambda p: optim.Adagrad(p, 0.2, 0, 0, 0.1, 1e-3), sw.Adagrad(0.2, 0.1, 1e-3)),
         (lambda p: optim.SparseAdam(p, 0.3, (0.5, 0.6), 1e-4), sw.Adam(0.3, (0.5, 0.6), 1e-4)),
+        (lambda p: optim.Adam(p, 0.3, weight_decay=0.1), sw.Adam(0.3, weight_decay=0.1)),
+        (lambda p: optim.AdamW(p), sw.AdamW()),
     ],
 )
 def test_matching(make_optimizer, expected):
     weight = nn.Parameter(torch.ones(2, 2))
     optimizer = make_optimizer([weight])
-    assert match_optimizer("w", optimizer, optimizer.param_groups[0], weight, True) == expected
-
-
-def test_creating(client):
-    table = create_table(client, "job/", found(Model())[1], sw.Adagrad(0.5))
-    assert (table.name, table.dim, table.optimizer) == ("job/tags.weight", 4, sw.Adagrad(0.5))
+    assert match_table("w", Owner(optimizer, optimizer.param_groups[0]), True) == expected
 
 
 def test_uploading_never_overwrites_a_row_or_touches_a_trained_table(client, monkeypatch):
-    monkeypatch.setattr(_distribute, "_UPLOAD_FLOATS", 6)
+    monkeypatch.setattr(_uploading, "_UPLOAD_FLOATS", 6)
     weight, table = torch.arange(20.0).view(10, 2), client.table("t", 2)
     table.assign([4, 99], -np.ones((2, 2)))  # As an import, or an upload that was cut short.
-    upload(table, weight)
+    with pytest.warns(UserWarning, match=r"keeps the rows that it had.*client\.drop\('t'\)"):
+        upload(table, weight)
     expected = weight.index_fill(0, torch.tensor(4), -1)
     np.testing.assert_array_equal(table.pull(range(10)), expected)
     table.delete([1, 2, 3])
@@ -91,7 +88,8 @@ def test_swapping_keeps_options_and_ties(client):
     model = tied().double().eval()
     model.tags.mode, model.tags.include_last_offset = "sum", True
     assert swap_modules(model, found(model)[0], client.table("t", 4)) is model
-    assert (type(model.users), type(model.tags)) == (Embedding, EmbeddingBag)
+    assert isinstance(model.users, Embedding)
+    assert isinstance(model.tags, EmbeddingBag)
     assert (model.tags.mode, model.tags.include_last_offset, model.tags.padding_idx) == (
         "sum",
         True,
@@ -197,12 +195,16 @@ def tie_to_output(model):
     ("spoil", "options", "message"),
     [
         (lambda m: sgd(m, momentum=0.9), {}, "momentum=0.9; .*SparseAdam"),
-        (lambda m: sgd(m, weight_decay=0.1), {}, "weight_decay=0.1; .*GroupAdagrad"),
+        (lambda m: sgd(m, weight_decay=0.1), {}, "weight_decay=0.1, .*sparse_updates=True"),
         (lambda m: sgd(m, maximize=True), {}, "negate the loss"),
         (lambda m: optim.Adagrad(m.parameters(), lr_decay=0.1), {}, "use a scheduler"),
-        (lambda m: optim.Adam(m.parameters()), {}, "every row .*SparseAdam"),
+        (lambda m: optim.Adam(m.parameters()), {}, "every row .*sparse_updates=True"),
         (lambda m: optim.RMSprop(m.parameters()), {}, "RMSprop; use torch.optim.SGD"),
-        (used, {}, "distribute before training"),
+        (used, {"dense_on_server": True}, "distribute before training"),
+        (lambda m: [sgd(m), sgd(m)], {}, "two optimizers"),
+        (changed(lambda m: m.tags.weight.register_hook(print)), {}, "hooks on its weight"),
+        (sgd, {"table_options": {"tag": {}}}, "'tag', which matches none"),
+        (sgd, {"table_options": {"*": {"dim": 3}}}, "some of .'admission'"),
         (lambda m: optim.lr_scheduler.StepLR(sgd(m), 1).optimizer, {}, "scheduler afterwards"),
         (changed(lambda m: setattr(m.tags, "max_norm", 1)), {}, "'tags' .*max_norm; .*renorm"),
         (changed(lambda m: setattr(m.tags, "scale_grad_by_freq", True)), {}, "use Adagrad"),
@@ -214,11 +216,6 @@ def tie_to_output(model):
         (sgd, {"include": ["tags"], "dense_on_server": True}, "add it to `include`"),
         (sgd, {"include": []}, "has no table"),
         (sgd, {"rank": 1}, "rank must be"),
-        (
-            lambda m: [sgd(m.users), optim.AdamW(m.head.parameters())],
-            {"dense_on_server": True},
-            "'head.weight' .*weight_decay",
-        ),
     ],
 )
 def test_what_cannot_be_matched_says_what_to_use_and_changes_nothing(
@@ -231,3 +228,40 @@ def test_what_cannot_be_matched_says_what_to_use_and_changes_nothing(
     assert type(model.users) is nn.Embedding
     with pytest.raises(sw.StepwireError, match=r"users\.weight"):
         client.table("users.weight")
+
+
+@pytest.mark.parametrize("dense_on_server", [False, True])
+def test_a_plug_in_store_trains_as_the_native_table_does(client, dense_on_server):
+    def trained(on):
+        torch.manual_seed(0)
+        model = Model()
+        model, optimizer = distribute(
+            model, optim.SGD(model.parameters(), 0.1), on, dense_on_server=dense_on_server
+        )
+        with optimizer:
+            train(model, optimizer, [batch(step) for step in range(5)])
+        return model.users.to_torch(ROWS).weight
+
+    with (
+        sw.Server(fresh_url("shm"), store=DurableStore()) as server,
+        sw.connect(server.urls) as own,
+    ):
+        torch.testing.assert_close(trained(own), trained(client))
+
+
+def test_the_tables_may_take_a_stores_own_optimizer():
+    with (
+        sw.Server(fresh_url("shm"), store=DurableStore()) as server,
+        sw.connect(server.urls) as own,
+    ):
+        model, scaled = nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False), {"by": 4}
+        model, optimizer = distribute(
+            model,
+            optim.RMSprop(model.parameters(), 100),
+            own,
+            table_optimizer=sw.StoreOptimizer("scaled", 0.5, scaled),
+        )
+        with optimizer:
+            model(torch.tensor([1])).sum().backward()
+            optimizer.step()
+        assert model.table.pull([0, 1])[:, 0].tolist() == [1, -1]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import stepwire as sw
-from stepwire.client._sync import SyncSession
+from stepwire.client.sessions._sync import SyncSession
 from stepwire.torch import Embedding, EmbeddingBag, Optimizer
 from tests.torch.models import assert_one_step_is_equal
 
@@ -24,9 +24,12 @@ def calls(monkeypatch):
     seen = []
 
     def watch(name, real):
-        def watched(session, keys, *rest):
-            seen.append((name, sorted(keys.tolist())))
-            return real(session, keys, *rest)
+        def watched(session, given, *rest):
+            for each in given.values():
+                seen.append((name, sorted((each[0] if name == "submit" else each).tolist())))
+            if not given:
+                seen.append((name, None))
+            return real(session, given, *rest)
 
         monkeypatch.setattr(SyncSession, name, watched)
 

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint import state_dict
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
@@ -254,3 +255,129 @@ def test_a_module_may_be_built_on_meta(client, kind):
         module([[1, 2]]).sum().backward()
         optimizer.step()
     assert len(table) == 2
+
+
+def test_two_optimizers_each_step_their_own_tables(client):
+    def program(convert):
+        model = make(sparse=False)[0]
+        turns = [
+            convert(model, torch.optim.SGD(m.parameters(), 0.1)) for m in (model.users, model.tags)
+        ]
+        for step, optimizer in enumerate(turns * 2):
+            model.zero_grad()
+            model(*batch(step)).backward()
+            optimizer.step()
+        return model
+
+    converted = program(lambda model, optimizer: distribute(model, optimizer, client)[1])
+    assert_same_weights(converted, program(lambda _, optimizer: optimizer))
+
+
+@either_place
+def test_a_second_distribute_brings_its_own_rate(client, dense_on_server):
+    def program(convert):
+        model = make()[0]
+        optimizers = [convert(model, torch.optim.SGD(model.parameters(), lr)) for lr in (0.3, 0.01)]
+        for optimizer in optimizers * 2:
+            train(model, optimizer, BATCHES)
+        return model
+
+    model = program(lambda *both: distribute(*both, client, dense_on_server=dense_on_server)[1])
+    assert_same_weights(model, program(lambda _, optimizer: optimizer))
+    with pytest.raises(ValueError, match="cannot change to Adagrad"):
+        distribute(model, torch.optim.Adagrad(model.parameters()), client)
+
+
+@pytest.mark.parametrize("rule", ["Adagrad", "SparseAdam"])
+def test_a_warm_start_brings_the_optimizers_state(client, rule):
+    original, warm = make(rule), make(rule)
+    for each in (original, warm):
+        train(*each, BATCHES)
+    train(*original, BATCHES)
+    model, optimizer = distribute(*warm, client)
+    with optimizer:
+        train(model, optimizer, BATCHES)
+    assert_same_weights(model, original[0])
+
+
+@either_place
+def test_adamw_with_sparse_updates_is_torchs_where_every_row_is_used(client, dense_on_server):
+    def program(model, optimizer):
+        ids = torch.arange(ROWS)
+        train(model, optimizer, [(ids, ids, ids[:, None], ids / ROWS)] * 5)
+        return model
+
+    def build():
+        model = make(sparse=False)[0]
+        model.users.padding_idx = model.tags.padding_idx = None
+        return model, torch.optim.AdamW(model.parameters(), 0.05, weight_decay=0.5)
+
+    options = {"sparse_updates": True, "dense_on_server": dense_on_server}
+    assert_same_weights(program(*distribute(*build(), client, **options)), program(*build()))
+
+
+def test_a_frozen_table_keeps_its_rows(client):
+    model = nn.Sequential(Embedding(client.table("t", 2, evict_after=2)), nn.Linear(2, 1))
+    with Optimizer(model, torch.optim.SGD(model.parameters(), 0.1)) as optimizer:
+        for step in range(5):
+            model[0].requires_grad_(step == 0)
+            optimizer.zero_grad()
+            model([1, 2]).sum().backward()
+            optimizer.step()
+    assert len(model[0].table) == 2
+
+
+def test_dense_layers_that_the_servers_cannot_freeze_or_thaw(client):
+    model, optimizer = distribute(*make("SparseAdam"), client, dense_on_server=True)
+    model.head.bias.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="a parameter group of their own"), optimizer:
+        train(model, optimizer, BATCHES)
+    model, optimizers = make()
+    model.head.bias.requires_grad_(False)
+    options = {"dense_on_server": True, "prefix": "b/", "rank": 0, "world": 2}
+    model, optimizer = distribute(model, optimizers, client, **options)
+    with pytest.raises(RuntimeError, match="has been thawed"):
+        train(model.requires_grad_(True), optimizer, BATCHES)
+
+
+def test_a_copy_says_that_it_is_no_snapshot(client):
+    model, optimizer = distribute(*make(), client)
+    best = copy.deepcopy(model)
+    with optimizer:
+        train(model, optimizer, BATCHES)
+    with pytest.warns(UserWarning, match="no snapshot or average"):
+        best(*batch(0))
+
+
+def test_tools_that_cannot_reach_a_table_say_what_to_use(client):
+    model, optimizer = distribute(*make(), client)
+    with pytest.raises(KeyError, match=r"stepwire\.torch\.Checkpoints"):
+        state_dict.get_state_dict(model, optimizer)
+    assert model.users.table.step == 0
+    with pytest.raises(RuntimeError, match="use DistributedDataParallel"):
+        [each._replicate_for_data_parallel() for each in model.modules()]
+
+
+@pytest.mark.heavy
+def test_lightning_trains_it_as_the_plain_model(client):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, convert):
+            super().__init__()
+            self.model, self.convert = make(sparse=False)[0], convert
+
+        def training_step(self, inputs):
+            return self.model(*inputs)
+
+        def configure_optimizers(self):
+            optimizer = self.convert(self.model, torch.optim.SGD(self.parameters(), 0.3))
+            return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    modules = Module(lambda *both: distribute(*both, client)[1]), Module(lambda _, own: own)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    for module in modules * 2:
+        options = {"max_epochs": 2, "gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
+        loader = torch.utils.data.DataLoader(BATCHES, None)
+        lightning.Trainer(accelerator="cpu", **options, **quiet).fit(module, loader)
+    assert_same_weights(*(each.model for each in modules))

@@ -9,7 +9,8 @@ import torch
 from torch import optim
 
 import stepwire as sw
-from stepwire.torch import _step, distribute
+from stepwire.torch import distribute
+from stepwire.torch.training import _step
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises
 from tests.torch.models import train
 from tests.torch.test_modes import Counter, counter, totals

@@ -218,7 +218,7 @@ def test_a_bad_gradient_or_rate_in_one_table_steps_nothing(client):
     assert counts(tables) == [(1, 1), (1, 1)]
 
 
-def test_every_table_is_submitted_before_any_wait_and_a_timeout_loses_nothing(client):
+def test_a_timeout_loses_nothing_and_a_table_needs_only_one_ranks_gradient(client):
     model, optimizer, tables = two_tables(client, rank=0, world=2, reduce="sum", timeout=0.3)
     model[0](IDS).sum().neg().backward()  # Nothing for table b.
     with pytest.raises(sw.StepTimeout) as late:
@@ -226,9 +226,8 @@ def test_every_table_is_submitted_before_any_wait_and_a_timeout_loses_nothing(cl
     assert late.value.missing == [1]
     with raises("step_pending", "error.pending.wait"):
         optimizer.step()
-    for table in reversed(tables):  # Rank 0 was waiting for a, and had yet sent b.
-        with table.session(1, 2, "sum") as session:
-            session.commit([1], [[-10.0]])
+    with client.session(tables, 1, 2, "sum") as session:
+        session.commit({table.name: ([1], [[-10.0]]) for table in tables})
     late.value.pending.wait(30)
     assert counts(tables) == [(1, 11), (1, 10)]
     optimizer.zero_grad()
@@ -237,7 +236,8 @@ def test_every_table_is_submitted_before_any_wait_and_a_timeout_loses_nothing(cl
 
 def test_a_successor_that_states_its_step_repeats_it_only_where_it_is_missing(client):
     model, optimizer, tables = two_tables(client, step=0)
-    tables[0].session().commit(IDS, -np.ones((2, 1)))  # And died before table b.
+    with tables[0].session() as session:  # As an older release's rank that died before table b.
+        session.commit(IDS, -np.ones((2, 1)))
     for epochs in (1, 2):
         with optimizer:
             count(model, optimizer)
@@ -253,7 +253,7 @@ def test_tables_with_other_clocks_each_take_every_batch(client, lead, mode):
             session.submit([], []).wait()
     with optimizer:
         count(model, optimizer)
-    assert counts(tables) == [(lead + 1, 1), (1, 1)]
+    assert counts(tables) == [(lead + 1, 1)] * 2
 
 
 def test_ranks_may_have_any_number_of_batches_in_each_epoch():

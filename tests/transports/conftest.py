@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-MANUAL = Path(__file__).parents[2] / "docs" / "transports.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/transports.md"
 
 
 @pytest.fixture

@@ -117,12 +117,17 @@ def test_a_listener_needs_a_token_unless_it_says_that_it_is_private(unix):
 @pytest.mark.parametrize(("method", "start"), [("listen", sw.Server), ("dial", sw.connect)])
 @pytest.mark.parametrize("fault", [KeyError("oops"), lambda *_: None], ids=["raises", "none"])
 def test_a_fault_at_the_start_is_raised_at_once(unix, spoil, method, start, fault):
-    spoil(unix.UnixTransport, method, "MainThread", fault)
+    spoil(
+        unix.UnixTransport,
+        method,
+        "MainThread" if method == "listen" else "stepwire-dialler",
+        fault,
+    )
     with raises("transport_unavailable", f"failed to {method}"):
         start(fresh_url("unix://test"))
 
 
-@pytest.mark.parametrize("thread", ["stepwire-greeter", "stepwire-loop", "MainThread"])
+@pytest.mark.parametrize("thread", ["stepwire-acceptor", "stepwire-loop", "MainThread"])
 @pytest.mark.parametrize(
     ("method", "fault", "says"),
     [
@@ -154,9 +159,9 @@ def test_a_faulty_stream_loses_only_its_connection(
 @pytest.mark.parametrize(
     ("owner", "method", "thread"),
     [
-        ("UnixListener", "accept", "stepwire-greeter"),
-        ("UnixStream", "fileno", "stepwire-greeter"),
-        ("UnixStream", "read", "stepwire-greeter"),
+        ("UnixListener", "accept", "stepwire-acceptor"),
+        ("UnixStream", "fileno", "stepwire-acceptor"),
+        ("UnixStream", "read", "stepwire-acceptor"),
         ("UnixStream", "read", "stepwire-loop"),
         ("UnixStream", "close", "stepwire-loop"),
     ],
@@ -170,7 +175,7 @@ def test_no_exception_ends_a_servers_thread(
     train_and_check(server.urls[0])
 
 
-def test_a_stream_that_never_sleeps_does_not_keep_the_greeter(unix):
+def test_a_stream_that_never_sleeps_does_not_keep_the_acceptor(unix):
     urls = [fresh_url("unix://test"), fresh_url("tcp")]
     unix.UnixStream.events = lambda *_: 0
     with (

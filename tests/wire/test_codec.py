@@ -1,4 +1,4 @@
-"""The codec against `struct` and the table of docs/protocol.md."""
+"""The codec against `struct` and the table of docs/internals/protocol.md."""
 
 import dataclasses
 import math

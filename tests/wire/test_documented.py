@@ -1,22 +1,21 @@
-"""docs/protocol.md lists every code and operation, with its number."""
+"""The manual lists every code and operation, with its number."""
 
 import re
 from pathlib import Path
 
 from stepwire.wire._codes import Code, Op
 
-PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
-
-
-def rows(text, name):
-    return sorted((int(n), it) for n, it in re.findall(rf"^\| (\d+) \| `({name})` \|", text, re.M))
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_every_error_code_is_listed():
+    page = (DOCS / "reference/troubleshooting.md").read_text()
+    listed = re.findall(r"^\| `([a-z_]+)` \((\d+)\) \| [^|]+ \| [^|]+ \|$", page, re.M)
     errors = [code for code in Code if code not in (Code.OK, Code.WAIT)]
-    listed = rows(PAGE.partition("\n## Errors\n")[2], "[a-z_]+")
-    assert listed == sorted((int(code), code.name.lower()) for code in errors)
+    assert sorted(listed) == sorted((code.name.lower(), str(int(code))) for code in errors)
 
 
 def test_every_operation_is_listed():
-    assert rows(PAGE, "[A-Z_]+") == sorted((int(op), op.name) for op in Op)
+    page = (DOCS / "internals/protocol.md").read_text()
+    listed = re.findall(r"^\| (\d+) \| `([A-Z_]+)` \|", page, re.M)
+    assert sorted(listed) == sorted((str(int(op)), op.name) for op in Op)

@@ -3,7 +3,7 @@
  * Fill in a stepwire_store, wrap a pointer to it in a PyCapsule named STEPWIRE_STORE_CAPSULE, and
  * pass that as stepwire.Server(store=...). It must stay valid for as long as the capsule lives.
  *
- * Calls come from the server's one loop thread, so they need no locks, and should be quick. Every
+ * Calls come from one thread at a time, so they need no locks, and should be quick. Every
  * pointer argument is borrowed for the call. No exception may leave a call. One that fails returns
  * a non-zero value and writes the cause to `error`, as UTF-8 ending in a NUL. */
 #ifndef STEPWIRE_STORE_H
@@ -17,6 +17,7 @@ extern "C" {
 #endif
 
 #define STEPWIRE_STORE_VERSION 1
+#define STEPWIRE_STORE_VERSION_2 2
 #define STEPWIRE_STORE_CAPSULE "stepwire.store"
 #define STEPWIRE_STORE_ERROR_BYTES 512
 
@@ -42,6 +43,32 @@ typedef struct stepwire_store {
   /* The server has stopped, and will not use the table again. */
   void (*close)(void* table);
 } stepwire_store;
+
+/* Takes one table's name and state from list_tables. Both are copied before it returns. */
+typedef void stepwire_store_visitor(void* server, const char* name, const void* state, size_t size);
+
+/* A store that offers more. Set `base.version` to STEPWIRE_STORE_VERSION_2, put a pointer to this
+ * struct in the capsule, and set the operations that you do not offer to NULL. */
+typedef struct stepwire_store_2 {
+  stepwire_store base;
+
+  /* Gives unique keys these rows, with fresh slots. Unless `replace` is set, a row that is there
+   * stays as it is. */
+  int (*assign)(void* table, const uint64_t* keys, size_t count, const float* rows, int replace,
+                char* error);
+
+  /* Forgets keys, which may be absent or repeated. */
+  int (*erase)(void* table, const uint64_t* keys, size_t count, char* error);
+
+  /* Tells how many keys have been assigned or stepped, and not erased since. */
+  int (*count_rows)(void* table, uint64_t* count, char* error);
+
+  /* With these two a job carries on when its server is restarted. Set both or neither.
+   * save_state keeps a table's state in place of the last, as durably as apply keeps a step.
+   * list_tables calls `visit`, with `server`, for each table that has a state. */
+  int (*save_state)(void* context, const char* name, const void* state, size_t size, char* error);
+  int (*list_tables)(void* context, stepwire_store_visitor* visit, void* server, char* error);
+} stepwire_store_2;
 
 #ifdef __cplusplus
 }

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from stepwire._machine._facts import (
+    RDMA_CONNECTION_BYTES,
+    SHM_CONNECTION_BYTES,
+    survey_rdma,
+    why_no_rdma,
+)
+from stepwire._machine._hardware import Port
 from stepwire.store._native import active_kernels, supported_kernels
-from stepwire.transports.rdma._gids import GidKind, Port
-from stepwire.transports.rdma._memlock import RING_BYTES_DEFAULT as RDMA_RING_BYTES
-from stepwire.transports.shm._endpoint import RING_BYTES_DEFAULT as SHM_RING_BYTES
-from stepwire.transports.shm._stream import segment_bytes
 
 _SHM_CONNECTIONS_WANTED = 8  # A rank for each GPU of one machine.
 _RDMA_CONNECTIONS_WANTED = 64  # A server has one for every rank of the job.
@@ -39,7 +42,7 @@ def examine(needs_rdma: bool) -> list[Finding]:
 
 
 def _shm() -> Finding:
-    subject, each = "/dev/shm", segment_bytes(SHM_RING_BYTES)
+    subject, each = "/dev/shm", SHM_CONNECTION_BYTES
     remedy = (
         "Give it more room (docker run --shm-size=1g; mount -o remount,size=1g /dev/shm; in "
         "Kubernetes an emptyDir with medium: Memory), or use tcp://"
@@ -100,9 +103,7 @@ def _vectors() -> Finding:
 
 def _rdma(needed: bool) -> Iterator[Finding]:
     level: Level = "problem" if needed else "note"
-    try:
-        from stepwire.transports.rdma._devices import list_ports
-    except ImportError as cause:
+    if cause := why_no_rdma():
         remedy = (
             "For rdma://, install it (apt install libibverbs-dev ibverbs-providers), then build "
             "stepwire again with pip install --force-reinstall --no-cache-dir"
@@ -115,36 +116,33 @@ def _rdma(needed: bool) -> Iterator[Finding]:
         "/dev/infiniband, or add soft-RoCE (rdma link add rxe0 type rxe netdev eth0)"
     )
     try:
-        ports = list_ports()
-    except OSError as cause:
-        yield Finding(level, "RDMA", f"a device cannot be read ({cause.strerror})", remedy)
+        ports, unusable = survey_rdma()
+    except OSError as failure:
+        yield Finding(level, "RDMA", f"the devices cannot be listed ({failure.strerror})", remedy)
         return
-    if not ports:
+    if not ports and not unusable:
         yield Finding(level, "RDMA", "no device that this process can open", remedy)
+    for device in unusable:
+        beside_others: Level = "warning" if device.has_failed else "note"
+        yield Finding(beside_others if ports else level, "RDMA", device.description, device.remedy)
     yield from judge_ports(ports)
 
 
 def judge_ports(ports: Sequence[Port]) -> Iterator[Finding]:
     """A port that cannot be used is a problem only if no other can."""
-    level: Level = "warning" if any(port.active and port.gids for port in ports) else "problem"
+    level: Level = "warning" if any(port.active and port.has_gids for port in ports) else "problem"
     for port in ports:
-        routable = [
-            gid
-            for gid in port.gids
-            if gid.kind is GidKind.INFINIBAND
-            or (gid.kind is GidKind.ROCE_V2 and not gid.address.is_link_local)
-        ]
         if not port.active:
             remedy = "Bring its link up (see `rdma link`); InfiniBand also needs a subnet manager"
-            yield Finding(level, "RDMA", str(port), remedy)
-        elif not routable:
+            yield Finding(level, "RDMA", port.description, remedy)
+        elif not port.crosses_routers:
             remedy = (
                 "It has no RoCE v2 GID that crosses a router. Give its interface an IP address "
                 "(ip address add), in this network namespace"
             )
-            yield Finding("warning" if port.gids else level, "RDMA", str(port), remedy)
+            yield Finding("warning" if port.has_gids else level, "RDMA", port.description, remedy)
         else:
-            yield Finding("ok", "RDMA", str(port))
+            yield Finding("ok", "RDMA", port.description)
 
 
 def _memlock(needed: bool) -> Finding:
@@ -155,7 +153,7 @@ def _memlock(needed: bool) -> Finding:
     capable = int(_own_status("CapEff") or "0", 16) >> _CAP_IPC_LOCK & 1
     if capable and Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]:
         return Finding("ok", subject, "it does not bind this process, which has CAP_IPC_LOCK")
-    count = limit // (2 * RDMA_RING_BYTES)
+    count = limit // RDMA_CONNECTION_BYTES
     found = f"{limit >> 10:,} KiB, which is room for the rings of {_connections(count, 'rdma')}"
     if count >= _RDMA_CONNECTIONS_WANTED:
         return Finding("ok", subject, found)

@@ -9,7 +9,18 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from stepwire import StepwireError
-from stepwire.cli import _abort, _bench, _doctor, _drop, _export, _import, _inspect, _serve, _stats
+from stepwire.cli import (
+    _abort,
+    _bench,
+    _config,
+    _doctor,
+    _drop,
+    _export,
+    _import,
+    _inspect,
+    _serve,
+    _stats,
+)
 from stepwire.cli._terminal import complain, plain
 
 _COMMANDS = {
@@ -22,6 +33,7 @@ _COMMANDS = {
     "export": (_export.configure, "write a table's weights to a file"),
     "import": (_import.configure, "read a table's weights from a file"),
     "inspect": (_inspect.configure, "describe and check a saved file"),
+    "config": (_config.configure, "print the flags that link libstepwire"),
 }
 
 

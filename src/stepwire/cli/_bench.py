@@ -6,21 +6,41 @@ import dataclasses
 import multiprocessing
 import secrets
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import stepwire as sw
 from stepwire.cli import _moving, _servers
-from stepwire.cli._workloads import LR, WORKLOADS, Workload, scatter
+from stepwire.cli._workloads import LR, WARMUP, WORKLOADS, Rows, Workload, scatter
+
+_Keys = list[NDArray[np.uint64]]
+_Step = Callable[[int], None]
+
+
+class Measured(NamedTuple):
+    seconds: list[float]  # Of each of rank 0's steps.
+    server: dict[str, float]  # Where the first shard's time went, for each step.
+
+    def describe_server(self) -> str:
+        spent = self.server
+        if not spent.get("shared_work"):
+            return ""
+        phases = {name: spent[name] for name in ("pulling", "merging", "finding", "writing")}
+        phases["the rest"] = spent["busy"] - sum(phases.values())
+        serial = spent["busy"] - spent["shared"]
+        listed = ", ".join(f"{name} {each * 1e6:,.0f}" for name, each in phases.items())
+        return f"server us: {listed}; {serial / (serial + spent['shared_work']):.0%} serial"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Times the workloads of docs/performance.md from this machine, and checks each result. It "
-        "fills tables named stepwire-bench-*, which take up to 1.6 GB over all shards. Each is "
-        "dropped afterwards."
+        "Times the workloads of docs/reference/performance.md from this machine, and checks each "
+        "result. It fills tables named stepwire-bench-*, which take up to 1.6 GB over all shards. "
+        "Each is dropped afterwards."
     )
     _servers.add_shards(parser)
     parser.add_argument(
@@ -28,6 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-rows", type=int, metavar="N", help="use smaller tables, which flatters the figures"
+    )
+    parser.add_argument(
+        "--in-place", action="store_true", help="use the arrays of client.empty(), not plain ones"
     )
     parser.set_defaults(run=run)
 
@@ -40,27 +63,37 @@ def run(options: argparse.Namespace) -> None:
     for count, name in enumerate(options.workload or WORKLOADS):
         workload = WORKLOADS[name]
         universe = min(workload.universe, options.max_rows or workload.universe)
-        workload = dataclasses.replace(workload, universe=universe)
-        median, p99 = np.percentile(measure(workload, urls, options.timeout), [50, 99])
+        workload = dataclasses.replace(workload, universe=max(universe, workload.tables))
+        workload = dataclasses.replace(workload, in_place=options.in_place)
+        measured = measure(workload, urls, options.timeout)
+        median, p99 = np.percentile(measured.seconds, [50, 99])
         if count == 0:
             print(f"{'':8}{'median us':>12}{'p99 us':>12}{'rows a second':>16}")
         rate = workload.world * workload.rows / median
-        print(f"{name:8}{median * 1e6:12,.1f}{p99 * 1e6:12,.1f}{rate:16,.0f}", flush=True)
+        line = f"{name:8}{median * 1e6:12,.1f}{p99 * 1e6:12,.1f}{rate:16,.0f}"
+        print(f"{line}  {measured.describe_server()}".rstrip(), flush=True)
 
 
-def measure(workload: Workload, urls: list[str], timeout: float) -> list[float]:
-    """The seconds of each of rank 0's steps, with a process for each rank."""
-    keys = scatter(np.arange(workload.universe))
-    with sw.connect(urls, timeout=timeout) as client, _scratch_table(client, workload) as table:
-        table.assign(keys, workload.initial_table())
-        seconds = _run_ranks(workload, urls, timeout, table.name)
-        workload.check(table.pull(keys))
-    return seconds
+def measure(workload: Workload, urls: list[str], timeout: float) -> Measured:
+    """Each rank has a process of its own."""
+    keys = [scatter(np.arange(each.start, each.stop)) for each in workload.table_ranges()]
+    rows = np.split(
+        workload.initial_table(), np.cumsum([len(each) for each in keys[:-1]], dtype=int)
+    )
+    with sw.connect(urls, timeout=timeout) as client, contextlib.ExitStack() as stack:
+        tables = [stack.enter_context(_scratch_table(client, workload)) for _ in keys]
+        for table, own in zip(tables, keys, strict=True):
+            table.assign(own, rows.pop(0))
+        before = client.stats()[0]["seconds"] or {}
+        seconds = _run_ranks(workload, urls, timeout, [table.name for table in tables])
+        after, steps = client.stats()[0]["seconds"], WARMUP + workload.steps
+        workload.check(np.concatenate([t.pull(own) for t, own in zip(tables, keys, strict=True)]))
+    return Measured(seconds, {name: (after[name] - before[name]) / steps for name in before})
 
 
 @contextlib.contextmanager
 def _scratch_table(client: sw.Client, workload: Workload) -> Iterator[sw.Table]:
-    name, table = f"stepwire-bench-{workload.name}-{secrets.token_hex(4)}", None
+    name, table = f"stepwire-bench-{workload.name}-{secrets.token_hex(6)}", None
     try:
         table = client.table(name, workload.dim, optimizer=sw.SGD(LR))
         yield table
@@ -73,7 +106,9 @@ def _scratch_table(client: sw.Client, workload: Workload) -> Iterator[sw.Table]:
     client.drop(name)
 
 
-def _run_ranks(workload: Workload, urls: list[str], timeout: float, table: str) -> list[float]:
+def _run_ranks(
+    workload: Workload, urls: list[str], timeout: float, names: list[str]
+) -> list[float]:
     others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(workload.world, multiprocessing.get_context("spawn")) as pool:
         try:
@@ -81,7 +116,7 @@ def _run_ranks(workload: Workload, urls: list[str], timeout: float, table: str) 
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
                 ranks = [
-                    pool.submit(_train, workload, urls, timeout, table, rank)
+                    pool.submit(_train, workload, urls, timeout, names, rank)
                     for rank in range(workload.world)
                 ]
             finally:
@@ -98,17 +133,43 @@ def _run_ranks(workload: Workload, urls: list[str], timeout: float, table: str) 
 
 
 def _train(
-    workload: Workload, urls: list[str], timeout: float, table: str, rank: int
+    workload: Workload, urls: list[str], timeout: float, names: list[str], rank: int
 ) -> list[float]:
     keys, grads = [scatter(batch) for batch in workload.batches(rank)], workload.grads(rank)
-    with (
-        sw.connect(urls, timeout=timeout) as client,
-        client.table(table).session(rank, workload.world) as session,
-    ):
+    with sw.connect(urls, timeout=timeout) as client:
+        tables = [client.table(name) for name in names]
+        out = None
+        if workload.in_place:
+            out, plain, grads = client.empty(grads.shape), grads, client.empty(grads.shape)
+            grads[:] = plain
+        if len(tables) == 1:
+            with tables[0].session(rank, workload.world) as session:
+                return workload.timed(_table_step(workload, session, keys, grads, out))
+        with client.session(tables, rank, workload.world) as model:
+            return workload.timed(_model_step(model, names, keys, grads, out))
 
-        def step(batch: int) -> None:
-            session.pull(keys[batch])
-            if workload.commits:
-                session.commit(keys[batch], grads)
 
-        return workload.timed(step)
+def _table_step(
+    workload: Workload, session: sw.Session, keys: _Keys, grads: Rows, out: Rows | None
+) -> _Step:
+    def step(batch: int) -> None:
+        session.pull(keys[batch], out)
+        if workload.commits:
+            session.commit(keys[batch], grads)
+
+    return step
+
+
+def _model_step(
+    session: sw.ModelSession, names: list[str], keys: _Keys, grads: Rows, out: Rows | None
+) -> _Step:
+    pulls = [dict(zip(names, np.split(batch, len(names)), strict=True)) for batch in keys]
+    shares = dict(zip(names, np.split(grads, len(names)), strict=True))
+    outs = None if out is None else dict(zip(names, np.split(out, len(names)), strict=True))
+    commits = [{name: (pull[name], shares[name]) for name in names} for pull in pulls]
+
+    def step(batch: int) -> None:
+        session.pull(pulls[batch], outs)
+        session.commit(commits[batch])
+
+    return step

@@ -1,31 +1,40 @@
 """`stepwire export`."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 import stepwire as sw
+from stepwire._disk._progress import progress
+from stepwire.checkpoint._reader import Checkpoint, SavedTable
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.store._checkpoint_reader import Checkpoint
-from stepwire.store._progress import progress
+from stepwire.formats import _bundle
+from stepwire.formats._registry import SUFFIXES, WRITERS
+from stepwire.formats._rows import Keys, Outgoing, Values, spell
+from stepwire.formats._spool import Spool
 from stepwire.store._settings import Optimizer
-from stepwire.store.formats._registry import SUFFIXES, WRITERS
-from stepwire.store.formats._rows import Keys, Outgoing, Values, spell
 
-Batches = Callable[[], Iterable[tuple[Keys, Values]]]
+Batches = Iterator[tuple[Keys, Values]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Writes a table's keys and weights, without its optimizer's slots, from running servers "
-        "or from a checkpoint."
+        "or from a checkpoint. A key that was never trained is not written, though training reads "
+        "its initial row, and not zeros."
     )
-    parser.add_argument("table", metavar="TABLE", help="its name")
+    parser.add_argument("table", nargs="?", metavar="TABLE", help="its name")
     parser.add_argument("file", type=Path, metavar="FILE", help="for TensorFlow, the prefix")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="write a whole model, all at one step, into FILE, which is then a new directory",
+    )
     parser.add_argument(
         "--format", choices=WRITERS, help=f"default: by the suffix, one of {', '.join(SUFFIXES)}"
     )
@@ -44,6 +53,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     _moving.end_on_sigterm_as_on_ctrl_c()
+    if options.all == (options.table is not None):
+        raise ValueError("give a table's name or --all, and then where to write")
+    if options.checkpoint and options.server:
+        raise ValueError("give --server or --checkpoint, not both")
+    if options.all:
+        _export_all(options)
+        return
     options.format = options.format or SUFFIXES.get(options.file.suffix.lower())
     if options.format is None:
         raise ValueError(
@@ -56,64 +72,77 @@ def run(options: argparse.Namespace) -> None:
                 raise sw.StepwireError(
                     "unknown_table", f"there is no table {options.table!r}; check its name"
                 )
-            _export(options, table.dim, table.optimizer, len(table), table.batches)
+            say(_export(options, table.dim, table.optimizer, len(table), table.batches()))
         return
-    if options.server:
-        raise ValueError("give --server or --checkpoint, not both")
     tables = Checkpoint(options.checkpoint).tables
     if (saved := tables.get(options.table)) is None:
         raise ValueError(f"the checkpoint has no table {options.table!r}; it has {list(tables)}")
     if saved.settings.shape is not None:
         raise _moving.is_dense(options.table)
+    say(_export_saved(options, saved))
 
-    def batches() -> Iterator[tuple[Keys, Values]]:
-        return ((part.keys, part.values) for part in saved.parts())
 
-    _export(options, saved.settings.dim, saved.settings.optimizer, saved.rows, batches)
+def _export_saved(options: argparse.Namespace, saved: SavedTable) -> str:
+    batches = ((part.keys, part.values) for part in saved.parts())
+    settings = saved.settings
+    return _export(options, settings.dim, settings.optimizer, saved.rows, batches, is_counted=True)
+
+
+def _export_all(options: argparse.Namespace) -> None:
+    kind = options.format or "safetensors"
+    suffix = {name: suffix for suffix, name in SUFFIXES.items()}.get(kind, "")
+    with _bundle.building(options.file) as bundle:
+        if not (paths := options.checkpoint):
+            with _moving.connect(options) as client:
+                client.save(paths := bundle.scratch)
+        checkpoint = Checkpoint(paths)
+        for name, saved in checkpoint.tables.items():
+            if saved.settings.shape is not None:
+                bundle.add_dense(name, saved)
+                continue
+            file = bundle.place(name, suffix, step=saved.clock, dim=saved.settings.dim)
+            own = {"table": name, "file": file, "format": kind, "keep_zeros": options.keep_zeros}
+            _export_saved(argparse.Namespace(**own), saved)
+        bundle.add_model_state(checkpoint.layers[-1][0].directory)
+    say(f"exported {counted(len(checkpoint.tables), 'table')} to {options.file}")
 
 
 def _export(
-    options: argparse.Namespace, dim: int, optimizer: Optimizer, total: int, batches: Batches
-) -> None:
-    count = total
-    if isinstance(optimizer, sw.GroupAdam | sw.GroupAdagrad) and not options.keep_zeros:
-        count, batches = _without_zeroed(total, batches)
-
-    def exactly(advance: Callable[[int], object]) -> Iterator[tuple[Keys, Values]]:
-        seen = 0
-        for keys, values in batches():
-            if (seen := seen + len(keys)) > count:
-                break
-            if not (finite := np.isfinite(values)).all():
-                key = spell(int(keys[finite.argmin() // dim]))
-                raise ValueError(f"the row of key {key} is not finite; assign or delete it first")
-            yield keys, values
-            advance(len(keys))
-        if seen != count:
-            raise sw.StepwireError(
-                "table_changed",
-                f"table {options.table!r} changed after its rows were counted; export it while "
-                "nothing trains, or from a checkpoint",
-            )
-
-    with progress("exporting", count) as advance:
-        rows = Outgoing(options.table, dim, count, exactly(advance))
+    options: argparse.Namespace,
+    dim: int,
+    optimizer: Optimizer,
+    total: int,
+    batches: Batches,
+    is_counted: bool = False,
+) -> str:
+    """Unless it `is_counted`, `total` is a guess. A file's layout depends on its rows' number."""
+    is_lasso = isinstance(optimizer, sw.GroupAdam | sw.GroupAdagrad | sw.Ftrl)
+    drops_zeros, count, zeroed = is_lasso and not options.keep_zeros, total, 0
+    with contextlib.ExitStack() as stack:
+        if drops_zeros or not is_counted:
+            spool = stack.enter_context(Spool(options.file, dim))
+            with progress("reading", total) as advance:
+                for keys, values in batches:
+                    wanted = values.any(axis=1) if drops_zeros else slice(None)
+                    spool.add(keys[wanted], values[wanted])
+                    zeroed += len(keys)
+                    advance(len(keys))
+            count, zeroed, batches = spool.rows, zeroed - spool.rows, spool.batches()
+        advance = stack.enter_context(progress("exporting", count))
+        rows = Outgoing(options.table, dim, count, _checked(batches, count, advance))
         WRITERS[options.format](options.file, rows)
-    left_out = f", leaving out {counted(total - count, 'zeroed row')}" if count < total else ""
-    say(f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}")
+    left_out = f", leaving out {counted(zeroed, 'zeroed row')}" if zeroed else ""
+    return f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}"
 
 
-def _without_zeroed(total: int, batches: Batches) -> tuple[int, Batches]:
-    """Costs a pass of its own, since a file's layout depends on how many rows it has."""
-    count = 0
-    with progress("counting", total) as advance:
-        for keys, values in batches():
-            count += int(values.any(axis=1).sum())
-            advance(len(keys))
-
-    def kept() -> Iterator[tuple[Keys, Values]]:
-        for keys, values in batches():
-            wanted = values.any(axis=1)
-            yield keys[wanted], values[wanted]
-
-    return count, kept
+def _checked(batches: Batches, count: int, advance: Callable[[int], object]) -> Batches:
+    for keys, values in batches:
+        if (count := count - len(keys)) < 0:
+            break
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            key = spell(int(keys[finite.argmin()]))
+            raise ValueError(f"the row of key {key} is not finite; assign or delete it first")
+        yield keys, values
+        advance(len(keys))
+    if count:
+        raise ValueError("the checkpoint has another number of rows than it says; use another copy")

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import stepwire as sw
+from stepwire._disk._progress import progress
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.store._progress import progress
+from stepwire.formats._registry import format_of, open_rows, stamp
+from stepwire.formats._rows import BadFile, Incoming, about
 from stepwire.store._settings import TableSettings
-from stepwire.store.formats._registry import format_of, open_rows, stamp
-from stepwire.store.formats._rows import BadFile, Choice, Incoming
 
 _EXAMPLE = '{"optimizer": {"type": "Adagrad", "lr": 0.05}}'
 _SETTINGS = ("optimizer", "initializer", "admission", "evict_after", "partition")
@@ -24,7 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "table's other rows stay."
     )
     parser.add_argument("table", metavar="TABLE", help="created if it is missing")
-    parser.add_argument("file", type=Path, metavar="FILE", help="for TensorFlow, the prefix")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="or a directory of parts; for TensorFlow, the prefix",
+    )
     _moving.add_reading_flags(parser)
     _moving.add_server_flags(parser)
     parser.add_argument("--settings", metavar="JSON", help=f"of the table, such as '{_EXAMPLE}'")
@@ -34,11 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     _moving.end_on_sigterm_as_on_ctrl_c()
     name, path, wanted = options.table, options.file, _parse_settings(options.settings)
-    with _moving.about(path):
+    with about(path):
         kind = options.format or format_of(path)
         before = stamp(path, kind)
-        rows = open_rows(path, kind, Choice(options.keys, options.values))
-    with _moving.about(path), _moving.connect(options) as client:
+        rows = open_rows(path, kind, _moving.choice_of(options))
+    with about(path), _moving.connect(options) as client:
         # Whatever is quick to refuse comes before the long check.
         if (table := _moving.attach(client, name)) is not None:
             if rows.dim not in (0, table.dim):
@@ -47,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
                 client.table(name, table.dim, **wanted)
         elif not rows.dim:
             raise BadFile(f"it has no rows, so it does not say what dim table {name!r} should have")
-        count = _moving.checked_count(rows)
+        count = _moving.checked_count(path, rows)
         if stamp(path, kind) != before:
             raise BadFile("it changed while it was being checked; import it once it is complete")
         if table is None:

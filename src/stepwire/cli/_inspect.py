@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from stepwire._disk._progress import progress
+from stepwire.checkpoint._manifest import FILE_NAME, TableEntry
+from stepwire.checkpoint._share import Share, open_share, read_ahead
 from stepwire.cli import _moving
 from stepwire.cli._inspect_log import inspect_log, inspect_logs, is_log
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.store._manifest import FILE_NAME, TableEntry
-from stepwire.store._progress import progress
-from stepwire.store._share import Share, open_share, read_ahead
-from stepwire.store.formats._registry import format_of, open_rows
-from stepwire.store.formats._rows import Choice
-from stepwire.store.formats._tensors import NoChoice
+from stepwire.formats._registry import format_of, open_rows, parts_in
+from stepwire.formats._rows import about
+from stepwire.formats._tensors import NoChoice
 
 _SHOWN_ROWS = 3
 
@@ -37,13 +37,13 @@ def run(options: argparse.Namespace) -> None:
         _inspect_share(open_share(path), options.quick)
     elif is_log(path):
         inspect_log(path, options.quick)
-    elif path.is_dir() and not any(path.glob("*.index")):
+    elif path.is_dir() and not any(path.glob("*.index")) and not parts_in(path):
         for share in (shares := sorted(_shares_in(path))):
             _inspect_share(open_share(share), options.quick)
         if not inspect_logs(path, options.quick) and not shares:
             raise ValueError(f"{path} is a directory with no checkpoint in it, and no server's log")
     else:
-        with _moving.about(path):
+        with about(path):
             _inspect_export(path, options)
 
 
@@ -81,7 +81,7 @@ def _describe_table(table: TableEntry) -> Iterator[str]:
         what = f"table {table.name!r}: {counted(table.rows, 'row')} of dim {settings.dim}"
     else:
         what = f"dense {table.name!r}: shape {settings.shape}"
-    yield f"  {what}, step {table.clock:,}"
+    yield f"  {what}, step {table.clock:,}" + f" ({table.skipped:,} skipped)" * bool(table.skipped)
     if table.delta:
         changed = counted(sum(part.rows for part in table.parts), "row")
         deleted = counted(sum(part.deleted for part in table.parts), "key")
@@ -96,14 +96,14 @@ def _describe_table(table: TableEntry) -> Iterator[str]:
 def _inspect_export(path: Path, options: argparse.Namespace) -> None:
     kind = options.format or format_of(path)
     try:
-        rows = open_rows(path, kind, Choice(options.keys, options.values))
+        rows = open_rows(path, kind, _moving.choice_of(options))
     except NoChoice as several:
         say(f"{path}: {kind}, {counted(len(several.tensors), 'tensor')}")
         for tensor in several.tensors:
             say(f"  {tensor}")
         say("  not checked: name a table's tensors with --values and --keys")
         return
-    count = rows.count if options.quick else _moving.checked_count(rows)
+    count = rows.count if options.quick else _moving.checked_count(path, rows)
     size = "rows" if count is None else counted(count, "row")
     say(f"{path}: {kind}, {f'{size} of dim {rows.dim}' if rows.dim else 'no rows'}")
     if rows.origin:

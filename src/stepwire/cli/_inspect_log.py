@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
+from stepwire.checkpoint._share import open_share
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.store import _log_notes as notes
-from stepwire.store._data_directory import DataDirectory
-from stepwire.store._log_reader import damaged, read_start, records
-from stepwire.store._log_writer import Kind
-from stepwire.store._share import open_share
+from stepwire.log import _notes as notes
+from stepwire.log._data_directory import DataDirectory
+from stepwire.log._reader import damaged, read_start, records
+from stepwire.log._writer import Kind, StepReplayer
 
 _CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}
 
@@ -51,21 +51,24 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
         names = {table.created.table: table.created.name for table in start.tables}
         changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
         loading: dict[int, list[str]] = {}
-        note = None
+        note, repairs = None, 0
         for record in each:
-            if record.kind == Kind.STEP:
-                note = None
-                changes[int.from_bytes(record.body[:8], "little")]["step"] += 1
-                continue
             try:
+                if record.kind in (Kind.STEP, Kind.TABLE_STEP):
+                    note = None
+                    for part in StepReplayer().read(record.kind, record.body)[-1]:
+                        changes[part.table]["skip" if part.is_skipped else "step"] += 1
+                    continue
                 note, _ = notes.decode_note(record.body)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+            except (msgspec.DecodeError, ValueError, RecursionError) as cause:
                 raise damaged(path, f"the record at byte {record.start:,}: {cause}") from None
             match note:
                 case notes.Created():
                     names[note.table] = note.name
                 case notes.Assigned() | notes.Deleted() | notes.Dropped():
                     changes[note.table][_CHANGES[type(note)]] += 1
+                case notes.Settled() if note.settle.resend:
+                    repairs += 1
                 case notes.LoadBegan():
                     loading[note.load] = [table.name for table in note.begin.tables]
                 case notes.LoadEnded():
@@ -77,6 +80,8 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
     for table, name in names.items():
         made = ", ".join(counted(count, what) for what, count in changes[table].items())
         say(f"  table {name!r}: {made or 'no change'}")
+    if repairs:
+        say(f"  {counted(repairs, 'repair')} brought the shards level")
     say(f"  {record.end:,} bytes: every checksum matches")
     if isinstance(note, notes.Stopped):
         say("  the server stopped cleanly")

@@ -1,17 +1,17 @@
 """What `stepwire export`, `import` and `inspect` share."""
 
 import argparse
-import contextlib
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 
 import stepwire as sw
+from stepwire._disk._progress import progress
 from stepwire.cli import _servers
-from stepwire.store._progress import progress
-from stepwire.store.formats._checking import check
-from stepwire.store.formats._registry import WRITERS
-from stepwire.store.formats._rows import BadFile, Incoming
+from stepwire.cli._terminal import complain
+from stepwire.formats._checking import check
+from stepwire.formats._paddle_tables import RULES
+from stepwire.formats._registry import READERS
+from stepwire.formats._rows import Choice, Incoming
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +27,25 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=WRITERS, help="default: by the file's first bytes")
-    parser.add_argument(
-        "--values", metavar="TENSOR", help="the weights, in a file that has several tensors"
+    add = parser.add_argument
+    add("--format", choices=READERS, help="default: by how the file starts")
+    add("--values", metavar="NAME", help="the tensor or column of the weights, among several")
+    add(
+        "--keys",
+        metavar="NAME",
+        help="the tensor or column of the keys, a second .npy, or '' to number the rows from 0",
     )
-    parser.add_argument("--keys", metavar="TENSOR", help="their ids, or '' to number them from 0")
+    add(
+        "--first-column",
+        choices=("ids", "words"),
+        help="of word2vec and GloVe files (default: ids if most of the first 1,000 are numbers)",
+    )
+    add("--dim", type=int, metavar="N", help="of a Paddle table that does not say")
+    add("--paddle-rule", choices=RULES, help="that trained a MemorySparseTable (default: adagrad)")
+
+
+def choice_of(options: argparse.Namespace) -> Choice:
+    return Choice(*(getattr(options, field) for field in Choice._fields))
 
 
 def connect(options: argparse.Namespace) -> sw.Client:
@@ -65,17 +79,12 @@ def end_on_sigterm_as_on_ctrl_c() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-@contextlib.contextmanager
-def about(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BadFile as fault:
-        raise ValueError(f"{path}: {fault}") from None
-
-
-def checked_count(rows: Incoming) -> int:
+def checked_count(path: Path, rows: Incoming) -> int:
     with progress("checking", rows.count) as advance:
-        return check(rows, advance)
+        count = check(rows, advance)
+    if rows.warning:
+        complain(f"warning: {path}: {rows.warning}")
+    return count
 
 
 def counted(count: int, noun: str) -> str:

@@ -42,7 +42,10 @@ def _size(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Runs one shard. Clients need the token in STEPWIRE_TOKEN, if it is set."
+    parser.description = (
+        "Runs one shard. Clients need the token in STEPWIRE_TOKEN, if it is set. The one in "
+        "STEPWIRE_READ_TOKEN lets them only read."
+    )
     parser.add_argument(
         "--listen",
         action="append",
@@ -51,10 +54,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as shm://NAME or tcp://HOST:PORT (port 0 picks a free one); may be repeated",
     )
     parser.add_argument(
-        "--threads", type=int, metavar="N", help="for large steps (default: one a core, up to 4)"
+        "--threads",
+        type=int,
+        metavar="N",
+        help="for large steps (default: one for each core of the CPU quota, up to 4)",
     )
     parser.add_argument(
-        "--max-memory", type=_size, metavar="SIZE", help="for all tables together, such as 8GiB"
+        "--max-memory",
+        type=_size,
+        metavar="SIZE",
+        help="for all tables together, such as 8GiB (default: most of the container's, if any)",
     )
     parser.add_argument(
         "--data-dir", metavar="DIR", help="log every change there, and recover from it at the start"
@@ -63,6 +72,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fsync",
         action="store_true",
         help="wait for the disk, so that the log survives a power cut",
+    )
+    parser.add_argument("--follow", metavar="URL", help="keep a read-only copy of that shard")
+    parser.add_argument(
+        "--checkpoint",
+        action="append",
+        metavar="DIR",
+        help="serve that saved model, read-only; repeated for each server's share",
     )
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
@@ -115,6 +131,8 @@ def run(options: argparse.Namespace) -> None:
             advertise=options.advertise,
             limits=Limits(**dict(options.limit)),
             metrics=options.metrics,
+            follow=options.follow,
+            checkpoint=options.checkpoint,
         ) as server,
     ):
         for url in server.urls:

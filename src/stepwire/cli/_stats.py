@@ -56,6 +56,9 @@ def summarize(server: dict[str, Any]) -> str:
 
 def _show(server: dict[str, Any]) -> None:
     say(f"{server['url']}: {summarize(server)}")
+    if lag := server["following"]:
+        behind = f"{lag['lag_steps']:,} steps and {lag['lag_seconds']:.2f} s"
+        say(f"it follows {lag['leader']}, and is {behind} behind")
     rows = [
         [
             repr(table["name"]),

@@ -1,5 +1,6 @@
-"""The four workloads that every speed figure of the project is measured on."""
+"""The workloads that every speed figure of the project is measured on."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,14 +24,26 @@ class Workload:
     skewed: bool
     steps: int  # timed, after the warm-up
     commits: bool = True
+    tables: int = 1  # They share `rows` evenly, and `universe` unevenly.
+    in_place: bool = False  # Rows and gradients are in arrays of client.empty().
+
+    def table_ranges(self) -> list[range]:
+        """Each table's positions. The largest has 100,000 times as many as the smallest."""
+        shares = np.cumsum(np.geomspace(1e-5, 1, self.tables))
+        spare = self.universe - self.tables
+        ends = [n + round(spare * (share / shares[-1])) for n, share in enumerate(shares, 1)]
+        return [range(*pair) for pair in itertools.pairwise([0, *ends])]
 
     def indices(self, rank: int, step: int) -> NDArray[np.int64]:
         """Positions in 0..universe, for peers that only have a dense table."""
-        uniform = np.random.default_rng([rank, step]).random(self.rows)
+        uniform = np.random.default_rng([rank, step]).random(
+            (self.tables, self.rows // self.tables)
+        )
+        starts, sizes = np.array([(r.start, len(r)) for r in self.table_ranges()]).T[:, :, None]
+        drawn = (uniform * sizes).astype(np.int64)
         if self.skewed:  # log-uniform, which is Zipf with exponent 1
-            popularity = (self.universe**uniform).astype(np.int64) - 1
-            return popularity * 2_654_435_761 % self.universe
-        return (uniform * self.universe).astype(np.int64)
+            drawn = ((sizes**uniform).astype(np.int64) - 1) * 2_654_435_761 % sizes
+        return np.ravel(starts + drawn)
 
     def batches(self, rank: int) -> list[NDArray[np.int64]]:
         return [self.indices(rank, batch) for batch in range(BATCHES)]
@@ -88,6 +101,9 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("ctr", dim=16, world=2, rows=26_624, universe=10**7, skewed=True, steps=320),
+        Workload(
+            "dlrm", dim=16, world=2, rows=26_624, universe=10**7, skewed=True, steps=320, tables=26
+        ),
         Workload("wide", dim=128, world=2, rows=16_384, universe=10**6, skewed=False, steps=128),
         Workload("tiny", dim=16, world=1, rows=16, universe=10**5, skewed=False, steps=1600),
         Workload(

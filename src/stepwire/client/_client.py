@@ -5,19 +5,26 @@ import contextlib
 import secrets
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 
 import msgspec
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from stepwire.client import _loading, _saving
-from stepwire.client._call import call_with_bytes
-from stepwire.client._cluster import Cluster
+from stepwire._disk._files import PathLike
+from stepwire.checkpoint._reader import Paths
+from stepwire.client._buffers import Buffers
 from stepwire.client._dense import Dense, attach_dense, create_dense
+from stepwire.client._model import ModelSession, Reader, members_of
+from stepwire.client._modes import Mode
 from stepwire.client._remote import RemoteTable, drop
 from stepwire.client._table import Table
-from stepwire.store._checkpoint_reader import Paths
-from stepwire.store._files import PathLike
+from stepwire.client.checkpoints import _loading, _saving
+from stepwire.client.checkpoints._pending import PendingSave, await_saves
+from stepwire.client.rpc._call import call_with_bytes
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.sessions._opening import open_session
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
 from stepwire.wire import _checks
 from stepwire.wire._codec import as_bytes, read_answer
@@ -35,8 +42,9 @@ class Client:
 
     def __init__(self, cluster: Cluster, owned: contextlib.ExitStack) -> None:
         self._cluster = cluster
-        self._found: dict[str, RemoteTable] = {}
-        owned.callback(cluster.driver.close)
+        self._reader, self._buffers = Reader(cluster), Buffers(cluster)
+        owned.callback(self._buffers.close)
+        owned.callback(cluster.dialler.close, cluster.timeout)
         # Tables and sessions hold the cluster, so it lasts for as long as any of them is in use.
         # The collector can run on a local server's own thread, which could not wait for itself.
         closer = threading.Thread(target=owned.close, name="stepwire-closer", daemon=True)
@@ -72,8 +80,9 @@ class Client:
         if dim is None and given:
             raise ValueError(f"{min(given)} needs dim as well; to attach, give the name alone")
         settings = None if dim is None else TableSettings(dim, **given)
-        self._found[name] = RemoteTable.find(self._cluster, name, settings)
-        return Table(self._found[name])
+        found = RemoteTable.find(self._cluster, name, settings, self._cluster.deadline())
+        self._reader.note(found)
+        return Table(found, self)
 
     def dense(
         self, name: str, initial: ArrayLike | None = None, *, optimizer: Optimizer | None = None
@@ -84,21 +93,75 @@ class Client:
         """
         _checks.label("the parameter's name", name)
         if initial is not None:
-            return create_dense(self._cluster, name, initial, optimizer)
+            return Dense(*create_dense(self._cluster, name, initial, optimizer), self)
         if optimizer is not None:
             raise ValueError("optimizer needs initial as well; to attach, give the name alone")
-        return attach_dense(self._cluster, name)
+        return Dense(*attach_dense(self._cluster, name), self)
+
+    def session(
+        self,
+        tables: Iterable[Table | Dense],
+        rank: int = 0,
+        world: int = 1,
+        reduce: Literal["mean", "sum"] = "mean",
+        *,
+        mode: Mode | None = None,
+        job: str | None = None,
+        step: int | None = None,
+        timeout: float | None = None,
+        rank_timeout: float | None = None,
+    ) -> ModelSession:
+        """Joins the training job on these tables, whose steps are then applied to all or to none.
+
+        Every rank gives the same tables, in any order. The rest is as for `Table.session`.
+        """
+        remotes, dense = members_of(self._cluster, tables)
+        session = open_session(
+            remotes,
+            rank,
+            world,
+            reduce,
+            mode=mode,
+            job=job,
+            step=step,
+            timeout=timeout,
+            rank_timeout=rank_timeout,
+        )
+        return ModelSession(session, dense)
+
+    def pull(
+        self,
+        keys: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        missing: Literal["zeros", "initial"] = "zeros",
+    ) -> dict[str, NDArray[np.float32]]:
+        """As `Table.pull`, for several tables by name, in one round trip and with no session.
+
+        A dense parameter's keys are None.
+        """
+        if missing not in ("zeros", "initial"):
+            raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
+        return self._reader.pull(keys, out, missing == "initial")
+
+    def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
+        """A float32 array, for `out=` or gradients, that the transport need not copy.
+
+        With one shard, a server on `shm://` writes and reads it where it lies, and `rdma://` sends
+        from it. Otherwise it is a plain array. It stays valid while it is referenced.
+        """
+        return self._buffers.empty(shape)
 
     def drop(self, name: str) -> bool:
         """Removes a table or a dense parameter, and frees its memory. False if there is none.
 
         It may have no session. Whoever still has a handle to it gets `state_lost`.
         """
-        self._found.pop(_checks.label("the table's name", name), None)
+        _checks.label("the table's name", name)
+        self._reader.forget()
         return drop(self._cluster, name)
 
     def stats(self) -> list[dict[str, Any]]:
-        """Each shard's tables, memory, sessions and step latency; see docs/operating.md."""
+        """Each shard's tables, memory, sessions and step latency; see docs/guides/operating.md."""
         cluster = self._cluster
         call = cluster.finish(call_with_bytes(Op.STATS, [b""] * len(cluster.urls)), "for its stats")
         return [
@@ -106,31 +169,66 @@ class Client:
             for url, stats in zip(cluster.urls, cluster.replies(call, Stats), strict=True)
         ]
 
-    def save(self, path: PathLike, base: Paths | None = None) -> None:
-        """Writes every table to a directory, in place of the checkpoint that it has, if any.
+    @overload
+    def save(
+        self,
+        path: PathLike,
+        base: Paths | None = None,
+        *,
+        tables: Iterable[str] | None = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def save(
+        self,
+        path: PathLike,
+        base: Paths | None = None,
+        *,
+        tables: Iterable[str] | None = None,
+        wait: Literal[False],
+    ) -> PendingSave: ...
+    def save(
+        self,
+        path: PathLike,
+        base: Paths | None = None,
+        *,
+        tables: Iterable[str] | None = None,
+        wait: bool = True,
+    ) -> PendingSave | None:
+        """Writes every table, or those named, to a directory, in place of any checkpoint there.
 
-        With `base`, an earlier checkpoint, it writes only what differs from that. Steps and other
-        writes wait meanwhile. Save from one rank, between two of its commits.
+        The tables of a `Sync` session are saved at one step, and training goes on meanwhile. With
+        `base`, an earlier checkpoint, it writes only what differs from that. Without `wait`, it
+        returns as soon as the step is fixed.
         """
-        _saving.save(self._cluster, path, base)
+        return _saving.save(self._cluster, path, base, tables, bool(wait))
 
-    def load(self, path: Paths) -> None:
+    def load(self, path: Paths, *, discard_old: bool = False) -> None:
         """Replaces the tables that a checkpoint has, or creates them, on any number of shards.
 
         A list gives the servers' shares of a `checkpoint()`, or a base and its deltas in order.
-        Nothing changes until all is checked. No rank may have a session on those tables.
+        No rank may have a session on those tables. Nothing changes until all is checked, unless
+        `discard_old` drops them first, so that the load needs no room beside them.
         """
-        _loading.load(self._cluster, path)
-        self._found.clear()
+        try:
+            _loading.load(self._cluster, path, bool(discard_old))
+        finally:
+            self._reader.forget()
 
-    def checkpoint(self, name: str) -> None:
+    @overload
+    def checkpoint(self, name: str, *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def checkpoint(self, name: str, *, wait: Literal[False]) -> PendingSave: ...
+    def checkpoint(self, name: str, *, wait: bool = True) -> PendingSave | None:
         """As `save`, but each server writes its own share, to `data_dir/checkpoints/name`."""
-        _saving.checkpoint(self._cluster, name)
+        return _saving.checkpoint(self._cluster, name, bool(wait))
 
-    def restore(self, name: str) -> None:
+    def restore(self, name: str, *, discard_old: bool = False) -> None:
         """As `load`, but each server reads the share that `checkpoint(name)` had it write."""
-        _loading.restore(self._cluster, name)
-        self._found.clear()
+        try:
+            _loading.restore(self._cluster, name, bool(discard_old))
+        finally:
+            self._reader.forget()
 
     def call(self, name: str, body: "Buffer" = b"", shard: int = 0) -> bytes:
         """Runs one of a server's `handlers` on `body`, at most once, and returns its result."""
@@ -147,10 +245,11 @@ class Client:
         cluster, body = self._cluster, bytes(as_bytes(payload))
         if len(cluster.urls) != 1:
             raise ValueError("exchange() needs a client of one shard, since a payload is not split")
-        if _checks.label("the table's name", table) not in self._found:
-            self._found[table] = RemoteTable.find(cluster, table, None)
-        call = call_with_bytes(Op.EXCHANGE, [self._within_limit(body, 0)], self._found[table].ids)
-        return read_answer(cluster.finish(call, "an exchange").reply(0))
+        deadline = cluster.deadline()
+        if (found := self._reader.found.get(_checks.label("the table's name", table))) is None:
+            self._reader.note(found := RemoteTable.find(cluster, table, None, deadline))
+        call = call_with_bytes(Op.EXCHANGE, [self._within_limit(body, 0)], found.ids)
+        return read_answer(cluster.finish(call, "an exchange", deadline).reply(0))
 
     def _within_limit(self, body: bytes, shard: int) -> bytes:
         if len(body) > (limit := self._cluster.welcomes[shard].frame_bytes):
@@ -162,7 +261,8 @@ class Client:
         return body
 
     def close(self) -> None:
-        """Ends the connections. An open session's rank is then absent, as if it had died."""
+        """Waits for its saves, and hangs up. An open session's rank is then absent, as if dead."""
+        await_saves(self._cluster)
         self._collected.detach()
         self._owned.pop_all().close()
 

@@ -1,19 +1,21 @@
-"""Changing and listing a table's rows outside a session."""
+"""Changing and counting a table's rows outside a session."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.client._call import call_with_bytes
+from stepwire.checkpoint._columns import by_shard
 from stepwire.client._remote import RemoteTable
-from stepwire.store._dump import by_shard
-from stepwire.store._plugins import only_pulls_and_applies
+from stepwire.client.rpc._call import call_with_bytes
+from stepwire.client.rpc._deadline import Deadline
+from stepwire.store._native import slot_floats
+from stepwire.store._store import not_offered
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
-from stepwire.wire._messages import Assign, Scan, Status, encode_with
+from stepwire.wire._messages import Assign, encode_with
 
 Keys = NDArray[np.uint64]
 Rows = NDArray[np.float32]
@@ -23,32 +25,49 @@ _REQUEST_BYTES_MAX = 32 << 20
 _MESSAGE_BYTES_MAX = 64
 
 
-def status(table: RemoteTable) -> list[Status]:
-    """Of a table whose rows the servers can count and list."""
-    statuses = table.status()
-    if any(each.rows is None for each in statuses):
-        raise only_pulls_and_applies(f"table {table.name!r}")
-    return statuses
+def count_rows(table: RemoteTable, deadline: Deadline | None = None) -> int:
+    counts = [each.rows for each in table.status(deadline)]
+    if None in counts:
+        raise not_offered(table.name, "count_rows")
+    return sum(filter(None, counts))
 
 
-def assign(table: RemoteTable, given_keys: Any, given_rows: Any, replace: bool = True) -> None:
+def assign(
+    table: RemoteTable,
+    given_keys: Any,
+    given_rows: Any,
+    replace: bool = True,
+    deadline: Deadline | None = None,
+    slots: Any = None,
+) -> None:
     keys, rows, dim = as_keys(given_keys), as_floats(given_rows), table.settings.dim
     if rows.shape != (*keys.shape, dim) and (keys.size or rows.size):
         raise ValueError(f"rows must have shape {(*keys.shape, dim)}, not {rows.shape}")
+    if slots is not None:
+        rows = _with_slots(table, rows, as_floats(slots))
+        dim = rows.shape[-1]
     keys, rows = keys.ravel(), rows.reshape(-1, dim)
     if rows.size and not np.isfinite([rows.min(), rows.max()]).all():
         key = keys[np.isfinite(rows).all(axis=1).argmin()]
         raise error(Code.NOT_FINITE, f"the row for key {key} is not finite; nothing was assigned")
 
-    def body(share: NDArray[np.uint32]) -> bytes:
-        return encode_with(Assign(replace), keys[share].data, rows[share].data)
+    def body(positions: NDArray[np.uint32]) -> bytes:
+        message = Assign(replace, slots is not None)
+        return encode_with(message, keys[positions].data, rows[positions].data)
 
-    _send(table, Op.ASSIGN, keys, keys.itemsize + rows.itemsize * dim, body)
+    _send(table, Op.ASSIGN, keys, keys.itemsize + rows.itemsize * dim, body, deadline)
+
+
+def _with_slots(table: RemoteTable, rows: Rows, slots: Rows) -> Rows:
+    table.cluster.require_version_2("assigning slots")
+    if slots.shape != (shape := (*rows.shape[:-1], slot_floats(table.settings))):
+        raise ValueError(f"slots must have shape {shape} for this optimizer, not {slots.shape}")
+    return np.concatenate([rows, slots], axis=-1)
 
 
 def delete(table: RemoteTable, given_keys: Any) -> None:
     keys = as_keys(given_keys).ravel()
-    _send(table, Op.DELETE, keys, keys.itemsize, lambda share: keys[share].tobytes())
+    _send(table, Op.DELETE, keys, keys.itemsize, lambda positions: keys[positions].tobytes())
 
 
 def _send(
@@ -57,8 +76,12 @@ def _send(
     keys: Keys,
     row_bytes: int,
     body: Callable[[NDArray[np.uint32]], bytes],
+    deadline: Deadline | None = None,
 ) -> None:
-    """Sends each shard its own keys, in order, in requests of bounded size."""
+    """Sends each shard its own keys, in order, in requests of bounded size.
+
+    `deadline` is for the first request. Each later one has the whole timeout.
+    """
     cluster = table.cluster
     limit = min(_REQUEST_BYTES_MAX, *(welcome.frame_bytes for welcome in cluster.welcomes))
     at_once = (limit - _MESSAGE_BYTES_MAX) // row_bytes
@@ -68,37 +91,9 @@ def _send(
             f"one row takes {row_bytes:,} bytes, and the server's limit frame_bytes is {limit:,}",
         )
     # A copy, since the keys are read twice and another thread may change the caller's.
-    shares = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
-    for start in range(0, max(map(len, shares)), at_once):
-        pieces = [share[start : start + at_once] for share in shares]
+    groups = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
+    for start in range(0, max(map(len, groups)), at_once):
+        pieces = [positions[start : start + at_once] for positions in groups]
         bodies = [body(piece) if len(piece) else None for piece in pieces]
-        cluster.finish(call_with_bytes(op, bodies, table.ids), f"a request to {op.name.lower()}")
-
-
-def batches(
-    table: RemoteTable, pull: Callable[[Keys], Rows], size: int
-) -> Iterator[tuple[Keys, Rows]]:
-    at_first = status(table)
-
-    def check_unchanged() -> None:
-        if [each.version for each in table.status()] != [each.version for each in at_first]:
-            raise error(
-                Code.TABLE_CHANGED,
-                f"table {table.name!r} changed while it was being listed, so rows could be skipped "
-                "or repeated; list it again while nothing trains, assigns or deletes",
-            )
-
-    for shard, first in enumerate(at_first):
-        for page in range(first.pages or 0):
-            requests: list[Scan | None] = [None] * len(at_first)
-            requests[shard] = Scan(page)
-            call = table.cluster.finish(table.cluster.call(Op.SCAN, requests, table.ids), "a scan")
-            if len(listed := call.reply(shard)) % 8:
-                raise table.cluster.bad_reply(shard, f"{len(listed):,} bytes do not make keys")
-            keys = np.frombuffer(listed, np.uint64)
-            for start in range(0, len(keys), size):
-                batch = keys[start : start + size].copy()
-                rows = pull(batch)
-                check_unchanged()
-                yield batch, rows
-    check_unchanged()
+        call = call_with_bytes(op, bodies, table.ids)
+        cluster.finish(call, f"a request to {op.name.lower()}", None if start else deadline)

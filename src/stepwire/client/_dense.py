@@ -4,23 +4,26 @@ import math
 import time
 from functools import cached_property
 from types import TracebackType
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client._cluster import Cluster
 from stepwire.client._modes import Mode
 from stepwire.client._remote import RemoteTable
-from stepwire.client._session import PendingStep, Session
 from stepwire.client._table import Table
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.sessions._session import PendingStep, Session
 from stepwire.store import _settings
 from stepwire.store._settings import Optimizer, TableSettings
 from stepwire.wire._arrays import as_floats
 from stepwire.wire._codec import DIM_MAX
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
+
+if TYPE_CHECKING:
+    from stepwire.client._client import Client
 
 # Long enough that keys cost nothing, and short enough to spread a small layer over the shards.
 _PIECE_FLOATS = 1024
@@ -29,7 +32,7 @@ _BY_ROW = (_settings.RowwiseAdagrad, _settings.GroupAdagrad, _settings.GroupAdam
 _UPLOAD_POLL_SECONDS = 0.05
 
 
-class _Cutting:
+class Cutting:
     """Turns an array into rows, with zeros after its end, and back."""
 
     def __init__(self, shape: tuple[int, ...], dim: int) -> None:
@@ -55,12 +58,16 @@ class _Cutting:
 class DenseSession:
     """As `Session`, with the whole array in place of keys and rows."""
 
-    def __init__(self, session: Session, cutting: _Cutting) -> None:
+    def __init__(self, session: Session, cutting: Cutting) -> None:
         self._session, self._cutting = session, cutting
 
     @property
     def step(self) -> int:
         return self._session.step
+
+    @property
+    def partial_steps(self) -> range:
+        return self._session.partial_steps
 
     def pull(self) -> NDArray[np.float32]:
         return self._cutting.join(self._session.pull(self._cutting.keys))
@@ -95,8 +102,12 @@ class DenseSession:
 class Dense:
     """A float32 array on the servers. Get one from `Client.dense()`. It works as a `Table` does."""
 
-    def __init__(self, remote: RemoteTable, cutting: _Cutting) -> None:
-        self._table, self._cutting = Table(remote), cutting
+    def __init__(self, remote: RemoteTable, cutting: Cutting, client: "Client") -> None:
+        self._table, self._cutting = Table(remote, client), cutting
+
+    @property
+    def client(self) -> "Client":
+        return self._table.client
 
     @property
     def name(self) -> str:
@@ -124,10 +135,18 @@ class Dense:
         job: str | None = None,
         step: int | None = None,
         timeout: float | None = None,
+        rank_timeout: float | None = None,
     ) -> DenseSession:
         """As `Table.session`."""
         session = self._table.session(
-            rank, world, reduce, mode=mode, job=job, step=step, timeout=timeout
+            rank,
+            world,
+            reduce,
+            mode=mode,
+            job=job,
+            step=step,
+            timeout=timeout,
+            rank_timeout=rank_timeout,
         )
         return DenseSession(session, self._cutting)
 
@@ -161,7 +180,7 @@ def _row_length(shape: tuple[int, ...], optimizer: Optimizer | None) -> int:
 
 def create_dense(
     cluster: Cluster, name: str, initial: ArrayLike, optimizer: Optimizer | None
-) -> Dense:
+) -> tuple[RemoteTable, Cutting]:
     array = as_floats(initial)
     if not array.size:
         raise ValueError(f"a dense parameter needs some values, but its shape is {array.shape}")
@@ -174,26 +193,27 @@ def create_dense(
         partition="mod",
         shape=array.shape,
     )
-    cutting = _Cutting(array.shape, settings.dim)
-    remote = RemoteTable.find(cluster, name, settings)
-    if len(Table(remote)) < cutting.pieces:
+    cutting = Cutting(array.shape, settings.dim)
+    deadline = cluster.deadline()
+    remote = RemoteTable.find(cluster, name, settings, deadline)
+    if _contents.count_rows(remote, deadline) < cutting.pieces:
         # Never over a row that is there: a rank that starts late must not undo the others' steps.
-        _contents.assign(remote, cutting.keys, cutting.cut("initial", array), replace=False)
-    return Dense(remote, cutting)
+        _contents.assign(remote, cutting.keys, cutting.cut("initial", array), False, deadline)
+    return remote, cutting
 
 
-def attach_dense(cluster: Cluster, name: str) -> Dense:
-    remote = RemoteTable.find(cluster, name, None)
+def attach_dense(cluster: Cluster, name: str) -> tuple[RemoteTable, Cutting]:
+    deadline = cluster.deadline()
+    remote = RemoteTable.find(cluster, name, None, deadline)
     if remote.settings.shape is None:
         raise error(Code.CONFIG_MISMATCH, f"{name!r} is not dense; use client.table({name!r})")
-    cutting = _Cutting(remote.settings.shape, remote.settings.dim)
-    deadline = time.monotonic() + cluster.timeout
-    while (rows := len(Table(remote))) < cutting.pieces:
-        if time.monotonic() > deadline:
+    cutting = Cutting(remote.settings.shape, remote.settings.dim)
+    while (rows := _contents.count_rows(remote, deadline.with_overtime())) < cutting.pieces:
+        if deadline.has_passed:
             raise error(
                 Code.TIMEOUT,
                 f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {cutting.pieces:,} "
                 "pieces, so its creator has stopped half-way; give the initial array to finish it",
             )
         time.sleep(_UPLOAD_POLL_SECONDS)
-    return Dense(remote, cutting)
+    return remote, cutting

@@ -1,4 +1,4 @@
-"""How the ranks of a session wait for each other. See docs/modes.md."""
+"""How the ranks of a session wait for each other. See docs/reference/modes.md."""
 
 from dataclasses import dataclass
 

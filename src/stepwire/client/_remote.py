@@ -3,10 +3,12 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-from stepwire.client._cluster import Cluster
-from stepwire.client._route import Route
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._route import Route
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
@@ -24,6 +26,12 @@ def half_loaded(name: str) -> StepwireError:
     )
 
 
+def title(tables: Sequence["RemoteTable"]) -> str:
+    """What messages call the tables of a session."""
+    first = tables[0].name
+    return f"tables {first!r} and {len(tables) - 1} more" if tables[1:] else f"table {first!r}"
+
+
 @dataclass(frozen=True)
 class RemoteTable:
     cluster: Cluster
@@ -32,47 +40,53 @@ class RemoteTable:
     ids: list[int]
 
     @classmethod
-    def find(cls, cluster: Cluster, name: str, settings: TableSettings | None) -> Self:
+    def find(
+        cls, cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
+    ) -> Self:
         """Attaches to the table. With `settings`, first creates it where it is missing."""
-        deadline = time.monotonic() + min(cluster.timeout, _SWAP_SECONDS_MAX)
-        found = _look_up(cluster, name, settings)
+        swapped_by = min(time.monotonic() + _SWAP_SECONDS_MAX, deadline.at)
+        found = _look_up(cluster, name, settings, deadline)
         while len({reply.load for reply in found}) > 1:
-            if time.monotonic() > deadline:
+            if time.monotonic() > swapped_by:
                 raise half_loaded(name)
             time.sleep(_SWAP_POLL_SECONDS)
-            found = _look_up(cluster, name, settings)
+            found = _look_up(cluster, name, settings, deadline.with_overtime())
         settings = settings or cluster.settings(0, found[0].settings)
         return cls(cluster, name, settings, [reply.table for reply in found])
 
     def route(self) -> Route:
-        by_hash = self.settings.partition == "hash"
-        return Route(self.settings.dim, by_hash, self.ids, self.cluster.welcomes)
+        return Route([self], self.cluster.welcomes, False)
 
-    def status(self) -> list[Status]:
+    def status(self, deadline: Deadline | None = None) -> list[Status]:
         call = self.cluster.call(Op.STATUS, StatusRequest(), self.ids)
-        return self.cluster.replies(self.cluster.finish(call, f"about {self.name!r}"), Status)
+        self.cluster.finish(call, f"about {self.name!r}", deadline)
+        return self.cluster.replies(call, Status)
 
 
 def drop(cluster: Cluster, name: str) -> bool:
     """False if no shard has the table."""
-    found = _ask(cluster, range(len(cluster.urls)), name, None)
+    deadline = cluster.deadline()
+    found = _ask(cluster, name, deadline, range(len(cluster.urls)))
     first, *others = found
     # Shard 0 goes first, as in a creation, so that a drop that is cut short can be told from one.
     for replies, check in ((found, True), ([first], False), ([None, *others], False)):
         drops = [Drop(reply.table, check) if reply else None for reply in replies]
         drops += [None] * (len(found) - len(drops))
         if any(drops):
-            cluster.finish(cluster.call(Op.DROP, drops), f"a request to drop {name!r}")
+            cluster.finish(cluster.call(Op.DROP, drops), f"a request to drop {name!r}", deadline)
     return any(found)
 
 
-def _look_up(cluster: Cluster, name: str, settings: TableSettings | None) -> list[TableReply]:
+def _look_up(
+    cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
+) -> list[TableReply]:
+    ask = partial(_ask, cluster, name, deadline)
     # No shard creates anything until all have had the chance to object to this client's URLs.
     first, *others = everyone = range(len(cluster.urls))
-    found = _ask(cluster, everyone, name, None)
+    found = ask(everyone)
     # Shard 0 is asked again, since another client may have created the table between the answers.
     suspect = found[first] is None and any(each and not each.load for each in found)
-    if suspect and _ask(cluster, [first], name, None) == [None]:
+    if suspect and ask([first]) == [None]:
         raise error(
             Code.HALF_DROPPED,
             f"table {name!r} has been dropped from some shards and not from the others; drop it "
@@ -83,35 +97,42 @@ def _look_up(cluster: Cluster, name: str, settings: TableSettings | None) -> lis
         for shard, each in enumerate(found)
     ):
         # The first shard decides between clients that race.
-        found = _ask(cluster, [first], name, settings) + _ask(cluster, others, name, settings)
+        found = ask([first], settings) + ask(others, settings)
     if None in found:
         where = f" on {cluster.name(found.index(None))}" * any(found)
         raise error(
-            Code.UNKNOWN_TABLE, f"there is no table {name!r}{where}; give its dim to create it"
+            Code.UNKNOWN_TABLE,
+            f"there is no table {name!r}{where}; check its name against `stepwire stats`, or give "
+            "its dim to create it",
         )
     return [each for each in found if each]
 
 
 def _ask(
-    cluster: Cluster, shards: Sequence[int], name: str, settings: TableSettings | None
+    cluster: Cluster,
+    name: str,
+    deadline: Deadline,
+    shards: Sequence[int],
+    settings: TableSettings | None = None,
 ) -> list[TableReply | None]:
     """Asks these shards at once. A call for each, or one's `unknown_table` could hide worse."""
     count, group = len(cluster.urls), cluster.group
     fields = None if settings is None else settings.to_json()
-    calls = []
-    for shard in shards:
-        requests: list[TableRequest | None] = [None] * count
-        requests[shard] = TableRequest(name, shard, count, group, fields)
-        calls.append(cluster.call(Op.TABLE, requests))
+    calls = [
+        cluster.call_one(shard, Op.TABLE, TableRequest(name, shard, count, group, fields))
+        for shard in shards
+    ]
     found: list[TableReply | None] = []
     try:
         for call in calls:
             cluster.driver.start(call)
         for shard, call in zip(shards, calls, strict=True):
             try:
-                cluster.finish(call, f"a request for {name!r}")
+                cluster.finish(call, f"a request for {name!r}", deadline)
                 found.append(cluster.reply(call, shard, TableReply))
             except StepwireError as refusal:
+                if refusal.code == "bad_request" and settings and settings.has_a_later_optimizer:
+                    cluster.require_version_2(repr(settings.optimizer))
                 if refusal.code != "unknown_table":
                     raise
                 found.append(None)

@@ -1,35 +1,40 @@
 """A table, as its users see it."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client._async import AsyncSession
-from stepwire.client._call import call_with_bytes
-from stepwire.client._geo import GeoSession
-from stepwire.client._half_async import HalfAsyncSession
-from stepwire.client._modes import Async, Geo, HalfAsync, Mode, Sync
+from stepwire.client._modes import Mode
 from stepwire.client._remote import RemoteTable
-from stepwire.client._session import Joining, Session
-from stepwire.client._sync import SyncSession
+from stepwire.client.checkpoints import _snapshots
+from stepwire.client.repairs._repair import Repair
+from stepwire.client.sessions._opening import open_session
+from stepwire.client.sessions._session import Session
 from stepwire.store._settings import Optimizer
 from stepwire.wire import _checks
-from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Op
-from stepwire.wire._messages import Abort, Digest, Terms
+from stepwire.wire._messages import Abort
+
+if TYPE_CHECKING:
+    from stepwire.client._client import Client
 
 _PULLS = {"zeros": int(Op.PULL), "initial": int(Op.PULL_INITIAL)}
-_MODE_NAMES = {Sync: "sync", Async: "async", HalfAsync: "half_async", Geo: "geo"}
 
 
 class Table:
     """Maps 64-bit keys to rows of `dim` floats. Get one from `Client.table()`."""
 
-    def __init__(self, remote: RemoteTable) -> None:
+    def __init__(self, remote: RemoteTable, client: "Client") -> None:
         self._remote, self._cluster, self._route = remote, remote.cluster, remote.route()
+        self._client = client
+
+    @property
+    def client(self) -> "Client":
+        """The one that it came from."""
+        return self._client
 
     @property
     def name(self) -> str:
@@ -58,7 +63,7 @@ class Table:
         return hash(self.name)
 
     def __len__(self) -> int:
-        return sum(status.rows or 0 for status in _contents.status(self._remote))
+        return _contents.count_rows(self._remote)
 
     def __bool__(self) -> bool:
         return True  # Or `if table:` would ask the servers, and be false for a new table.
@@ -73,52 +78,53 @@ class Table:
         job: str | None = None,
         step: int | None = None,
         timeout: float | None = None,
+        rank_timeout: float | None = None,
     ) -> Session:
         """Joins the training job on this table as `rank` of `world`, or starts it.
 
         Only ranks that give the same `job` share a session. `step` says where this rank is; by
         default it starts where the table is. `timeout` bounds each wait; by default the client's.
-        `mode` says how the ranks wait for each other; by default `Sync()`.
+        `mode` says how the ranks wait for each other; by default `Sync()`. With `rank_timeout`, the
+        session fails once a rank's connection has been gone for so many seconds.
         """
-        world = _checks.integer("world", world, 1, WORLD_MAX)
-        if reduce not in ("mean", "sum"):
-            raise ValueError(f"reduce must be 'mean' or 'sum', not {reduce!r}")
-        mode = Sync() if mode is None else mode
-        if type(mode) not in _MODE_NAMES:
-            raise TypeError(
-                "mode must be one of stepwire's Sync(), Async(...), HalfAsync(...) and Geo(...), "
-                f"not {mode!r}"
-            )
-        job = None if job is None else _checks.label("job", job)
-        staleness = mode.staleness if isinstance(mode, Async) else None
-        joining = Joining(
+        return open_session(
             self._remote,
-            Terms(world, reduce, _MODE_NAMES[type(mode)], job, staleness),
-            _checks.integer("rank", rank, 0, world - 1),
-            None if step is None else _checks.integer("step", step, 0),
-            self._cluster.timeout if timeout is None else _checks.seconds(timeout),
+            rank,
+            world,
+            reduce,
+            mode=mode,
+            job=job,
+            step=step,
+            timeout=timeout,
+            rank_timeout=rank_timeout,
         )
-        match mode:
-            case Sync():
-                return SyncSession(joining)
-            case Async():
-                return AsyncSession(joining, mode)
-            case HalfAsync():
-                return HalfAsyncSession(joining, mode)
-            case Geo():
-                return GeoSession(joining, mode)
 
     def pull(
         self, keys: ArrayLike, out: Any = None, missing: Literal["zeros", "initial"] = "zeros"
     ) -> NDArray[np.float32]:
-        """The rows as they are now, in the shape `keys.shape + (dim,)`. Creates nothing."""
+        """The rows as they are now, in the shape `keys.shape + (dim,)`. Creates nothing.
+
+        An absent key gives zeros, whereas a session and the PyTorch modules give it its initial
+        row. Say `missing="initial"` to read what they read.
+        """
         if missing not in _PULLS:
             raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
         return self._cluster.finish(self._route.pull(keys, out, _PULLS[missing]), "a pull").rows
 
-    def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        """Sets rows, admitted or not, with fresh slots. Of a repeated key, the last row counts."""
-        _contents.assign(self._remote, keys, rows)
+    def assign(
+        self,
+        keys: ArrayLike,
+        rows: ArrayLike,
+        *,
+        replace: bool = True,
+        slots: ArrayLike | None = None,
+    ) -> None:
+        """Sets rows, admitted or not, with fresh slots. Of a repeated key, the last row counts.
+
+        Without `replace`, a key that has a row keeps it. `slots` gives the optimizer's state for
+        each row, as a checkpoint has it.
+        """
+        _contents.assign(self._remote, keys, rows, bool(replace), slots=slots)
 
     def delete(self, keys: ArrayLike) -> None:
         """Forgets keys, with their slots and admission counts. Absent keys are passed over."""
@@ -127,28 +133,29 @@ class Table:
     def batches(
         self, size: int | None = None
     ) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
-        """Every key and row once, in no set order, up to `size` at a time (by default 16 MiB).
+        """Every key and row once, in no set order, up to `size` at a time (by default 8 MiB).
 
-        Raises `table_changed` if the table changes meanwhile.
+        They are those of one step, however training goes on meanwhile.
         """
-        size = (16 << 20) // (4 * self.dim) if size is None else _checks.integer("size", size, 1)
-        return _contents.batches(self._remote, self.pull, size)
+        size = (8 << 20) // (4 * self.dim) if size is None else _checks.integer("size", size, 1)
+        return _snapshots.batches(self._remote, size)
 
     def digest(self) -> str:
         """A hash of every key, row, slot and admission count, whatever their order or sharding."""
-        call = call_with_bytes(Op.DIGEST, [b""] * len(self._remote.ids), self._remote.ids)
-        shares = self._cluster.replies(self._cluster.finish(call, "for a digest"), Digest)
-        high, low = sum(share.high for share in shares), sum(share.low for share in shares)
-        return f"{high % 2**64:016x}{low % 2**64:016x}"
+        return _snapshots.digest(self._remote)
 
     def abort(self) -> None:
-        """Ends the table's session, whoever opened it. Committed steps stay."""
+        """Ends the table's session, whoever opened it. Steps that every shard has stay."""
         # By id, so that a request sent twice cannot end the next session too.
+        deadline = self._cluster.deadline()
         aborts = [
             Abort(status.session, "table.abort() was called") if status.session else None
-            for status in self._remote.status()
+            for status in self._remote.status(deadline)
         ]
-        self._cluster.finish(self._cluster.call(Op.ABORT, aborts, self._remote.ids), "an abort")
+        call = self._cluster.call(Op.ABORT, aborts, self._remote.ids)
+        self._cluster.finish(call, "an abort", deadline)
+        if len(aborts) > 1 and self._cluster.frame_version > 1:
+            Repair([self._remote]).after_session(deadline)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

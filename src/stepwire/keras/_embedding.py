@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 import stepwire as sw
+from stepwire.keras import _callers
 from stepwire.keras._rows import LearningRate, Rows
 
 
@@ -18,8 +19,13 @@ class _Commit(keras.constraints.Constraint):  # type: ignore[misc]
         self._rows = rows
 
     def __call__(self, switch: Any) -> Any:
-        zero = tf.numpy_function(self._rows.commit, [], tf.float32)
-        return tf.cast(tf.reshape(zero, switch.shape), switch.dtype)
+        if _callers.is_loss_scaled():
+            raise ValueError(
+                f"the loss is scaled, and the gradients of table {self._rows.table.name!r} would "
+                "stay so; use mixed_bfloat16, or compile with auto_scale_loss=False and an "
+                "optimizer that does not scale"
+            )
+        return tf.reshape(tf.numpy_function(self._rows.commit, [], tf.float32), switch.shape)
 
 
 @keras.saving.register_keras_serializable("stepwire")
@@ -45,8 +51,6 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
             raise RuntimeError("stepwire.keras needs TensorFlow; set KERAS_BACKEND=tensorflow")
         if not isinstance(table, sw.Table):
             raise TypeError(f"expected a table from client.table(), not {type(table).__name__}")
-        if isinstance(session_options.get("mode"), sw.HalfAsync):
-            raise ValueError("HalfAsync counts threads, which TensorFlow chooses; use Async")
         super().__init__(name=name, trainable=trainable, dtype=dtype, autocast=False)
         if self.compute_dtype == "float16":
             raise ValueError(
@@ -56,9 +60,14 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         self.mask_zero: bool = mask_zero
         self.learning_rate = learning_rate
         self.supports_masking, self.supports_jit = mask_zero, False
-        # Always 0. Gradients flow to the rows only because they flow to it.
+        # Gradients flow to the rows only because they flow to it. Its value tells the table's step.
         self._switch = self.add_weight(
-            shape=(), initializer="zeros", constraint=_Commit(self._rows), name="switch"
+            shape=(),
+            initializer="zeros",
+            dtype="float32",
+            autocast=False,
+            constraint=_Commit(self._rows),
+            name="switch",
         )
         self.built = True
 
@@ -83,11 +92,13 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
 
         def look_up(switch: Any) -> tuple[Any, Any]:
             def record(gradients: Any) -> Any:
+                if not _callers.is_gradient_wanted(self._switch):
+                    return tf.zeros_like(switch)
                 dense = tf.convert_to_tensor(gradients)
                 zero = tf.numpy_function(self._rows.record, [keys, dense], tf.float32)
                 return tf.cast(tf.reshape(zero, []), switch.dtype)
 
-            rows = tf.numpy_function(pull, [keys], tf.float32)
+            rows = tf.numpy_function(pull, [keys, switch], tf.float32)
             return tf.ensure_shape(rows, [None, self.table.dim]), record
 
         switch = tf.convert_to_tensor(self._switch)
@@ -113,10 +124,10 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
 
     def close(self) -> None:
         """Ends this rank's session, once all its steps are applied. Training opens another."""
-        self._rows.end(None)
+        self._rows.seat.end(None)
 
     def __enter__(self) -> Self:
-        self._rows.expect()
+        self._rows.seat.expect()
         return self
 
     def __exit__(
@@ -125,7 +136,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         cause: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._rows.end(cause)
+        self._rows.seat.end(cause)
 
     def get_config(self) -> dict[str, Any]:
         """The session's options belong to a run, and are left out."""

@@ -1,9 +1,6 @@
-"""What the layer does outside TensorFlow's graph: it reads rows, and collects and commits steps."""
+"""What the layer does outside TensorFlow's graph: it reads rows, and collects their gradients."""
 
-import atexit
-import contextlib
-import inspect
-import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,66 +8,55 @@ import numpy as np
 from numpy.typing import NDArray
 
 import stepwire as sw
+from stepwire.keras._seat import Seat
 
 Floats = NDArray[np.float32]
 LearningRate = float | Callable[[int], Any] | None
+
+
+def _mark_of(step: int) -> np.float32:
+    """It is never 0, is exact in a float32, and does not show in a norm of the weights."""
+    return np.float32((1 + step % 2**23) * 2.0**-60)
 
 
 class Rows:
     """TensorFlow calls it from its own threads."""
 
     def __init__(self, table: sw.Table, options: dict[str, Any]) -> None:
-        inspect.signature(table.session).bind(**options)  # The session opens much later.
-        self.table, self._options = table, options
+        self.table = table
         self.learning_rate: LearningRate = None
-        self._session: sw.Session | None = None
-        self._recorded: list[tuple[NDArray[np.uint64], Floats]] = []
-        self._lock = threading.RLock()
-        self.expect()
+        self._mark = np.float32(0)  # What the layer's weight was when it was last seen.
+        self.seat = Seat([table], options)
+        """The layer's own, unless it shares one with the other layers of a model."""
 
-    def expect(self) -> None:
-        """Until end(), other ranks count on this one, even if it has no batches."""
-        self._is_expected = self._options.get("world", 1) > 1
-
-    def session(self) -> sw.Session:
-        with self._lock:
-            if self._session is None:
-                self._session = self.table.session(**self._options)
-                if isinstance(self._options.get("mode"), sw.Async | sw.Geo):
-                    atexit.register(self._session.flush)
-            return self._session
-
-    def pull(self, keys: NDArray[Any], training: bool) -> Floats:
-        return self.session().pull(keys) if training else self.table.pull(keys, missing="initial")
+    def pull(self, keys: NDArray[Any], mark: np.float32, training: bool) -> Floats:
+        if mark != self._mark:
+            self._check_loaded(mark)
+        if training:
+            return self.seat.pull(self.table.name, keys)
+        return self.table.pull(keys, missing="initial")
 
     def record(self, keys: NDArray[Any], gradients: Floats) -> np.float32:
-        with self._lock:  # The arrays are TensorFlow's, which uses their memory again.
-            self._recorded.append((sw.as_keys(keys).copy(), gradients.copy()))
+        # The arrays are TensorFlow's, which uses their memory again.
+        self.seat.record(self.table.name, sw.as_keys(keys).copy(), gradients.copy())
         return np.float32(0)
 
     def commit(self) -> np.float32:
-        with self._lock:
-            recorded, self._recorded = self._recorded, []
-        # TensorFlow's threads come in any order, which would change the sums.
-        if len(recorded) > 1:
-            recorded.sort(key=lambda pair: (pair[0].tobytes(), pair[1].tobytes()))
-        nothing = np.empty(0, np.uint64), np.empty((0, self.table.dim), np.float32)
-        keys, gradients = map(np.concatenate, zip(nothing, *recorded, strict=True))
-        session, rate = self.session(), self.learning_rate
-        rate = rate(session.step) if callable(rate) else rate
-        session.commit(keys, gradients, None if rate is None else float(rate))
-        return np.float32(0)
+        """Returns the weight's new value. That is 0 outside `Sync`, where it would tell nothing."""
+        step = self.seat.apply(self.table, self._rate)
+        self._mark = np.float32(0) if step is None else _mark_of(step)
+        return self._mark
 
-    def end(self, cause: BaseException | None) -> None:
-        """Closes the session, or with a cause aborts it."""
-        with self._lock:
-            if self._session is None and not self._is_expected:
-                return
-            if cause is None:
-                self.session().close()
-            else:
-                with contextlib.suppress(sw.StepwireError):  # It must not hide the cause.
-                    self.session().__exit__(type(cause), cause, cause.__traceback__)
-            if self._session is not None:
-                atexit.unregister(self._session.flush)
-            self._session, self._recorded, self._is_expected = None, [], False
+    def _check_loaded(self, mark: np.float32) -> None:
+        self._mark = mark
+        if mark and mark != _mark_of(step := self.table.step):
+            warnings.warn(
+                f"the model's weights have no rows, and are from another step than table "
+                f"{self.table.name!r}, which is at step {step}; save the tables with client.save() "
+                "when you save the weights, and load both",
+                stacklevel=2,
+            )
+
+    def _rate(self, step: int) -> float:
+        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+        return self.table.optimizer.lr if rate is None else float(rate)

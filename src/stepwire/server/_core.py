@@ -1,65 +1,100 @@
 """The parts of a server that its loop owns, joined together, with no thread or listener."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
 
-from stepwire.coordinator._steps import Workspace
-from stepwire.server._catalog import Catalog
-from stepwire.server._contents import Contents
-from stepwire.server._control import Control
-from stepwire.server._dispatch import Dispatcher
-from stepwire.server._durability import Durability
-from stepwire.server._handlers import Handler, Handlers
-from stepwire.server._holds import Holds
 from stepwire.server._limits import Limits
-from stepwire.server._loop import Loop
-from stepwire.server._transfer import Surroundings
-from stepwire.server._transfers import Transfers
+from stepwire.server.durability._saved_states import SavedStates
+from stepwire.server.durability._write_ahead_log import WriteAheadLog
+from stepwire.server.net._dispatch import Dispatcher
+from stepwire.server.net._loop import Loop
+from stepwire.server.net._scratch import Scratch
+from stepwire.server.net._tasks import Tasks
+from stepwire.server.ops._contents import Contents
+from stepwire.server.ops._control import Control
+from stepwire.server.ops._handlers import Handler, Handlers
+from stepwire.server.ops._repairs import Repairs
+from stepwire.server.ops._sessions import Sessions
+from stepwire.server.ops._transfer import ServerContext
+from stepwire.server.ops._transfers import Transfers
+from stepwire.server.tables._catalog import Catalog
+from stepwire.server.tables._snapshots import Snapshots
+from stepwire.server.tables._write_barrier import WriteBarrier
 from stepwire.store._native import NativeStorage
-from stepwire.store._settings import TableSettings
-from stepwire.store._store import Store
+from stepwire.store._store import PluginStorage, Storage
 from stepwire.wire._errors import StepwireError
 
 
 class Core:
-    """`workers` read whole tables, and `filers` read and write checkpoints.
+    """`workers` read and write files, and work out digests.
 
-    `storage` is the native one, or the function that opens a table in a plug-in store. If there is
-    a `durability`, the caller opens it before serve(), and closes it once the workers have ended.
+    If there is a `durability`, the caller opens it before serve(), and closes it once the workers
+    have ended.
     """
 
     def __init__(
         self,
-        storage: NativeStorage | Callable[[str, TableSettings], Store],
+        storage: Storage,
         limits: Limits,
         *,
         workers: Executor,
-        filers: Executor,
         handlers: dict[str, Handler],
         data_dir: Path | None,
         fsync: bool = False,
-        max_memory: int | None = None,
     ) -> None:
         native = storage if isinstance(storage, NativeStorage) else None
-        open_store = storage.open if isinstance(storage, NativeStorage) else storage
-        workspace = Workspace(limits.held_bytes)
-        self.catalog = catalog = Catalog(workspace, open_store, limits.tables, max_memory)
-        self.loop = loop = Loop(workspace, limits)
-        self.holds = Holds(loop, workers, limits.backlog_bytes)
+        scratch = Scratch(storage, limits.held_bytes)
+        self.catalog = catalog = Catalog(scratch.workspace, storage, limits.tables)
+        self.loop = loop = Loop(scratch, limits)
+        self.barrier, self.tasks = WriteBarrier(limits.backlog_bytes), Tasks(loop, workers)
         self.handlers = Handlers(handlers, loop, limits)
-        around = Surroundings(catalog, self.holds, loop, filers, native, data_dir)
-        contents = Contents(loop, self.holds, catalog.journal)
-        self.control = Control(catalog, contents, self.handlers, Transfers(around, limits))
-        self.dispatcher = Dispatcher(catalog.by_position, self.control.handle, limits.frame_bytes)
-        self.durability = None
+        self.snapshots = snapshots = Snapshots(
+            loop, self.tasks, self.barrier, native or NativeStorage(None)
+        )
+        loop.on_news, catalog.on_change = snapshots.hear_news, snapshots.wake_listeners
+        context = ServerContext(
+            catalog, self.barrier, loop, self.tasks, snapshots, native, data_dir
+        )
+        contents = Contents(context)
+        self.sessions = Sessions(catalog, loop)
+        repairs = Repairs(catalog, self.barrier)
+        self.control = Control(
+            catalog, contents, self.sessions, repairs, self.handlers, Transfers(context, limits)
+        )
+        self.dispatcher = Dispatcher(
+            catalog.by_position,
+            self.control.handle,
+            scratch,
+            limits.frame_bytes,
+            _table_is_gone(storage),
+        )
+        self.durability: WriteAheadLog | SavedStates | None = None
         if data_dir is not None:
-            self.durability = Durability(around, data_dir, fsync, limits.log_bytes)
+            self.durability = WriteAheadLog(context, data_dir, fsync, limits.log_bytes)
+        elif isinstance(storage, PluginStorage) and "list_tables" in storage.offers:
+            self.durability = SavedStates(catalog, storage, loop.halt)
 
     def serve(self) -> StepwireError | None:
-        """Runs the loop until it is stopped, and frees the tables. Returns the log's failure."""
+        """Runs the loop until it is stopped, and frees the tables. Returns what halted it."""
+        self.sessions.await_recovered_ranks()
         self.loop.run(self.dispatcher, self.control.dropped)
         if self.durability is not None:
             self.durability.stop()
+        self.tasks.finish()
         self.catalog.close()
         return self.durability.failure if self.durability else None
+
+
+def _table_is_gone(storage: Storage) -> str:
+    """The message of `state_lost`, with advice that this kind of server can follow."""
+    if not isinstance(storage, PluginStorage):
+        return (
+            "the server no longer has this table: it was dropped, or the server has been restarted "
+            "without its rows. Start it on its --data-dir, load a checkpoint, or create the table "
+            "again"
+        )
+    return (
+        "the server has been restarted, and its plug-in store did not list this table. Call "
+        "client.table() with its settings, and open a new session. For jobs to carry on by "
+        "themselves, the store needs save_state and list_tables; see docs/guides/stores.md"
+    )

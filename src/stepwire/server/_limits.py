@@ -10,7 +10,7 @@ from stepwire.wire._transfer_messages import TABLE_BITS
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """A server's limits, as in `Server(urls, limits=Limits(...))`. See docs/limits.md."""
+    """A server's limits, as in `Server(urls, limits=Limits(...))`. See docs/reference/limits.md."""
 
     chunk_bytes: int = (256 << 10) + 64
     """The payload size that clients cut a step into. The 64 let the widest row fit."""
@@ -35,7 +35,7 @@ class Limits:
     calls: int = 1024
     """The calls of handlers that are running or waiting."""
     transfers: int = 256
-    """The saves and loads at once."""
+    """The saves, loads, listings and followers at once."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

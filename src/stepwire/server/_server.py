@@ -7,32 +7,27 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, NoReturn, Self
 
+from stepwire._disk._files import as_path
+from stepwire.checkpoint._reader import Checkpoint, Paths
 from stepwire.server._core import Core
-from stepwire.server._greeter import Greeter
-from stepwire.server._handlers import Handler, check_handlers
 from stepwire.server._limits import Limits
-from stepwire.store._files import as_path
+from stepwire.server._sizing import default_threads, memory_limits
+from stepwire.server.following._follower import Follower
+from stepwire.server.following._replica import Replica
+from stepwire.server.ops._handlers import Handler, check_handlers
 from stepwire.store._native import NativeStorage, active_kernels
 from stepwire.store._plugins import plug_in
-from stepwire.transports._forks import close_in_children
-from stepwire.transports._handshake import find_token
+from stepwire.transports._forks import StopStack, close_in_children
 from stepwire.transports._registry import find_endpoint
 from stepwire.transports._urls import list_urls
+from stepwire.transports.hello._accepting import AcceptorThread, check_reach
+from stepwire.transports.hello._hello import Acceptor, find_token
 from stepwire.wire import _checks
 from stepwire.wire._errors import StepwireError
 from stepwire.wire._messages import Welcome
-
-# Memory, not arithmetic, bounds a step, and trainers often share the machine.
-_THREADS_DEFAULT_MAX = 4
-
-
-class _Running(contextlib.ExitStack):
-    """What a server has to stop. A forked child stops none of it."""
-
-    def abandon(self) -> None:
-        self.pop_all()
 
 
 class Server:
@@ -40,12 +35,16 @@ class Server:
 
     A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
     `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
-    `threads` share large steps and pulls: by default one for each core, up to 4.
+    `threads` share large steps and pulls: by default one for each core of its quota, up to 4.
     With a `data_dir` it logs every change there, and starts from what it finds; `fsync` makes that
-    survive a power cut. See docs/recovery.md.
-    `max_memory` caps the bytes of all tables together. `store` is your own storage in place of the
-    native table, and `handlers` are functions for `client.call`; see docs/linking.md.
-    `metrics` is a `HOST:PORT` for Prometheus and a readiness check; see docs/operating.md.
+    survive a power cut. See docs/guides/recovery.md.
+    `max_memory` caps the bytes of all tables together, by default to fit its container.
+    `store` is your own storage in place of the native table, and `handlers` are functions for
+    `client.call`; see docs/guides/stores.md.
+    `metrics` is a `HOST:PORT` for Prometheus and a readiness check; see docs/guides/operating.md.
+    With `follow`, a shard's URL, it keeps a read-only copy of that one. With `checkpoint` it serves
+    that, read-only. A client that gives `read_token` (by default `STEPWIRE_READ_TOKEN`) can change
+    nothing. See docs/guides/serving.md.
     """
 
     urls: list[str]
@@ -68,17 +67,23 @@ class Server:
         advertise: str | None = None,
         limits: Limits | None = None,
         metrics: str | None = None,
+        follow: str | None = None,
+        checkpoint: Paths | None = None,
+        read_token: str | None = None,
     ) -> None:
-        endpoints = [find_endpoint(url) for url in list_urls(urls)]
+        endpoints = [(url, find_endpoint(url)) for url in list_urls(urls)]
         secret = find_token(token)
+        read_secret = _find_read_token(read_token, secret)
+        _check_copy(follow, checkpoint, store, data_dir)
+        saved = None if checkpoint is None else Checkpoint(checkpoint)
         if advertise is not None:
             _checks.label("advertise", advertise)
         limits = Limits() if limits is None else limits
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a stepwire.Limits, not {limits!r}")
-        if threads is None:
-            threads = min(len(os.sched_getaffinity(0)), _THREADS_DEFAULT_MAX)
-        threads = _checks.integer("threads", threads, 1, 256)
+        threads = _checks.integer(
+            "threads", default_threads() if threads is None else threads, 1, 256
+        )
         if max_memory is not None:
             max_memory = _checks.integer("max_memory", max_memory, 1)
             if store is not None:
@@ -88,35 +93,33 @@ class Server:
             raise ValueError("data_dir is for the native table; a store keeps its own data safe")
         if fsync and directory is None:
             raise ValueError("fsync needs a data_dir (--data-dir) to keep the log in")
-        native = NativeStorage(max_memory)
+        memory = memory_limits(max_memory, store is None)
+        native = NativeStorage(memory.tables, memory.is_default)
         storage = native if store is None else plug_in(store)
         functions = check_handlers({} if handlers is None else handlers)
         active_kernels()
 
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
-        with _Running() as running:
+        with StopStack() as running:
             last = running.enter_context(contextlib.ExitStack())
-            workers = running.enter_context(ThreadPoolExecutor(2, "stepwire-worker"))
-            filer_count = limits.transfers + 1  # One more, so that a fold waits for none of them.
-            filers = running.enter_context(ThreadPoolExecutor(filer_count, "stepwire-files"))
+            # One more than the transfers, so that a fold waits for none of them.
+            pool = ThreadPoolExecutor(limits.transfers + 1, "stepwire-worker")
+            workers = running.enter_context(pool)
             listeners = []
-            for endpoint in endpoints:
-                listeners.append(
-                    running.enter_context(contextlib.closing(endpoint.listen(advertise)))
-                )
-                if not (listeners[-1].private or secret or insecure):
-                    raise ValueError(
-                        f"other machines could reach {listeners[-1].url}, so it needs a token: set "
-                        "STEPWIRE_TOKEN or pass token=, or say insecure=True (--insecure)"
-                    )
+            for url, endpoint in endpoints:
+                listeners.append(listener := endpoint.listen(advertise))
+                running.callback(listener.close)
+                check_reach(listener, url, secret, insecure)
             self.urls = [listener.url for listener in listeners]
-            monitor = None
+            metrics_server = None
             if metrics is not None:
-                from stepwire.server._monitor import Monitor  # Or every client would import it.
+                from stepwire.server.metrics._http import (
+                    MetricsServer,  # Or every client would import it.
+                )
 
-                monitor = Monitor(_checks.label("metrics", metrics), secret, insecure)
-                self.metrics_url = running.enter_context(monitor).url
-                _start(running, "metrics", monitor.run, monitor.shutdown)
+                metrics_server = MetricsServer(_checks.label("metrics", metrics), secret, insecure)
+                self.metrics_url = running.enter_context(metrics_server).url
+                _start(running, "metrics", metrics_server.run, metrics_server.shutdown)
 
             for _ in range(threads - 1 if store is None else 0):
                 _start(running, "helper", native.help, native.stop)
@@ -124,30 +127,53 @@ class Server:
                 storage,
                 limits,
                 workers=workers,
-                filers=filers,
                 handlers=functions,
                 data_dir=directory,
                 fsync=bool(fsync),
-                max_memory=max_memory,
             )
             running.callback(core.handlers.close)
             if core.durability is not None:
                 last.callback(core.durability.close)
                 core.durability.open()
+            replica = Replica(core.catalog, native) if follow or saved else None
+            if replica and saved:
+                core.loop.read_only = "this server has a checkpoint for reading; train on another"
+                replica.load(saved)
+            elif replica and follow:
+                # The URL's options may name files, which clients need not see.
+                leader = follow.partition("?")[0]
+                core.loop.read_only = (
+                    f"this server is a follower; train on its leader, {leader}, and score here "
+                    "with pull() or under torch.no_grad()"
+                )
+                core.catalog.lag = partial(replica.lag, leader)
+            if (total := memory.total_after_recovery(storage.table_bytes)) is not None:
+                storage.limit_total(total)
             stopped = self._stopped = Future[StepwireError | None]()
             _start(running, "loop", lambda: stopped.set_result(core.serve()), core.loop.stop)
 
             identity = core.durability.server if core.durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
-            greeter = Greeter(listeners, core.loop, secret, welcome, limits)
-            _start(running, "greeter", greeter.run, greeter.stop)
-            if monitor is not None:
-                monitor.watch(core.loop, core.catalog, stopped)
+            acceptor = Acceptor.for_tables(listeners, secret, welcome, limits, read_secret)
+            running.callback(acceptor.close)
+            accepting = running.enter_context(contextlib.ExitStack())
+
+            def take_clients() -> None:
+                thread = AcceptorThread(acceptor, core.loop.admit, core.loop.count_connections)
+                accepting.callback(thread.close)
+                if metrics_server is not None:
+                    metrics_server.watch(core.loop, core.catalog, stopped)
+
+            if replica and follow:
+                follower = Follower(follow, read_secret or secret, core.loop, replica, take_clients)
+                _start(running, "follower", follower.run, follower.stop)
+            else:
+                take_clients()
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)
 
     def wait(self) -> None:
-        """Returns once the server is closed. Raises if it stopped because its log failed."""
+        """Returns once the server is closed. Raises if it stopped on failing to log a change."""
         # In slices, since a signal that goes to another thread does not end a wait.
         while not wait([self._stopped], 0.25).done:
             pass
@@ -172,7 +198,29 @@ class Server:
         return f"Server({self.urls!r})"
 
 
-def _start(running: _Running, name: str, run: Callable[[], None], stop: Callable[[], None]) -> None:
+def _find_read_token(given: str | None, secret: bytes | None) -> bytes | None:
+    if given is None and (given := os.environ.get("STEPWIRE_READ_TOKEN") or None) is None:
+        return None
+    found = find_token(given)
+    if secret is None or found is None or found.rstrip(b"\r\n") == secret.rstrip(b"\r\n"):
+        raise ValueError("a reading token needs another token beside it, for those who may write")
+    return found
+
+
+def _check_copy(follow: str | None, checkpoint: object, store: object, data_dir: object) -> None:
+    options = {"follow": follow, "checkpoint": checkpoint, "store": store, "data_dir": data_dir}
+    given = [name for name, value in options.items() if value is not None]
+    if len(given) > 1 and given[0] in ("follow", "checkpoint"):
+        raise ValueError(f"{given[0]} makes a read-only copy in memory, so leave {given[1]} out")
+    if follow is not None:
+        if len(list_urls(follow)) != 1 or not isinstance(follow, str):
+            raise ValueError("follow is the URL of one shard; start a follower for each")
+        find_endpoint(follow)
+
+
+def _start(
+    running: StopStack, name: str, run: Callable[[], None], stop: Callable[[], None]
+) -> None:
     thread = threading.Thread(target=run, name=f"stepwire-{name}", daemon=True)
     thread.start()
     running.callback(thread.join)

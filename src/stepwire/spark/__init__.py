@@ -1,4 +1,4 @@
-"""Trains in a Spark barrier stage, with a rank for each task. See docs/spark.md."""
+"""Trains in a Spark barrier stage, with a rank for each task. See docs/guides/spark.md."""
 
 from stepwire.spark._batches import Batches
 from stepwire.spark._meter import Stats

@@ -6,12 +6,12 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
-from stepwire import Client, DenseSession
+from stepwire import Client, DenseSession, ModelSession
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,12 @@ _CLOCKS = {
 }
 
 
+class SessionWatcher(Protocol):
+    def opening(self, tables: list[str], mode: object) -> None: ...
+
+    def opened(self, tables: list[str], step: int) -> None: ...
+
+
 class Meter:
     def __init__(self) -> None:
         self._sums = dataclasses.asdict(Stats())
@@ -62,21 +68,30 @@ class Meter:
         finally:
             self.add(**{clock: time.perf_counter() - start})
 
-    def watch(self, client: Client, opening: Callable[[str], None]) -> None:
-        """Meters the client's sessions, and tells `opening` each one's table beforehand.
+    def watch(self, client: Client, watcher: SessionWatcher) -> None:
+        """Meters the client's sessions, and tells the watcher of each before it can take a step.
 
         It wraps the objects' own methods, so that they keep their types for other adapters.
         """
 
         def find(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             table = method(*arguments, **keywords)
-            _wrap(table, "session", functools.partial(open_session, table.name))
+            _wrap(table, "session", functools.partial(open_session, [table.name]))
             return table
 
-        def open_session(table: str, method: Callable[..., Any], *given: Any, **named: Any) -> Any:
-            opening(table)
+        def open_model(method: Callable[..., Any], tables: Any, *given: Any, **named: Any) -> Any:
+            tables = list(tables) if isinstance(tables, Iterator) else tables
+            listed = tables if isinstance(tables, Iterable) else ()
+            names = [each.name for each in listed if hasattr(each, "name")]
+            return open_session(names, method, tables, *given, **named)
+
+        def open_session(
+            names: list[str], method: Callable[..., Any], *given: Any, **named: Any
+        ) -> Any:
+            watcher.opening(names, named.get("mode"))
             with self.timing("wait_seconds"):
                 session = method(*given, **named)
+            watcher.opened(names, session.step)
             for name, clock in _CLOCKS.items():
                 if hasattr(session, name):  # A dense one has no prefetch.
                     _wrap(session, name, functools.partial(self.call, clock))
@@ -84,6 +99,7 @@ class Meter:
 
         _wrap(client, "table", find)
         _wrap(client, "dense", find)
+        _wrap(client, "session", open_model)
 
     def call(self, clock: str, method: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         if getattr(self._thread, "busy", False):  # One of a session's calls has made another.
@@ -94,16 +110,30 @@ class Meter:
                 result = method(*given, **named)
         finally:
             self._thread.busy = False
-        if isinstance(result, np.ndarray):
-            self.add(pulled_bytes=result.nbytes)
+        if isinstance(result, np.ndarray | dict):
+            pulled = result.values() if isinstance(result, dict) else [result]
+            self.add(pulled_bytes=sum(rows.nbytes for rows in pulled))
         elif clock == "commit_seconds":
-            self.add(committed_bytes=4 * math.prod(np.shape(_gradients(method, given, named))))
+            self.add(committed_bytes=4 * sum(map(_size, _gradients(method, given, named))))
         return _Pending(result, self) if hasattr(result, "wait") else result
 
 
-def _gradients(method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _gradients(method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    if isinstance(method.__self__, ModelSession):
+        batches: Mapping[str, Any] = named["batches"] if "batches" in named else given[0]
+        return [each[1] if _has_keys(each) else each for each in batches.values()]
     name, place = ("grad", 0) if isinstance(method.__self__, DenseSession) else ("grads", 1)
-    return named[name] if name in named else given[place]
+    return [named[name] if name in named else given[place]]
+
+
+def _has_keys(batch: Any) -> bool:
+    """Whether it is keys and their gradients, and not a dense gradient that was typed as a list."""
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    return is_pair and np.shape(batch[0]) != np.shape(batch[1])
+
+
+def _size(gradients: Any) -> int:
+    return math.prod(np.shape(gradients))
 
 
 def _wrap(target: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -10,9 +10,9 @@ from pyspark import TaskContext, cloudpickle
 
 import stepwire as sw
 from stepwire.spark._batches import Batches, spool
-from stepwire.spark._line import Line
 from stepwire.spark._meter import Meter
-from stepwire.spark._roll import Failure, Report
+from stepwire.spark._reporter import Reporter
+from stepwire.spark._tracker import Failure, Report
 
 RESULT_SCHEMA = "rank int, result binary"
 _REPORT_SECONDS_MIN = 0.2
@@ -44,34 +44,39 @@ class Task:
     servers: Access
     driver: Access
     accumulators: dict[str, Any]
+    may_retry: bool
+    retry: int
+    resume_step: int
 
     def train(self, arriving: Iterator[Any]) -> Iterator[Any]:
         context = TaskContext.get()
         assert context is not None
         rank, meter, result = context.partitionId(), Meter(), None
         with self.driver.connect() as driver:
-            line = Line(driver, Report(rank, context.taskAttemptId()), meter)
+            report = Report(rank, context.taskAttemptId(), self.retry)
+            reporter = Reporter(driver, report, meter, self.may_retry)
             try:
-                with line.kept_up(max(_REPORT_SECONDS_MIN, self.world / _REPORTS_A_SECOND_MAX)):
-                    result = _pickle(self._call_fn(arriving, rank, meter, line))
+                with reporter.kept_up(max(_REPORT_SECONDS_MIN, self.world / _REPORTS_A_SECOND_MAX)):
+                    result = _pickle(self._call_fn(arriving, rank, meter, reporter))
             except BaseException as failure:  # The driver raises it, whatever it is.
                 is_echo = isinstance(failure, sw.StepwireError) and failure.code in _ECHOES
-                line.report.failure = Failure(_printable(traceback.format_exc()), is_echo)
-            line.report.ended = True
-            line.send()
+                reporter.report.failure = Failure(_printable(traceback.format_exc()), is_echo)
+            reporter.report.ended = True
+            reporter.send()
         for name, amount in meter.sums().items():
             self.accumulators[name].add(amount)
         columns = [pyarrow.array([rank], pyarrow.int32()), pyarrow.array([result], "binary")]
         yield pyarrow.record_batch(columns, names=["rank", "result"])
 
-    def _call_fn(self, arriving: Iterator[Any], rank: int, meter: Meter, line: Line) -> Any:
+    def _call_fn(self, arriving: Iterator[Any], rank: int, meter: Meter, reporter: Reporter) -> Any:
         table = spool(arriving, self.columns)
         with self.servers.connect() as client:
-            line.client, line.report.rows = client, table.num_rows
+            reporter.client, reporter.report.rows = client, table.num_rows
             with meter.timing("wait_seconds"):
-                line.wait_for_all()
-            meter.watch(client, line.announce)
-            batches = Batches(table, self.batch_size, self.epochs, meter, line.check)
+                reporter.wait_for_all()
+            meter.watch(client, reporter)
+            batches = Batches(table, self.batch_size, self.epochs, meter, reporter.check)
+            batches.resume_step = self.resume_step
             return self.fn(batches, client, rank, self.world)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import numbers
 import os
 import pickle
@@ -19,8 +20,11 @@ from stepwire.spark import _cluster, _schemes
 from stepwire.spark._batches import Batches, batch_count
 from stepwire.spark._meter import Stats
 from stepwire.spark._rank import RESULT_SCHEMA, Access, Task
-from stepwire.spark._roll import HANDLER, Roll
+from stepwire.spark._retries import Tries
 from stepwire.spark._schemes import SCHEMES, Scheme
+from stepwire.spark._tracker import HANDLER, RankTracker
+
+log = logging.getLogger("stepwire")
 
 T = TypeVar("T")
 
@@ -50,12 +54,16 @@ def run(
     port: int = 0,
     slots_timeout: float = 15.0,
     progress: bool | None = None,
+    retries: int = 0,
 ) -> Results[T]:
-    """Calls `fn(batches, client, rank, world)` in `world` tasks at once, and never twice.
+    """Calls `fn(batches, client, rank, world)` in `world` tasks at once.
 
     `server` is a `Server` in the driver, or one URL for each shard; `token` is theirs. Without
     it the tables are in the driver, and last until this returns. `port` is where the driver
     listens for the ranks. The progress bar shows on a terminal, unless `progress` decides.
+
+    After a failure, all the ranks start again, up to `retries` times. `fn` must then go on from
+    `batches.resume_step`.
     """
     if not isinstance(df, DataFrame):
         raise TypeError(f"df must be a Spark DataFrame, not {type(df).__name__}")
@@ -66,6 +74,7 @@ def run(
     world = _whole("world", world, 1, _WORLD_MAX)
     batch_size = _whole("batch_size", batch_size, 1)
     epochs, seed = _whole("epochs", epochs, 1), _whole("seed", seed, 0)
+    retries = _whole("retries", retries, 0)
     if not isinstance(slots_timeout, numbers.Real) or not float(slots_timeout) >= 0:
         raise ValueError(f"slots_timeout must be 0 or more seconds, not {slots_timeout!r}")
     context = df.sparkSession.sparkContext
@@ -80,39 +89,93 @@ def run(
         # mapInArrow trips over a name that has a dot, or that two columns share.
         plain = df.toDF(*(f"column{place}" for place in range(len(df.columns))))
         shares, total = stack.enter_context(_schemes.dealt(plain, scheme, world, seed))
-        roll, secret = Roll(world, _schemes.rows_in_all(scheme, world, total)), secrets.token_hex()
+        tries = Tries(world, _schemes.rows_in_all(scheme, world, total))
+        secret = secrets.token_hex()
         own = stack.enter_context(
-            sw.Server(listen, token=secret, advertise=host, handlers={HANDLER: roll.handle})
+            sw.Server(listen, token=secret, advertise=host, handlers={HANDLER: tries.handle})
         )
-        accumulators = {
-            name: context.accumulator(zero) for name, zero in dataclasses.asdict(Stats()).items()
-        }
         driver = Access(own.urls, secret, network_seconds)
         servers = servers or Access(own.urls, secret, ask_seconds)
-        task = Task(fn, df.columns, world, batch_size, epochs, servers, driver, accumulators)
-        stage = shares.mapInArrow(task.train, RESULT_SCHEMA, barrier=True)
+        task = Task(
+            fn, df.columns, world, batch_size, epochs, servers, driver, {}, retries > 0, 0, 0
+        )
         bar = stack.enter_context(
             tqdm(
                 desc="training", unit=" batches", disable=None if progress is None else not progress
             )
         )
+        if client is None and retries:
+            client = stack.enter_context(servers.connect())
+        while True:
+            tracker = tries.begin()
+            try:
+                return _try(task, shares, tracker, bar)
+            except _TryFailed as failure:
+                failed = failure
+            finally:
+                if client is not None and tracker.cause() is not None:
+                    tries.abort_sessions(client)
+            if client is None or task.retry == retries or not failed.may_pass:
+                raise _given_up(failed, _outcome(tries, retries)) from failed.__cause__
+            step = _resume_step(failed, tries, client)
+            log.warning("the run goes on from its step %d, after: %s", step, failed)
+            task = dataclasses.replace(task, retry=task.retry + 1, resume_step=step)
+            _cluster.wait_for_slots(context, world, slots_timeout)
 
-        def show_reports() -> None:
-            reports = roll.reports()
-            sums = {name: sum(r.sums.get(name, 0) for r in reports) for name in accumulators}
-            bar.total = epochs * sum(batch_count(r.rows or 0, batch_size) for r in reports)
-            _show(bar, Stats(**sums), world)
 
-        try:
-            rows = _collect(stage, roll, show_reports)
-        finally:
-            if client is not None and roll.cause() is not None:
-                _abort_sessions(client, roll)
-        results: Results[T] = Results(pickle.loads(row.result) for row in sorted(rows))
-        results.stats = Stats(**{name: each.value for name, each in accumulators.items()})
-        show_reports()
-        _show(bar, results.stats, world)
-        return results
+class _TryFailed(Exception):
+    may_pass = True
+    """Whether another try could end differently, and nobody has cancelled the job."""
+
+
+def _try(task: Task, shares: DataFrame, tracker: RankTracker, bar: Any) -> Results[Any]:
+    context = shares.sparkSession.sparkContext
+    accumulators = {
+        name: context.accumulator(zero) for name, zero in dataclasses.asdict(Stats()).items()
+    }
+    task = dataclasses.replace(task, accumulators=accumulators)
+
+    def show_reports() -> None:
+        reports = tracker.reports()
+        sums = {name: sum(r.sums.get(name, 0) for r in reports) for name in accumulators}
+        bar.total = task.epochs * sum(batch_count(r.rows or 0, task.batch_size) for r in reports)
+        _show(bar, Stats(**sums), task.world)
+
+    stage = shares.mapInArrow(task.train, RESULT_SCHEMA, barrier=True)
+    rows = _collect(stage, tracker, show_reports)
+    results = Results(pickle.loads(row.result) for row in sorted(rows))
+    results.stats = Stats(**{name: each.value for name, each in accumulators.items()})
+    show_reports()
+    _show(bar, results.stats, task.world)
+    return results
+
+
+def _resume_step(failed: _TryFailed, tries: Tries, client: sw.Client) -> int:
+    try:
+        done = tries.steps_done(client)
+    except sw.StepwireError as failure:
+        raise _given_up(failed, f"The run cannot be retried: {failure}") from failure
+    if len(set(done.values())) > 1 or min(done.values(), default=0) < 0:
+        raise _given_up(
+            failed,
+            f"The run cannot be retried, as its tables have had {done} of its steps; train them in "
+            "one client.session(), which keeps them at one step",
+        )
+    return max(done.values(), default=0)
+
+
+def _outcome(tries: Tries, retries: int) -> str:
+    if not any(tracker.started for tracker in tries.trackers):
+        return "No rank had begun to train, so the run can be repeated"
+    return (
+        f"The run is not retried{' again' * (len(tries.trackers) > 1)}, and the tables keep the "
+        f"steps that were committed. Load a checkpoint, go on from table.step, or "
+        f"{'raise' if retries else 'give'} retries="
+    )
+
+
+def _given_up(failed: _TryFailed, outcome: str) -> sw.SessionFailed:
+    return sw.SessionFailed("session_failed", f"{failed}\n{outcome}")
 
 
 def _whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
@@ -136,26 +199,23 @@ def _access(server: sw.Server | str | Iterable[str], token: str | None, timeout:
     return Access(urls, token, timeout)
 
 
-def _collect(stage: DataFrame, roll: Roll, refresh: Callable[[], None]) -> list[Any]:
+def _collect(stage: DataFrame, tracker: RankTracker, refresh: Callable[[], None]) -> list[Any]:
     lost = None
     try:
-        with _watched(stage.sparkSession.sparkContext, roll, refresh):
+        with _watched(stage.sparkSession.sparkContext, tracker, refresh):
             rows: list[Any] = stage.collect()
     except BaseException as failure:
-        lost = failure if roll.cause() is None else None
-        roll.stop(f"Spark ended the stage: {_first_lines(failure)}")
-        roll.wait_for_ends(_GRACE_SECONDS)
+        lost = failure if tracker.cause() is None else None
+        tracker.stop(f"Spark ended the stage: {_first_lines(failure)}")
+        tracker.wait_for_ends(_GRACE_SECONDS)
         if not isinstance(failure, Exception):
             raise
-    if (cause := roll.cause()) is None:
+    if (cause := tracker.cause()) is None:
         return rows
-    outcome = (
-        "The run is not retried, as the tables keep the steps that were committed, and would be "
-        "trained twice on the same rows. Load a checkpoint, or go on from table.step"
-        if roll.started
-        else "No rank had begun to train, so the run can be repeated"
-    )
-    raise sw.SessionFailed("session_failed", f"{cause}\n{outcome}") from lost
+    failed = _TryFailed(cause)
+    was_cancelled = lost is not None and "SPARK_JOB_CANCELLED" in _first_lines(lost)
+    failed.may_pass = not (was_cancelled or tracker.has_wrong_rows)
+    raise failed from lost
 
 
 def _first_lines(failure: BaseException) -> str:
@@ -164,14 +224,17 @@ def _first_lines(failure: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _watched(context: Any, roll: Roll, refresh: Callable[[], None]) -> Iterator[None]:
+def _watched(context: Any, tracker: RankTracker, refresh: Callable[[], None]) -> Iterator[None]:
     """Keeps the bar moving, and cancels the job if some rank does not stop when it is told to."""
     tag, done = f"stepwire-{secrets.token_hex(8)}", threading.Event()
 
     def watch() -> None:
         while not done.wait(_REFRESH_SECONDS):
             refresh()
-            if roll.stopped_at is not None and time.monotonic() > roll.stopped_at + _GRACE_SECONDS:
+            if (
+                tracker.stopped_at is not None
+                and time.monotonic() > tracker.stopped_at + _GRACE_SECONDS
+            ):
                 context.cancelJobsWithTag(tag)
 
     thread = threading.Thread(target=watch, name="stepwire-spark", daemon=True)
@@ -195,10 +258,3 @@ def _show(bar: Any, stats: Stats, world: int) -> None:
         f"epochs {stats.epochs / world:.3g}, {moved}, pull {stats.pull_seconds:.1f}s, "
         f"commit {stats.commit_seconds:.1f}s, wait {stats.wait_seconds:.1f}s"
     )
-
-
-def _abort_sessions(client: sw.Client, roll: Roll) -> None:
-    """Or the next run would join them, and complete a step that has this run's gradients."""
-    with contextlib.suppress(sw.StepwireError):  # A server that is gone has no sessions.
-        for name in {name for report in roll.reports() for name in report.tables}:
-            client.table(name).abort()

@@ -1,1 +1,1 @@
-"""The native table and its settings. The public names are exported by `stepwire` itself."""
+"""The store interface, its settings and its adapters. `stepwire` exports the public names."""

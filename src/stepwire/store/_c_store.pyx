@@ -6,8 +6,8 @@ from libc.string cimport memcpy
 
 from csrc.base cimport Array
 from csrc.kernels cimport Step
-from csrc.merge cimport Merge
-from stepwire.store._store cimport Store
+from csrc.merge cimport Merged
+from stepwire.store._store cimport PluginStorage, PluginStore
 from stepwire.wire._codes cimport Code
 
 from stepwire.wire._errors import error
@@ -15,6 +15,7 @@ from stepwire.wire._messages import encode
 
 cdef extern from "stepwire/store.h" nogil:
     const uint32_t STEPWIRE_STORE_VERSION
+    const uint32_t STEPWIRE_STORE_VERSION_2
     const char* STEPWIRE_STORE_CAPSULE
     enum:
         STEPWIRE_STORE_ERROR_BYTES
@@ -29,40 +30,105 @@ cdef extern from "stepwire/store.h" nogil:
         ) noexcept nogil
         void close(void*) noexcept nogil
 
+    ctypedef void stepwire_store_visitor(void*, const char*, const void*, size_t) noexcept nogil
 
-cdef const stepwire_store* functions_of(capsule) except NULL:
-    return <const stepwire_store*>PyCapsule_GetPointer(capsule, STEPWIRE_STORE_CAPSULE)
-
-
-def check_capsule(store):
-    """Whether `store` is a capsule made for store.h. Raises if it is one that cannot be used."""
-    if not PyCapsule_IsValid(store, STEPWIRE_STORE_CAPSULE):
-        return False
-    cdef const stepwire_store* functions = functions_of(store)
-    if functions.version != STEPWIRE_STORE_VERSION:
-        raise ValueError(
-            f"the store was built for version {functions.version} of store.h, and this stepwire "
-            f"has version {STEPWIRE_STORE_VERSION}; build it against stepwire.get_include()"
-        )
-    if NULL in (
-        <void*>functions.open, <void*>functions.pull, <void*>functions.apply, <void*>functions.close
-    ):
-        raise ValueError("the store must set all of open, pull, apply and close")
-    return True
+    ctypedef struct stepwire_store_2:
+        stepwire_store base
+        int assign(void*, const uint64_t*, size_t, const float*, int, char*) noexcept nogil
+        int erase(void*, const uint64_t*, size_t, char*) noexcept nogil
+        int count_rows(void*, uint64_t*, char*) noexcept nogil
+        int save_state(void*, const char*, const void*, size_t, char*) noexcept nogil
+        int list_tables(void*, stepwire_store_visitor*, void*, char*) noexcept nogil
 
 
-cdef class CStore(Store):
+def is_capsule(store):
+    """Whether `store` is a capsule made for store.h."""
+    return PyCapsule_IsValid(store, STEPWIRE_STORE_CAPSULE)
+
+
+cdef void add_state(
+    void* states, const char* name, const void* state, size_t size
+) noexcept with gil:
+    (<dict>states)[name.decode("utf-8", "replace")] = (<const char*>state)[:size] if size else b""
+
+
+cdef class CStorage(PluginStorage):
     cdef object capsule
-    cdef const stepwire_store* functions
-    cdef void* table
-    cdef str name
-    cdef uint32_t dim
-    cdef Array[float] scratch
+    cdef stepwire_store_2 functions  # What a store of version 1 lacks is NULL.
+    cdef Array[float] aligned_rows
     cdef char cause[STEPWIRE_STORE_ERROR_BYTES]
 
-    def __cinit__(self, capsule, str name, settings):
-        self.capsule, self.name, self.dim = capsule, name, settings.dim
-        self.functions = functions_of(capsule)
+    def __init__(self, capsule):
+        cdef void* given = PyCapsule_GetPointer(capsule, STEPWIRE_STORE_CAPSULE)
+        cdef uint32_t version = (<stepwire_store*>given).version
+        if version == STEPWIRE_STORE_VERSION:
+            self.functions.base = (<stepwire_store*>given)[0]
+        elif version == STEPWIRE_STORE_VERSION_2:
+            self.functions = (<stepwire_store_2*>given)[0]
+        else:
+            raise ValueError(
+                f"the store was built for version {version} of store.h, and this stepwire has "
+                f"versions 1 and {STEPWIRE_STORE_VERSION_2}; build it against "
+                "stepwire.get_include()"
+            )
+        cdef const stepwire_store* base = &self.functions.base
+        if NULL in (<void*>base.open, <void*>base.pull, <void*>base.apply, <void*>base.close):
+            raise ValueError("the store must set all of open, pull, apply and close")
+        is_set = {
+            "assign": self.functions.assign != NULL,
+            "delete": self.functions.erase != NULL,
+            "count_rows": self.functions.count_rows != NULL,
+            "save_state": self.functions.save_state != NULL,
+            "list_tables": self.functions.list_tables != NULL,
+        }
+        self.capsule, self.offers = capsule, frozenset(filter(is_set.get, is_set))
+
+    def open(self, str name, settings):
+        return CStore(self, name, settings)
+
+    def save_state(self, str name, bytes state not None):
+        cdef bytes utf8 = name.encode()
+        cdef const char* name_text = utf8
+        cdef const char* data = state
+        cdef size_t size = len(state)
+        cdef int failed
+        with nogil:
+            failed = self.functions.save_state(
+                self.functions.base.context, name_text, data, size, self.cause
+            )
+        self.check(failed, "save_state", name)
+
+    def list_tables(self):
+        cdef dict states = {}
+        cdef int failed
+        with nogil:
+            failed = self.functions.list_tables(
+                self.functions.base.context, <stepwire_store_visitor*>add_state, <void*>states,
+                self.cause,
+            )
+        self.check(failed, "list_tables", None)
+        return states
+
+    cdef str explain(self, str operation, str table):
+        self.cause[STEPWIRE_STORE_ERROR_BYTES - 1] = 0
+        cause = self.cause.decode("utf-8", "replace") or "it gave no cause"
+        self.cause[0] = 0
+        where = "" if table is None else f" on table {table!r}"
+        return f"the store's {operation}() failed{where}: {cause}"
+
+    cdef check(self, int failed, str operation, str table):
+        if failed:
+            raise error(Code.STORE_FAILED, self.explain(operation, table))
+
+
+cdef class CStore(PluginStore):
+    cdef CStorage owner
+    cdef const stepwire_store_2* functions
+    cdef void* table
+
+    def __init__(self, CStorage storage not None, str name, settings):
+        super().__init__(storage, name, settings.dim)
+        self.owner, self.functions = storage, &storage.functions
         if "\0" in name:
             raise error(Code.STORE_FAILED, f"a C store cannot have a NUL in the name {name!r}")
         cdef bytes utf8 = name.encode(), json = encode(settings)
@@ -70,56 +136,73 @@ cdef class CStore(Store):
         cdef const char* json_text = json
         cdef int failed
         with nogil:
-            failed = self.functions.open(
-                self.functions.context, name_text, self.dim, json_text, &self.table,
-                &self.first_clock, self.cause,
+            failed = self.functions.base.open(
+                self.functions.base.context, name_text, self.dim, json_text, &self.table,
+                &self.first_clock, storage.cause,
             )
-        if failed:
-            self.explain(b"open")
-            raise error(Code.STORE_FAILED, self.failure)
+        storage.check(failed, "open", name)
         if not 0 <= self.first_clock <= 2**62:
             self.close()
             raise error(Code.STORE_FAILED, f"the store gave the clock {self.first_clock}")
 
-    cdef void explain(self, const char* operation) noexcept with gil:
-        self.cause[STEPWIRE_STORE_ERROR_BYTES - 1] = 0
-        cause = self.cause.decode("utf-8", "replace") or "it gave no cause"
-        self.cause[0] = 0
-        self.failure = f"the store's {operation.decode()}() failed on table {self.name!r}: {cause}"
+    cdef Code fail(self, const char* operation, Code code) noexcept with gil:
+        self.failure = self.owner.explain(operation.decode(), self.name)
+        return code
 
-    cdef bint reserve(self, size_t rows) noexcept nogil:
-        if self.scratch.reserve(rows * self.dim):
-            return True
-        with gil:
-            self.failure = f"the server has no memory to pass {rows:,} rows to or from its store"
-        return False
+    cdef Code lack_memory(self, size_t rows) noexcept with gil:
+        self.failure = f"the server has no memory to pass {rows:,} rows to or from its store"
+        return Code.OUT_OF_MEMORY
 
     cdef Code pull(
         self, const uint64_t* keys, size_t count, bint initial, char* out
     ) noexcept nogil:
         cdef bint aligned = <uintptr_t>out % sizeof(float) == 0
-        if not aligned and not self.reserve(count):
-            return Code.OUT_OF_MEMORY
-        cdef float* rows = <float*>out if aligned else self.scratch.data()
-        if count and self.functions.pull(self.table, keys, count, initial, rows, self.cause):
-            self.explain(b"pull")
-            return Code.STORE_FAILED
+        if not aligned and not self.owner.aligned_rows.reserve(count * self.dim):
+            return self.lack_memory(count)
+        cdef float* rows = <float*>out if aligned else self.owner.aligned_rows.data()
+        if count and self.functions.base.pull(
+            self.table, keys, count, initial, rows, self.owner.cause
+        ):
+            return self.fail(b"pull", Code.STORE_FAILED)
         if not aligned:
             memcpy(out, rows, count * self.dim * sizeof(float))
         return Code.OK
 
-    cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil:
-        if not self.reserve(merge.size()):
-            return Code.OUT_OF_MEMORY
-        merge.write_means(step.divisor, self.scratch.data())
-        if self.functions.apply(
-            self.table, merge.keys(), merge.size(), self.scratch.data(), step.clock,
-            step.learning_rate, self.cause,
+    cdef Code apply(self, const Merged* merge, const Step* step) noexcept nogil:
+        cdef const float* grads = merge.means(step.divisor)
+        if not grads:
+            return self.lack_memory(merge.size())
+        if self.functions.base.apply(
+            self.table, merge.keys(), merge.size(), grads, step.clock, step.learning_rate,
+            self.owner.cause,
         ):
-            self.explain(b"apply")
-            return Code.APPLY_FAILED
+            return self.fail(b"apply", Code.APPLY_FAILED)
         return Code.OK
+
+    def _assign(self, const uint64_t[::1] keys, const float[:, ::1] rows, bint replace):
+        cdef int failed
+        with nogil:
+            failed = self.functions.assign(
+                self.table, &keys[0], keys.shape[0], &rows[0, 0], replace, self.owner.cause
+            )
+        self.owner.check(failed, "assign", self.name)
+
+    def _delete(self, const uint64_t[::1] keys):
+        cdef int failed
+        with nogil:
+            failed = self.functions.erase(self.table, &keys[0], keys.shape[0], self.owner.cause)
+        self.owner.check(failed, "erase", self.name)
+
+    def _count_rows(self):
+        cdef uint64_t count = 0
+        cdef int failed
+        with nogil:
+            failed = self.functions.count_rows(self.table, &count, self.owner.cause)
+        self.owner.check(failed, "count_rows", self.name)
+        if count > 2**40:
+            raise error(Code.STORE_FAILED, f"the store counted {count:,} rows")
+        return count
 
     def close(self):
         with nogil:
-            self.functions.close(self.table)
+            self.functions.base.close(self.table)

@@ -2,17 +2,19 @@
 
 cimport csrc.kernels as native
 cimport cython
-from libc.stdint cimport SIZE_MAX, int64_t, uint32_t, uint64_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint64_t
 
+from csrc.api cimport decoded
+from csrc.base cimport Budget, span
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
-from csrc.merge cimport Merge
+from csrc.merge cimport Merge, Merged
 from csrc.table cimport (
-    Admission, Budget, Digest, Table, TableSettings, floats_per_row, kPartEntriesMax
+    STEPWIRE_ADAMW, STEPWIRE_FTRL, Digest, StepResult, Table, TableChange, TableOptions,
+    explain_overflow, floats_per_row, kSegmentEntriesMax, reserve_step, table_settings, write_step,
 )
-from stepwire.store._store cimport Store
+from stepwire.store._store cimport Storage, Store
 from stepwire.wire._codes cimport Code
 
-import hashlib
 import os
 import secrets
 
@@ -23,7 +25,8 @@ from stepwire.wire._errors import error
 
 cdef enum:
     # Lists some 45,000 keys, which holds the loop for well under a millisecond.
-    PARTS_AT_ONCE = 16
+    SEGMENTS_AT_ONCE = 16
+    SEGMENT_BYTES = 64 << 10
 
 
 def supported_kernels():
@@ -46,135 +49,217 @@ def active_kernels():
     return active
 
 
-cdef uint64_t seed_for(str table, uint64_t seed) except? 0:
-    digest = hashlib.blake2b(f"{seed}:{table}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+_OPTIMIZERS = {
+    _settings.SGD: <int>OptimizerKind.kSgd,
+    _settings.Adagrad: <int>OptimizerKind.kAdagrad,
+    _settings.RowwiseAdagrad: <int>OptimizerKind.kRowwiseAdagrad,
+    _settings.Adam: <int>OptimizerKind.kAdam,
+    _settings.GroupAdagrad: <int>OptimizerKind.kGroupAdagrad,
+    _settings.GroupAdam: <int>OptimizerKind.kGroupAdam,
+    _settings.AdamW: STEPWIRE_ADAMW,
+    _settings.Ftrl: STEPWIRE_FTRL,
+}
+_INITIALIZERS = {
+    _settings.Zeros: <int>InitializerKind.kConstant,
+    _settings.Constant: <int>InitializerKind.kConstant,
+    _settings.Uniform: <int>InitializerKind.kUniform,
+    _settings.Normal: <int>InitializerKind.kNormal,
+}
 
 
-cdef native.Initializer native_initializer(str table, object given) except *:
-    if isinstance(given, _settings.Normal):
-        return native.Initializer(
-            InitializerKind.kNormal, seed_for(table, given.seed), 0, 0, given.std
+cdef int optimizer_kind(optimizer) except -1:
+    if isinstance(optimizer, _settings.StoreOptimizer):
+        raise error(
+            Code.UNSUPPORTED,
+            f"only a plug-in store can run StoreOptimizer({optimizer.name!r}), and neither the "
+            "native table nor a Geo rank; choose one of stepwire's optimizers",
         )
-    if isinstance(given, _settings.Uniform):
-        return native.Initializer(
-            InitializerKind.kUniform, seed_for(table, given.seed), given.low, given.high, 0
-        )
-    return native.Initializer(InitializerKind.kConstant, 0, getattr(given, "value", 0), 0, 0)
+    return _OPTIMIZERS[type(optimizer)]
 
 
-cdef native.Optimizer native_optimizer(object given) except *:
-    cdef OptimizerKind kind = <OptimizerKind><int>{
-        _settings.SGD: <int>OptimizerKind.kSgd,
-        _settings.Adagrad: <int>OptimizerKind.kAdagrad,
-        _settings.RowwiseAdagrad: <int>OptimizerKind.kRowwiseAdagrad,
-        _settings.Adam: <int>OptimizerKind.kAdam,
-        _settings.GroupAdagrad: <int>OptimizerKind.kGroupAdagrad,
-        _settings.GroupAdam: <int>OptimizerKind.kGroupAdam,
-    }[type(given)]
-    beta1, beta2 = getattr(given, "betas", (0, 0))
-    initial, eps, l1, l2, l21 = [
-        getattr(given, name, 0) for name in ("initial_accumulator", "eps", "l1", "l2", "l21")
-    ]
-    return native.Optimizer(kind, initial, eps, beta1, beta2, l1, l2, l21)
+cdef TableOptions options_of(settings) except *:
+    """The settings as the C interface has them, where a field that does not apply is 0."""
+    optimizer, initializer, admission = settings.optimizer, settings.initializer, settings.admission
+    fields = {
+        "dim": settings.dim,
+        "optimizer": optimizer_kind(optimizer),
+        "initializer": _INITIALIZERS[type(initializer)],
+        "evict_after": settings.evict_after or 0,
+        "min_count": getattr(admission, "n", 0),
+        "probability": getattr(admission, "p", 0),
+        "probability_seed": getattr(admission, "seed", 0),
+    }
+    fields["beta1"], fields["beta2"] = getattr(optimizer, "betas", (0, 0))
+    for name in ("initial_accumulator", "eps", "l1", "l2", "l21", "weight_decay"):
+        fields[name] = getattr(optimizer, name, 0)
+    fields["eps"] = getattr(optimizer, "beta", fields["eps"])
+    for name in ("value", "low", "high", "std", "seed"):
+        fields[name] = getattr(initializer, name, 0)
+    return fields
 
 
 def slot_floats(settings):
     """How many floats the optimizer keeps for each row."""
-    return floats_per_row(native_optimizer(settings.optimizer).kind, settings.dim) - settings.dim
+    cdef OptimizerKind kind = table_settings(b"", options_of(settings)).optimizer.kind
+    return floats_per_row(kind, settings.dim) - settings.dim
 
 
-cdef Admission native_admission(str table, object given) except *:
-    if isinstance(given, _settings.Probability):
-        return Admission(1, given.p, seed_for(table, given.seed))
-    return Admission(getattr(given, "n", 1), 1, 0)
+cdef class NativeStorage(Storage):
+    """What one server's native tables share: `max_memory`, and the threads that call help().
 
+    A `max_memory` that `is_default` only stops tables from growing, and refuses no stored ones.
+    """
 
-cdef class NativeStorage:
-    """What one server's native tables share: `max_memory`, and the threads that call help()."""
-
-    def __cinit__(self, max_memory):
+    def __cinit__(self, max_memory, bint is_default=False):
+        self.max_memory, self.is_default = max_memory, is_default
         if max_memory is not None:
-            self.budget.limit = max_memory
+            self.shared.budget.limit = max_memory
+            self.shared.budget.stored_limit = SIZE_MAX if is_default else max_memory
 
-    def open(self, str name, settings, int64_t clock=0):
-        return NativeStore(name, settings, self, clock)
+    def open(self, str name, settings, int64_t clock=0, int64_t skipped=0):
+        """An empty store for a table that has had `clock` steps, the `skipped` among them."""
+        return NativeStore(name, settings, self, clock - skipped, skipped)
+
+    def set_recovering(self, bint recovering):
+        """While it is set, changes may pass `max_memory`. Call check_recovered() after each."""
+        self.shared.budget.recovering = recovering
+
+    def check_recovered(self):
+        if not self.shared.budget.holds_stored():
+            raise error(
+                Code.OUT_OF_MEMORY,
+                f"the tables in the data directory do not fit, as {self.describe_limit()}; start "
+                "the server with as much as it ran with",
+            )
+
+    @property
+    def steps(self):
+        """It counts the steps on all tables."""
+        return self.shared.watching.steps
+
+    @property
+    def is_full_of_copies(self):
+        """Whether the rows that snapshots have copied aside are over their bound."""
+        return self.shared.watching.is_full()
+
+    @property
+    def snapshot_bytes(self):
+        return <size_t>self.shared.watching.bytes
 
     def help(self):
         with nogil:
-            self.crew.help()
+            self.shared.threads.help()
 
     def stop(self):
-        self.crew.stop()
+        self.shared.threads.stop()
+
+    cdef str describe_limit(self):
+        origin = " (the default for its container)" * self.is_default
+        return f"max_memory is {self.shared.budget.limit:,}{origin}"
 
 
 # The table gives its memory back to the budget, so the collector must not take that away first.
 @cython.no_gc_clear
 cdef class NativeStore(Store):
-    def __cinit__(self, str name, settings, NativeStorage storage not None, int64_t clock):
+    def __cinit__(
+        self, str name, settings, NativeStorage storage not None, int64_t clock, int64_t skipped
+    ):
         self.storage = storage
         self.first_version = secrets.randbits(62)  # Not that of one before a load or a restart.
-        self.settings = settings
-        self.first_clock = clock
-        self.converted = TableSettings(
-            settings.dim,
-            native_optimizer(settings.optimizer),
-            native_initializer(name, settings.initializer),
-            native_admission(name, settings.admission),
-            settings.evict_after or 0,
-        )
-        self.table = new Table(self.converted, clock, &storage.crew, &storage.budget)
+        self.settings, self.changes_since = settings, {}
+        self.first_clock, self.first_skipped = clock, skipped
+        self.converted = table_settings(name.encode(), options_of(settings))
+        self.table = new Table(self.converted, clock, &storage.shared)
 
     def __dealloc__(self):
         del self.table
 
     def discard(self):
-        """Frees the rows now, and on this thread, which must be the one that owns the budget."""
-        cdef Table* empty = new Table(self.converted, 0, &self.storage.crew, &self.storage.budget)
+        """Frees the rows, once no snapshot has them. It is for the thread that owns the budget."""
+        self.is_discarded = True
+        if self.snapshots:
+            return
+        cdef Table* empty = new Table(self.converted, 0, &self.storage.shared)
         self.first_version = self.version + 1
         with nogil:
             del self.table
         self.table = empty
 
-    cdef void locate(
-        self, const uint64_t* keys, size_t count, bint for_step, uint32_t* places
-    ) noexcept nogil:
-        self.table.locate(keys, count, for_step, places)
-
-    cdef Code gather(
-        self, const uint64_t* keys, const uint32_t* places, size_t count, bint initial, char* out
-    ) noexcept nogil:
-        self.table.gather(keys, places, count, initial, out)
+    cdef Code apply(self, const Merged* merge, const Step* step) noexcept nogil:
+        cdef TableChange change = TableChange(self.table, <Merged*>merge, step[0])
+        cdef size_t refuser
+        cdef StepResult result = reserve_step(span[TableChange](&change, 1), &refuser, False)
+        if result != StepResult.kReserved:
+            return self.refuse_step(result)
+        write_step(span[TableChange](&change, 1))
         return Code.OK
 
-    cdef Code apply(self, const Merge* merge, const Step* step) noexcept nogil:
-        if self.table.apply(merge[0], step[0]):
-            return Code.OK
-        with gil:
+    def undo_step(self):
+        """Takes back the last step, which was undoable. After a MemoryError, call it again."""
+        cdef bint is_undone
+        with nogil:
+            is_undone = self.table.undo_step()
+        if not is_undone:
+            raise MemoryError
+
+    def catch_up(self, int64_t clock, size_t arrivals):
+        """Has a copy of a table go on to that clock, before it restores parts from there."""
+        cdef bint has_caught_up
+        with nogil:
+            has_caught_up = self.table.catch_up(clock, arrivals)
+        if not has_caught_up:
+            raise MemoryError
+        self.first_clock = clock
+
+    def release_undo(self):
+        """Frees what undo_step() would need."""
+        self.table.undo_record().release()
+
+    cdef Code refuse_step(self, StepResult result) noexcept with gil:
+        if result == StepResult.kNoMemory:
             self.failure = self.explain_shortage()
-        return Code.OUT_OF_MEMORY
+            return Code.OUT_OF_MEMORY
+        self.failure = decoded(explain_overflow(self.table[0]))
+        return Code.NOT_FINITE
 
     cdef str explain_shortage(self):
-        cdef Budget* budget = &self.storage.budget
+        cdef Budget* budget = &self.storage.shared.budget
         cdef size_t wanted = self.table.bytes_wanted()
         held = f"its tables hold {budget.used:,} bytes, this one {self.rows:,} rows"
-        if budget.limit == SIZE_MAX:
-            shortage = f"the server's machine has no memory for more rows ({held})"
-        else:
-            # What stopped it, if not the rows, is the index's next 64 KiB.
-            wanted = max(wanted, budget.limit - budget.used + 1)
+        # The index grows by segments, and may have lacked the room for one more.
+        if budget.used + wanted + SEGMENT_BYTES > budget.limit:
+            wanted = max(wanted, budget.limit - min(budget.used, budget.limit) + 1)
             shortage = (
                 f"the server needs at least {wanted:,} more bytes for it, but {held}, and "
-                f"max_memory is {budget.limit:,}"
+                f"{self.storage.describe_limit()}"
             )
+        else:
+            shortage = f"the server's container or machine has no memory for more rows ({held})"
         return f"{shortage}, so no row was changed; give it more, add shards, or set evict_after"
 
-    def assign(self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace):
+    def assign(
+        self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace, before_write=None
+    ):
+        """A key's values are its weights, or those and its slots.
+
+        It calls `before_write` once nothing can refuse the change any more.
+        """
+        cdef Merge rows
         cdef bint fitted
+        if values.shape[1] - self.converted.dim not in (0, slot_floats(self.settings)):
+            raise ValueError(f"{values.shape[1]} values make no row of this table")
+        rows.scratch.count_in(&self.storage.shared.budget)
         with nogil:
-            fitted = self.table.assign(&keys[0], &values[0, 0], keys.shape[0], replace)
+            fitted = rows.keep_last(&keys[0], &values[0, 0], keys.shape[0], values.shape[1])
+            fitted = fitted and self.table.reserve_assign(rows)
         if not fitted:
             raise error(Code.OUT_OF_MEMORY, f"cannot assign: {self.explain_shortage()}")
+        try:
+            if before_write is not None:
+                before_write()
+        finally:
+            with nogil:
+                self.table.write_assign(rows, replace)
 
     def delete(self, const uint64_t[::1] keys):
         with nogil:
@@ -195,20 +280,20 @@ cdef class NativeStore(Store):
 
     @property
     def pages(self):
-        return (self.table.parts() + PARTS_AT_ONCE - 1) // PARTS_AT_ONCE
+        return (self.table.segments() + SEGMENTS_AT_ONCE - 1) // SEGMENTS_AT_ONCE
 
     def keys_on(self, size_t page):
-        keys = np.empty(PARTS_AT_ONCE * kPartEntriesMax, np.uint64)
+        keys = np.empty(SEGMENTS_AT_ONCE * kSegmentEntriesMax, np.uint64)
         cdef uint64_t[::1] view = keys
-        cdef size_t part, count = 0
-        cdef size_t first = min(page, self.table.parts()) * PARTS_AT_ONCE
+        cdef size_t segment, count = 0
+        cdef size_t first = min(page, self.table.segments()) * SEGMENTS_AT_ONCE
         with nogil:
-            for part in range(first, min(first + PARTS_AT_ONCE, self.table.parts())):
-                count += self.table.list_keys(part, &view[count])
+            for segment in range(first, min(first + SEGMENTS_AT_ONCE, self.table.segments())):
+                count += self.table.list_keys(segment, &view[count])
         return keys[:count]
 
     def digest(self):
-        """Two 64-bit sums. Any thread may call this, while nothing changes the table."""
+        """Two 64-bit sums, of the whole table at once."""
         cdef Digest digest
         with nogil:
             digest = self.table.digest()

@@ -1,14 +1,11 @@
 """`Server(store=...)`: finds the adapter for the user's own storage."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepwire.store._c_store import CStore, check_capsule
-from stepwire.store._python_store import PythonStore
-from stepwire.store._settings import TableSettings
-from stepwire.store._store import Store
+from stepwire.store._c_store import CStorage, is_capsule
+from stepwire.store._python_store import PythonStorage
+from stepwire.store._store import PluginStorage
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
@@ -20,22 +17,25 @@ def get_include() -> str:
     return str(Path(__file__).parent.parent / "include")
 
 
-def only_pulls_and_applies(tables: str) -> StepwireError:
-    """The refusal of whatever needs the native table."""
+def needs_native_table(tables: str) -> StepwireError:
     return error(
         Code.UNSUPPORTED,
-        f"{tables} is in a plug-in store, which only pulls and applies; ask the store through one "
-        "of the server's handlers",
+        f"{tables} is in a plug-in store, whose rows the server cannot list, save, load or drop; "
+        "ask the store through one of the server's handlers",
     )
 
 
-def plug_in(store: Any) -> Callable[[str, TableSettings], Store]:
-    """The function that opens a table in `store`."""
-    if check_capsule(store):
-        return partial(CStore, store)
-    if missing := [name for name in _METHODS if not callable(getattr(store, name, None))]:
+def plug_in(store: Any) -> PluginStorage:
+    storage: PluginStorage
+    if is_capsule(store):
+        storage = CStorage(store)
+    elif missing := [name for name in _METHODS if not callable(getattr(store, name, None))]:
         raise TypeError(
             f"store must be a capsule made for store.h, or an object with the methods "
             f"{', '.join(_METHODS)}; {store!r} has no {missing[0]}()"
         )
-    return partial(PythonStore, store)
+    else:
+        storage = PythonStorage(store)
+    if len(storage.offers & {"save_state", "list_tables"}) == 1:
+        raise ValueError("a store must have both save_state and list_tables, or neither")
+    return storage

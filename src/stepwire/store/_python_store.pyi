@@ -1,5 +1,4 @@
-from stepwire.store._settings import TableSettings
-from stepwire.store._store import Store
+from stepwire.store._store import PluginStorage
 
-class PythonStore(Store):
-    def __init__(self, store: object, name: str, settings: TableSettings) -> None: ...
+class PythonStorage(PluginStorage):
+    def __init__(self, store: object) -> None: ...

@@ -1,5 +1,6 @@
 """Optimizers, initializers and the other settings that a table is created with."""
 
+import json
 import math
 from typing import Any, Literal, Self
 
@@ -16,6 +17,7 @@ _EVICT_AFTER_MAX = 2**30  # The table keeps ages in 32 bits.
 # A dense parameter is one numpy array, and one call pulls all its pieces.
 _AXES_MAX = 64
 _PIECES_MAX = 2**32 - 2
+_OPTIONS_BYTES_MAX = 32 << 10  # Half of the smallest frame_bytes.
 
 
 class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -32,12 +34,13 @@ class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
 
 
 class SGD(_Setting, frozen=True):
-    """`w -= lr * g`."""
+    """`w -= lr * g`. The rows of a step have `weight_decay * w` added to their `g`."""
 
     lr: float
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        self._number("lr", 0)
+        self._not_negative()
 
 
 class _Accumulating(_Setting, frozen=True):
@@ -52,7 +55,9 @@ class _Accumulating(_Setting, frozen=True):
 
 
 class Adagrad(_Accumulating, frozen=True):
-    """As `torch.optim.Adagrad`."""
+    """As `torch.optim.Adagrad`. Only the rows of a step decay."""
+
+    weight_decay: float = 0.0
 
 
 class GroupAdagrad(_Accumulating, frozen=True):
@@ -68,10 +73,23 @@ class RowwiseAdagrad(_Setting, frozen=True):
 
     lr: float
     eps: float = 1e-8
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        self._number("lr", 0)
+        self._not_negative()
         self._number("eps", _FLOAT32_TINY)
+
+
+class Ftrl(_Setting, frozen=True):
+    """FTRL-Proximal (McMahan et al., KDD 2013), which `l1` makes sparse."""
+
+    lr: float
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._not_negative()
 
 
 class _WithMoments(_Setting, frozen=True):
@@ -91,6 +109,14 @@ class _WithMoments(_Setting, frozen=True):
 class Adam(_WithMoments, frozen=True):
     """As `torch.optim.SparseAdam`: rows that are absent from a step do not move."""
 
+    weight_decay: float = 0.0
+
+
+class AdamW(_WithMoments, frozen=True):
+    """As `torch.optim.AdamW`, except that rows that are absent from a step do not move."""
+
+    weight_decay: float = 0.01
+
 
 class GroupAdam(_WithMoments, frozen=True):
     """Adam with a sparse group lasso: `l1` zeroes single weights, and `l21` whole rows."""
@@ -98,6 +124,29 @@ class GroupAdam(_WithMoments, frozen=True):
     l1: float = 0.0
     l2: float = 0.0
     l21: float = 0.0
+
+
+class StoreOptimizer(_Setting, frozen=True):
+    """An optimizer that a plug-in store implements. The store gets `name` and `options` as JSON."""
+
+    name: str
+    lr: float
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _checks.label("name", self.name)
+        self._number("lr", 0)
+        try:
+            text = json.dumps(dict(self.options), allow_nan=False, sort_keys=True)
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise ValueError(f"options must be a dictionary that JSON can hold: {cause}") from None
+        if len(text) > _OPTIONS_BYTES_MAX:
+            raise ValueError(f"options take {len(text):,} bytes as JSON, of {_OPTIONS_BYTES_MAX:,}")
+        # As they come back from a server, so that equal settings compare equal.
+        force_setattr(self, "options", json.loads(text))
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.lr))
 
 
 class Zeros(_Setting, frozen=True):
@@ -160,7 +209,9 @@ class Probability(_Setting, frozen=True):
             raise ValueError("p must be above 0, or no key would ever get a row")
 
 
-Optimizer = SGD | Adagrad | RowwiseAdagrad | Adam | GroupAdagrad | GroupAdam
+Optimizer = (
+    SGD | Adagrad | RowwiseAdagrad | Adam | AdamW | Ftrl | GroupAdagrad | GroupAdam | StoreOptimizer
+)
 Admission = MinCount | Probability
 Initializer = Zeros | Constant | Uniform | Normal
 Partition = Literal["hash", "mod"]
@@ -208,7 +259,15 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
+        if not self.has_a_later_optimizer:  # Release 0.1.0 refuses a field that it does not know.
+            fields["optimizer"].pop("weight_decay", None)
         return fields
+
+    @property
+    def has_a_later_optimizer(self) -> bool:
+        """Whether release 0.1.0 lacks it."""
+        is_later = isinstance(self.optimizer, AdamW | Ftrl | StoreOptimizer)
+        return is_later or bool(getattr(self.optimizer, "weight_decay", 0))
 
     def differences(self, wanted: Self) -> list[str]:
         """How `wanted` differs. The learning rate does not count, as each step has its own."""

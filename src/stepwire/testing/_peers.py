@@ -10,14 +10,14 @@ import time
 from stepwire.testing._processes import url_to_dial
 from stepwire.testing._settings import PATIENCE
 from stepwire.testing._sites import fresh_url
+from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
-from stepwire.transports._stream import Stream
 from stepwire.wire._codes import Op
 
 FRAME = struct.Struct("<IHHQQQ")
 
 
-def sleep_on(wanted: dict[Stream, bool], seconds: float) -> None:
+def sleep_on(wanted: dict[Link, bool], seconds: float) -> None:
     """`wanted` maps each stream to whether it has bytes to write."""
     poll = select.poll()
     for stream, writing in wanted.items():
@@ -35,7 +35,7 @@ def frame(op: int, body: object = b"", request: int = 1, table: int = 0, ticket:
 
 
 class RawPeer:
-    """Written from docs/protocol.md, without the product's codec."""
+    """Written from docs/internals/protocol.md, without the product's codec."""
 
     table = 0
     """The id of a table, for the tests that set it."""
@@ -51,12 +51,12 @@ class RawPeer:
         self.stream.close()
 
     def write(self, data: bytes) -> None:
-        while data := data[self.stream.send(data) :]:
+        while data := data[self.stream.write(data) :]:
             sleep_on({self.stream: True}, 0.1)
 
     def read(self, size: int) -> bytes:
         data, deadline = b"", time.monotonic() + PATIENCE
-        while len(data := data + (self.stream.receive(size - len(data)) if size else b"")) < size:
+        while len(data := data + (self.stream.read(size - len(data)) if size else b"")) < size:
             assert time.monotonic() < deadline
             sleep_on({self.stream: False}, 0.1)
         return data
@@ -114,15 +114,15 @@ class Relay(threading.Thread):
                 ):
                     self._carry(near, far)
 
-    def _carry(self, near: Stream, far: Stream) -> None:
+    def _carry(self, near: Link, far: Link) -> None:
         waiting = {"up": b"", "down": b""}
         while not self._stopping:
             for direction, source, target in (("up", near, far), ("down", far, near)):
-                data = waiting[direction] or source.receive(1 << 16)
+                data = waiting[direction] or source.read(1 << 16)
                 allowed = self._cut_at.get(direction, 2**62) - self.carried[direction]
                 before = self.carried[direction]
                 self.carried[direction] += min(allowed, len(data))  # Before the peer can answer.
-                sent = target.send(data[:allowed]) if data and allowed else 0
+                sent = target.write(data[:allowed]) if data and allowed else 0
                 self.carried[direction] = before + sent
                 waiting[direction] = data[sent:]
                 if data and sent == allowed:

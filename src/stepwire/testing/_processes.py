@@ -46,7 +46,8 @@ def _frozen(pid: int) -> Iterator[None]:
         until(lambda: all(map(has_stopped, Path(f"/proc/{pid}/task").iterdir())))
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # A test may have killed it meanwhile.
+            os.kill(pid, signal.SIGCONT)
 
 
 class ServerProcess(subprocess.Popen[str]):

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import pytest
 
+from stepwire.testing._inherited import forget_inherited
 from stepwire.testing._settings import urls_under_test
 from stepwire.testing._sites import Site
 from stepwire.transports._registry import takes_gil
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    forget_inherited()
     config.addinivalue_line("markers", "without_gil: not for transports written in Python")
 
 
@@ -18,7 +20,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         urls = urls_under_test()
         if fixture == "remote":
             urls = [url for url in urls if not url.startswith("local://")]
-        metafunc.parametrize(fixture, urls, indirect=True, ids=lambda url: url.partition(":")[0])
+        metafunc.parametrize(fixture, urls, indirect=True, ids=_scheme_of)
+    if "url" in metafunc.fixturenames:
+        metafunc.parametrize("url", urls_under_test(), ids=_scheme_of)
+
+
+def _scheme_of(url: str) -> str:
+    return url.partition(":")[0]
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -31,12 +39,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     ]
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
-
-
-@pytest.fixture(autouse=True)
-def clean_environment(monkeypatch: pytest.MonkeyPatch) -> None:
-    for name in ("STEPWIRE_TOKEN", "STEPWIRE_SERVERS"):
-        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -59,13 +59,16 @@ def test_a_rank_killed_in_mid_chunk_is_replaced(remote: Site) -> None:
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote: Site, direction: str) -> None:
     remote.serve("--limit", "chunk_bytes=256")  # Three chunks of rows of dim 1.
-    # Up: a pull of 40 keys and three chunks. Down: 40 rows and the answer.
-    step_bytes = {"up": 32 + 56 + 320 + 3 * (32 + 56) + 480, "down": 32 + 160 + 32 + 8}[direction]
+    # Up: a pull of 40 keys and three chunks, each with a directory. Down: 40 rows and the answer.
+    up_bytes = 32 + 56 + 320 + 3 * (32 + 56 + 24) + 480
+    step_bytes = up_bytes if direction == "up" else 32 + 160 + 32 + 8
     cuts = [*cut_points(remote, step_bytes), step_bytes]
     steps = 1 + len(cuts)
     table = make_table(remote.client, dim=1)
     want = expected_rows(table, (steps, steps))
     other = remote.spawn(train, 1, 2, steps)
+    # A rank that has to wait asks whom for, which would add bytes to the first step.
+    until(lambda: (remote.client.stats()[0]["tables"][0]["session"] or {}).get("awaited") == [0])
     relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
     small_rings = "?ring_bytes=65536" * (remote.scheme == "shm" and "?" not in relay.url)
     with sw.connect(relay.url + small_rings) as client, client.table("items").session(0, 2) as s:

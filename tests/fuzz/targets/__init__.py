@@ -15,12 +15,13 @@ from unittest import mock
 # The Python files whose coverage counts, as instrumenting is slow. Every compiled module's does.
 COVERED = {
     "payload": ["wire/*", "coordinator/*"],
-    "frame": ["wire/*", "coordinator/*", "server/*", "store/*"],
-    "hello": ["wire/*", "transports/_handshake"],
-    "replies": ["wire/*", "client/*", "cli/_stats", "store/_part", "store/_settings"],
-    "log": ["server/_recovery", "server/_c*", "store/*", "cli/_inspect_log"],
-    "imports": ["store/formats/*"],
-    "checkpoint": ["store/*", "cli/_inspect"],
+    "frame": ["wire/*", "coordinator/*", "server/*", "store/*", "log/*", "checkpoint/*"],
+    "hello": ["wire/*"],
+    "library": [],
+    "replies": ["wire/*", "client/*", "cli/_stats", "checkpoint/_part", "store/_settings"],
+    "log": ["server/durability/*", "server/tables/*", "coordinator/*", "log/*", "cli/_inspect_log"],
+    "imports": ["formats/*"],
+    "checkpoint": ["checkpoint/*", "cli/_inspect"],
 }
 NAMES = list(COVERED)
 

@@ -12,14 +12,15 @@ from unittest import mock
 import msgspec
 
 from stepwire import StepwireError
+from stepwire.checkpoint import _manifest
+from stepwire.checkpoint._columns import fingerprints
+from stepwire.checkpoint._reader import Checkpoint
+from stepwire.checkpoint._share import open_share
+from stepwire.checkpoint._tables import read_share
 from stepwire.cli._inspect import _inspect_share
-from stepwire.store import _manifest
-from stepwire.store._checkpoint import read_share
-from stepwire.store._checkpoint_reader import Checkpoint
-from stepwire.store._dump import Dump, fingerprints
 from stepwire.store._native import NativeStorage
-from stepwire.store._share import open_share
 from tests.fuzz import pieces
+from tests.support.shares import parts_of
 
 _PARTS = f"parts-{'0' * 16}"
 _TESTS = Path(__file__).parents[2]
@@ -48,7 +49,7 @@ def _as_client(folder):
 def _as_server(folder):
     for table in read_share(folder, NativeStorage(None).open)[1]:
         table.store.digest()
-        assert sum(len(part.keys) for part in Dump(table.store)) == table.store.rows
+        assert sum(len(part.keys) for part in parts_of(table.store)) == table.store.rows
 
 
 def run(data, folder):
@@ -66,8 +67,8 @@ def run(data, folder):
 
 
 def seeds(folder):
-    saved = sorted(_TESTS.glob("checkpoints/version1/share*"))
-    for directory in [*saved, *_TESTS.glob("recovery/format_1/state-*")]:
+    saved = sorted(_TESTS.glob("checkpoint/version1/share*"))
+    for directory in [*saved, *_TESTS.glob("server/durability/format_1/state-*")]:
         manifest = msgspec.to_builtins(_manifest.read(directory))
         for table in manifest["tables"]:
             parts = []

@@ -5,11 +5,11 @@ Ids are random, so table n stands for the nth, and session 1 for the table's pre
 """
 
 import contextlib
+import struct
 
 import numpy as np
 
 import stepwire as sw
-from stepwire.store._dump import Dump
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
 from stepwire.wire import Header, Kind, pack
@@ -17,18 +17,24 @@ from stepwire.wire._codes import Op
 from tests.fuzz import pieces
 from tests.fuzz.server import Peer, serving
 from tests.simulation.wire import frame
+from tests.support.shares import parts_of
 
 CONNECTION, RAW, IN_HALVES, HANG_UP, WORKERS_WAIT, FOLD = 3, 4, 8, 16, 32, 64
+_IN_SESSION = Op.COMMIT, Op.PULL_SESSION, Op.STEP, Op.PULL_SESSION_TABLES
 _ONE = (1).to_bytes(8, "little")
 
 
 def _frame(tables, op, status, request, table, transfer, position, body):
     if 1 <= table <= len(tables):
         table, session = tables[table - 1].id, tables[table - 1].steps.session or 1
-        if op in (Op.COMMIT, Op.PULL_SESSION) and body.startswith(_ONE):
+        if op in _IN_SESSION and body.startswith(_ONE):
             body = session.to_bytes(8, "little") + body[8:]
         if op == Op.ABORT:
             body = body.replace(b'"session":1,', b'"session":%d,' % session)
+    if op == Op.OPEN and tables[1:]:
+        body = body.replace(b'"others":[2]', b'"others":[%d]' % tables[1].id)
+    if op == Op.PULL_TABLES and tables and body[8:16] == _ONE:
+        body = body[:8] + tables[0].id.to_bytes(8, "little") + body[16:]
     if op == Op.DROP and tables:
         body = body.replace(b'"table":1,', b'"table":%d,' % tables[0].id)
     if op in (Op.COMMIT, Op.EXCHANGE) and request < 128:
@@ -101,6 +107,28 @@ def _session(mode, staleness=None):
     yield _piece(Op.ABORT, pieces.json(session=1, reason="why", rank=None))
 
 
+def _directory(*tables):
+    sections = [struct.pack("<QIf", table, len(_KEYS), 0.5) for table in tables]
+    return b"".join([len(tables).to_bytes(8, "little"), *sections, _KEYS.tobytes() * len(tables)])
+
+
+def _model_session(settings, place, flags):
+    """On a server that has another shard beside it, and so can undo a step."""
+    yield _piece(Op.TABLE, pieces.json(name="u", settings=settings, **place), table=0)
+    yield _seat(0, Op.OPEN, pieces.json(terms={"world": 1}, rank=0, client=5, others=[2]))
+    for step, tables in enumerate([(0, 1), (1,), (0, 1)]):
+        query = _payload(step, kind=Kind.QUERY)
+        yield _seat(0, Op.PULL_SESSION_TABLES, query + _directory(*tables))
+        header = pack(Header(session=1, step=step, dim=2))
+        yield _seat(0, Op.STEP, header + _directory(*tables) + _ROWS.tobytes() * len(tables))
+    yield _seat(0, Op.CONFIRM, pieces.json(rank=0, step=2))
+    yield _piece(Op.PULL_TABLES, _directory(1), table=0, flags=flags)
+    for epoch, goal in enumerate([{"keep": 2}, {"keep": 2, "applied": 3, "level": 4}], 1):
+        yield _piece(Op.FREEZE, pieces.json(tables=["t"], epoch=epoch))
+        targets = [{"name": name, **goal} for name in "tu"]
+        yield _piece(Op.SETTLE, pieces.json(epoch=epoch, targets=targets, resend=True), table=0)
+
+
 def _contents(flags):
     yield _piece(Op.ASSIGN, pieces.json(replace=True) + b"\n" + _KEYS.tobytes() + _ROWS.tobytes())
     yield _piece(Op.DIGEST, flags=WORKERS_WAIT)
@@ -130,7 +158,7 @@ def part_of(settings):
     store = NativeStorage(None).open("t", settings)
     with contextlib.closing(store):
         store.assign(_KEYS, _ROWS.reshape(4, 2), True)
-        return next(Dump(store)).data
+        return parts_of(store)[0].data
 
 
 def conversations(settings):
@@ -148,14 +176,28 @@ def conversations(settings):
         _transfer(1, load, (Op.PUT_PART, part_of(settings)), swap, end)
         + _transfer(2, save, (Op.COMPARE, _KEYS.tobytes()), (Op.GET_PART, b""), end)
         + list(_raw_session()),
-        _transfer(1, save, (Op.WRITE_SHARE, share), progress, end)
+        [
+            *_transfer(1, save, (Op.NEXT_PART, b"{}"), (Op.DIGEST_SNAPSHOT, b""), end),
+            *_transfer(
+                2, (Op.FOLLOW, pieces.json(is_first=True, wait_seconds=0)), (Op.NEXT_PART, b"{}")
+            ),
+            *_transfer(3, load, (Op.DISCARD, b""), swap, end),
+        ],
+        _transfer(1, save, (Op.WRITE_SHARE, share), progress, (Op.PUBLISH, b""), end)
         + _transfer(2, (Op.FIND_SHARE, share), load, (Op.READ_SHARE, share), progress, swap, end),
     ):
-        create = _piece(Op.TABLE, pieces.json(name="t", settings=settings, **place), table=0)
-        yield pieces.join(
-            bytes([*head[:3], request, *head[4:]]) + body
-            for request, (head, body) in enumerate([create, *conversation], 1)
-        )
+        yield _joined(settings, place, conversation)
+    for flags in (FOLD, 0):
+        place = place | {"shards": 2}
+        yield _joined(settings, place, _model_session(settings, place, flags))
+
+
+def _joined(settings, place, conversation):
+    create = _piece(Op.TABLE, pieces.json(name="t", settings=settings, **place), table=0)
+    return pieces.join(
+        bytes([*head[:3], request, *head[4:]]) + body
+        for request, (head, body) in enumerate([create, *conversation], 1)
+    )
 
 
 def seeds(folder):

@@ -1,35 +1,51 @@
 """Both sides of the hello. The first piece has flags; each later one is a frame from the peer."""
 
+import contextlib
 import socket
+from types import SimpleNamespace
 
-from stepwire import StepwireError
-from stepwire.transports._handshake import answer_hello, say_hello
-from stepwire.transports._link import Link
-from stepwire.transports._socket_stream import SocketStream
+from stepwire import Limits, StepwireError
+from stepwire.transports._links import Link
+from stepwire.transports.hello._hello import Acceptor, say_hello
+from stepwire.transports.plugins._adapter import listener_over
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Welcome
 from tests.fuzz import pieces
 from tests.simulation.wire import frame
+from tests.support.streams import SocketStream
 
 AS_CLIENT, WITH_TOKEN = 1, 2
 RAW, IN_HALVES = 1, 2
 
 
-def _answer(link, token, peer, arrivals):
-    conversation = answer_hello(link, token, lambda: Welcome("server", 1 << 10, 1 << 16))
-    for arrival in [*arrivals, None]:
-        peer.shutdown(socket.SHUT_WR) if arrival is None else peer.sendall(arrival)
-        for _ in range(3):
-            if next(conversation, "admitted"):
-                assert token is None, "a stranger got in without the token"
-                return
+def _answer(ours, token, peer, arrivals):
+    doorbell, ringer = socket.socketpair()
+    waiting = [SocketStream(ours)]
+    plugin = SimpleNamespace(url="", private=True, fileno=doorbell.fileno, close=doorbell.close)
+    plugin.accept = lambda: waiting.pop() if doorbell.recv(1) else None
+    with ringer, contextlib.closing(listener_over(plugin, "fuzz")) as listener:
+        welcome = Welcome("server", 1 << 10, 1 << 16)
+        with contextlib.closing(
+            Acceptor.for_tables([listener], token, welcome, Limits())
+        ) as acceptor:
+            ringer.send(b"!")
+            for arrival in [*arrivals, None]:
+                peer.shutdown(socket.SHUT_WR) if arrival is None else peer.sendall(arrival)
+                for _ in range(3):
+                    if link := acceptor.accept(0):
+                        link.close()
+                        assert token is None, "a stranger got in without the token"
+                        return
+                if ours.fileno() < 0:
+                    raise ConnectionError("the server has refused the peer")
     raise AssertionError("the server waits for a peer that has gone")
 
 
-def _say(link, token, peer, arrivals):
+def _say(ours, token, peer, arrivals):
     peer.sendall(b"".join(arrivals))
     peer.shutdown(socket.SHUT_WR)
-    assert say_hello(link, token, 30).chunk_bytes > 0
+    with contextlib.closing(Link.over_socket(ours)) as link:
+        assert say_hello(link, token, 1, 30).chunk_bytes > 0
 
 
 def run(data, folder):
@@ -44,7 +60,7 @@ def run(data, folder):
         converse = _say if side & AS_CLIENT else _answer
         try:
             token = b"token" if side & WITH_TOKEN else None
-            converse(Link(SocketStream(ours)), token, peer, arrivals)
+            converse(ours, token, peer, arrivals)
         except (StepwireError, ConnectionError) as refusal:
             str(refusal).encode()
             return False

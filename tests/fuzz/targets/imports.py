@@ -8,14 +8,14 @@ from unittest import mock
 
 import numpy as np
 
-from stepwire.store.formats import _sorted_table, _tensorflow
-from stepwire.store.formats._checking import check
-from stepwire.store.formats._registry import WRITERS, format_of, open_rows
-from stepwire.store.formats._rows import BadFile, Choice, Outgoing
+from stepwire.formats import _sorted_table, _tensorflow
+from stepwire.formats._checking import check
+from stepwire.formats._registry import READERS, WRITERS, format_of, open_rows
+from stepwire.formats._rows import BadFile, Choice, Outgoing
 from tests.fuzz import pieces
 
 GUESS_FORMAT, RAW, NAME_VALUES, NO_KEYS = 1, 2, 4, 8
-_FORMATS = list(WRITERS)
+_FORMATS = list(READERS)
 
 
 @contextlib.contextmanager
@@ -52,6 +52,8 @@ def run(data, folder):
         path.write_bytes(first + second)
     values = "t-values" if kind == "tensorflow" else "values"
     choice = Choice("" if flags & NO_KEYS else None, values if flags & NAME_VALUES else None)
+    if kind in ("paddle-common", "paddle-memory"):
+        choice = choice._replace(dim=2)
     try:
         with contextlib.nullcontext() if flags & RAW else _unchecked():
             _read(path, format_of(path) if flags & GUESS_FORMAT else kind, choice)
@@ -80,3 +82,13 @@ def seeds(folder):
                 middle = 8 + int.from_bytes(files[0][:8], "little")
                 files = [files[0][8:middle], files[0][middle:]]
             yield pieces.join([bytes([0, number]), *files])
+    np.save(folder / "t.npy", values)
+    for kind, data in {
+        "npy": (folder / "t.npy").read_bytes(),
+        "word2vec": b"2 1\ncat 0.5\ndog 1\n",
+        "word2vec-binary": b"1 1\ncat \0\0\0?\n",
+        "glove": b"7 0.5 1\n9 2 3\n",
+        "paddle-common": b"7\t1\t0\t1\t0.5,1,0,\n",
+        "paddle-memory": b"7 -1 0 1 2 0 0.5 3 0.25 3\n",
+    }.items():
+        yield pieces.join([bytes([RAW, _FORMATS.index(kind)]), data])

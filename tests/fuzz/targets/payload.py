@@ -14,7 +14,7 @@ RAW = 1
 
 
 def verdict(payload):
-    """The code that docs/protocol.md asks for."""
+    """The code that docs/internals/protocol.md asks for."""
     if len(payload) < 56:
         return "truncated"
     session, step, rank, world, dim, rows, chunk, chunks, kind, rate, divisor, version = (

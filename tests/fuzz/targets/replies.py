@@ -8,9 +8,12 @@ from unittest import mock
 import numpy as np
 
 import stepwire as sw
+from stepwire.checkpoint._columns import by_shard
 from stepwire.cli import _stats
-from stepwire.client import _cluster, _dense, _remote, _seat, _transfer
-from stepwire.store._dump import by_shard
+from stepwire.client import _dense, _remote
+from stepwire.client.checkpoints import _transfer
+from stepwire.client.repairs import _repair
+from stepwire.client.rpc import _cluster, _deadline, _dialler
 from stepwire.wire import Header, pack
 from tests.fuzz import pieces, script
 
@@ -22,6 +25,9 @@ _TIMEOUT, _TIMEOUT_IF_MUTE = 3600, 0.01
 _PAUSES = [
     (_cluster, "_PAUSE_SECONDS_MAX"),
     (_dense, "_UPLOAD_POLL_SECONDS"),
+    (_repair, "_POLL_SECONDS"),
+    (_repair, "_PATIENCE_SECONDS"),
+    (_repair, "_PATIENCE_SECONDS_MAX"),
     (_remote, "_SWAP_POLL_SECONDS"),
     (_transfer, "_RETRY_PAUSE_SECONDS"),
 ]
@@ -74,6 +80,15 @@ def _train(mode):
     return train
 
 
+def _train_model(client, servers, folder):
+    tables = client.table("t"), client.table("u", 1)
+    with client.session(tables) as session:
+        rows = session.pull({"t": KEYS, "u": KEYS[:3]})
+        session.commit({"t": (KEYS, np.ones_like(rows["t"]))})
+        session.flush()
+    client.pull({"t": KEYS, "u": KEYS})
+
+
 def _control(client, servers, folder):
     repr(client.table("new", _DIM, optimizer=sw.Adam(lr=0.1), admission=sw.MinCount(2)))
     with contextlib.redirect_stdout(io.StringIO()):
@@ -105,14 +120,15 @@ def _checkpoint(client, servers, folder):
 
 _MODES = [sw.Sync(), sw.Async(staleness=0), sw.HalfAsync(1), sw.Geo(every=1)]
 USES = [_contents, _list, _control, _dense_parameter, _save, _checkpoint, *map(_train, _MODES)]
+USES.append(_train_model)
 
 
 def _use(use, servers, folder):
     timeout = _TIMEOUT if servers.idle == script.HANG_UP else _TIMEOUT_IF_MUTE
     constants = [(module, name, 1e-4) for module, name in _PAUSES] + [
-        (_cluster, "find_endpoint", servers.find_endpoint),
-        (_cluster, "_DIAL_SECONDS_MIN", timeout),
-        (_seat, "COURTESY_SECONDS", timeout),
+        (_dialler, "find_endpoint", servers.find_endpoint),
+        (_dialler, "_DIAL_SECONDS_MIN", timeout),
+        (_deadline, "_OVERTIME_SECONDS_MAX", timeout),
         (_transfer, "_HEARTBEAT_SECONDS", _TIMEOUT),  # Or a slow run would use up other replies.
     ]
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,39 @@
+// Pulls and steps on one or more tables of one storage. Small tables are shared among its threads,
+// and a large one shares out its keys.
+#pragma once
+
+#include "table/table.hpp"
+
+namespace stepwire {
+
+struct TablePull {
+  Table* table;
+  const uint64_t* keys;
+  size_t count;
+  Entries::Id* ids;  // They hold until the table changes.
+  char* out;         // For `dim` floats a key. It need not be aligned.
+};
+
+// A pull, in two halves. `for_step`: a step is likely to carry these keys next. An absent key gives
+// its initial row or zeros.
+void locate(std::span<const TablePull> pulls, bool for_step) noexcept;
+void gather(std::span<const TablePull> pulls, bool initial) noexcept;
+
+struct TableChange {
+  Table* table;
+  Merged* merged;
+  Step step;
+};
+
+// A step has two halves, so that a server can log it in between. The first checks it and takes all
+// the memory that it needs. Or it changes nothing, and sets `*refuser` to a table's position.
+// The second cannot fail, and nothing may use the storage until it has followed. With `is_logged`,
+// the sums stay as they are from the first half on, whatever a client does to its memory.
+[[nodiscard]] StepResult reserve_step(std::span<const TableChange> changes, size_t* refuser,
+                                      bool is_logged = false) noexcept;
+void write_step(std::span<const TableChange> changes) noexcept;
+// Meanwhile a helper thread may call log(context).
+void write_step_beside(std::span<const TableChange> changes, void (*log)(void*),
+                       void* context) noexcept;
+
+}  // namespace stepwire

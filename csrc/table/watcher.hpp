@@ -1,0 +1,50 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+
+#include "base/budget.hpp"
+
+namespace stepwire {
+
+// What all the watchers of one storage share. Helper threads add to it, for different tables.
+struct Watching {
+  // Below this, a reader could hardly get through a table that is being trained.
+  static constexpr size_t kRoomMin = size_t{8} << 20, kAsideBytesMax = size_t{256} << 20;
+
+  // What the tables and the scratch leave of the limits, but at least kRoomMin.
+  size_t room() const noexcept {
+    const size_t limit = std::min(
+        budget->limit, budget->total_limit - std::min(budget->total_limit, budget->scratch));
+    return std::max(limit - std::min(limit, budget->used), kRoomMin);
+  }
+  // The rows that were copied aside are over their bound, and writers should wait for the readers.
+  bool is_full() const noexcept {
+    return aside_bytes > kRoomMin && (aside_bytes > kAsideBytesMax || bytes > room());
+  }
+
+  const Budget* const budget;
+  std::atomic<size_t> bytes{0}, aside_bytes{0};  // The second is part of the first.
+  std::atomic<bool> has_news{false};             // The owner should look at its watchers.
+  uint64_t steps = 0;                            // It counts the steps on all tables.
+};
+
+// Hears of every change to a table's entries, on the thread that makes it. An id is Entries::Id.
+class Watcher {
+ public:
+  Watcher() = default;
+  Watcher(const Watcher&) = delete;
+
+  // Some of the ids may be kAbsent, or those of expired entries.
+  virtual void will_change(std::span<const uint64_t> keys, const uint32_t* ids) noexcept = 0;
+  virtual void will_free(uint64_t key, uint32_t id) noexcept = 0;
+  virtual void has_placed(uint64_t key, uint32_t id) noexcept = 0;
+  // The table has ended, or has turned back a clock by which entries expire.
+  virtual void lose_track() noexcept {}
+
+ protected:
+  ~Watcher() = default;
+};
+
+}  // namespace stepwire

@@ -1,0 +1,1 @@
+"""What every file format needs: durable writes, checksums and a progress bar."""

@@ -1,0 +1,1 @@
+"""The checkpoint format: a manifest, and parts that are safetensors files."""

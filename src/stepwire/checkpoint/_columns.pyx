@@ -1,0 +1,178 @@
+"""Moves entries between a native table and the parts of a checkpoint, and between parts."""
+
+cimport csrc.table as native
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from csrc.shard cimport collect_rows, partition
+from stepwire.store._native cimport NativeStore
+from stepwire.wire._codes cimport Code
+
+import numpy as np
+
+from stepwire.checkpoint._part import Layout, Part
+from stepwire.wire._errors import error
+
+
+cdef object blank_part(layout, size_t rows, size_t counters, size_t deletions):
+    """A part with unset columns. Its maker fills them before anyone else sees its bytes."""
+    cdef bytes header
+    header, size = layout.header(rows, counters, deletions)
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+    memcpy(PyBytes_AS_STRING(data), PyBytes_AS_STRING(header), len(header))
+    return Part(layout, data)
+
+
+cdef char* address(column) except? NULL:
+    return <char*><uintptr_t>column.ctypes.data
+
+
+cdef native.Part columns_of(part) except *:
+    cdef native.Part columns
+    columns.dim, columns.slot_floats = part.layout.dim, part.layout.slot_floats
+    columns.rows, columns.counters = len(part.keys), len(part.counter_keys)
+    columns.deletions = len(part.deleted)
+    columns.keys = <uint64_t*>address(part.keys)
+    columns.values = <float*>address(part.values)
+    columns.slots = <float*>address(part.slots)
+    columns.counter_keys = <uint64_t*>address(part.counter_keys)
+    columns.counts = <uint32_t*>address(part.counts)
+    columns.deleted = <uint64_t*>address(part.deleted)
+    columns.touched = columns.counter_touched = NULL
+    if part.layout.evicts:
+        columns.touched = <int64_t*>address(part.touched)
+        columns.counter_touched = <int64_t*>address(part.counter_touched)
+    return columns
+
+
+cdef check_part(NativeStore store, part):
+    if part.layout != Layout.of(store.settings):
+        raise ValueError(f"the part has {part.layout}, which is not the table's")
+    for touched in (part.touched, part.counter_touched):
+        if len(touched) and not 0 <= touched.min() <= touched.max() <= store.first_clock:
+            raise error(
+                Code.BAD_CHECKPOINT,
+                f"a part has entries that were touched outside steps 0 to {store.first_clock}",
+            )
+    needed = getattr(store.settings.admission, "n", 1)
+    if len(part.counts) and not 0 < part.counts.min() <= part.counts.max() < needed:
+        raise error(
+            Code.BAD_CHECKPOINT, f"a part has admission counts outside 1 to {needed - 1}"
+        )
+
+
+def undo_parts(NativeStore store not None):
+    """What the store's last step found, with the keys that it created as deleted ones.
+
+    It is for the thread that owns the store's budget.
+    """
+    cdef native.UndoRecord* record = &store.table.undo_record()
+    cdef native.Part columns
+    layout, parts = Layout.of(store.settings), []
+    cdef size_t first = 0, end, at_once = layout.entries_per_part()
+    if not record.complete():
+        raise MemoryError
+    while first < record.size():
+        end = min(first + at_once, record.size())
+        record.count(first, end, &columns)
+        if columns.rows + columns.counters + columns.deletions:
+            parts.append(blank_part(layout, columns.rows, columns.counters, columns.deletions))
+            record.copy(first, end, columns_of(parts[len(parts) - 1]))
+        first = end
+    return parts
+
+
+def restore_undo(NativeStore store not None, part):
+    """Gives a restored store one of the undo_parts() that it had."""
+    check_part(store, part)
+    if not store.table.restore_undo(columns_of(part)):
+        raise MemoryError
+
+
+def restore(NativeStore store not None, part, bint mostly_known=False):
+    """Adds a part to a store that has had no step since it was opened at the checkpoint's clock.
+
+    It is for the thread that owns the store's budget. After an error the store is of no use.
+    """
+    check_part(store, part)
+    cdef native.Part columns = columns_of(part)
+    cdef bint fitted
+    with nogil:
+        fitted = store.table.restore(columns, mostly_known)
+    if not fitted:
+        if store.storage.shared.budget.recovering:
+            store.storage.check_recovered()
+        raise error(
+            Code.OUT_OF_MEMORY,
+            f"cannot load, which without discard_old needs room beside the old rows: "
+            f"{store.explain_shortage()}",
+        )
+
+
+def digest(part):
+    """Two 64-bit sums, which add up over a table's parts."""
+    cdef native.Part columns = columns_of(part)
+    cdef native.Digest sums
+    with nogil:
+        sums.add_part(columns)
+    return sums.high, sums.low
+
+
+def weights_of(part):
+    """The same part without slots and counters."""
+    made = blank_part(part.layout.for_weights(), len(part.keys), 0, len(part.deleted))
+    for name in ("keys", "values", "touched", "deleted"):
+        source = getattr(part, name)
+        memcpy(address(getattr(made, name)), address(source), source.nbytes)
+    return made
+
+
+def fingerprints(part):
+    """The keys of a part's entries, and what Snapshot.compare() needs to know of each."""
+    keys = np.concatenate([part.keys, part.counter_keys, part.deleted])
+    prints = np.empty_like(keys)
+    cdef native.Part columns = columns_of(part)
+    cdef uint64_t* out = <uint64_t*>address(prints)
+    with nogil:
+        native.fingerprint(columns, out)
+    return keys, prints
+
+
+def by_shard(const uint64_t[::1] keys, uint32_t shards, bint by_hash):
+    """For each shard, the positions of its keys."""
+    positions, starts = np.empty(keys.shape[0], np.uint32), np.empty(shards + 1, np.uintp)
+    cdef uint64_t[::1] grouped = np.empty(keys.shape[0], np.uint64)
+    cdef uint32_t[::1] places = positions
+    cdef size_t[::1] bounds = starts
+    with nogil:
+        partition(&keys[0], keys.shape[0], shards, by_hash, &grouped[0], &places[0], &bounds[0])
+    return np.split(positions, starts[1:shards])
+
+
+def take(part, rows, counters, deletions):
+    """A part with the entries at these positions, each of which is given at most once."""
+    if (len(rows), len(counters), len(deletions)) == part.sizes:
+        return part
+    taken = blank_part(part.layout, len(rows), len(counters), len(deletions))
+    for names, positions in (
+        (("keys", "values", "slots", "touched"), rows),
+        (("counter_keys", "counts", "counter_touched"), counters),
+        (("deleted",), deletions),
+    ):
+        for name in names:
+            collect(getattr(part, name), positions, getattr(taken, name))
+    return taken
+
+
+cdef collect(source, positions, target):
+    if not target.size:
+        return
+    if positions.max() >= len(source):
+        raise IndexError("a position is outside the part")
+    cdef const uint32_t[::1] places = positions
+    cdef uint32_t words = target.nbytes // len(target) // 4
+    cdef char* rows = address(source)
+    cdef char* packed = address(target)
+    with nogil:
+        collect_rows(rows, &places[0], places.shape[0], words, packed)

@@ -1,0 +1,50 @@
+"""Where the arrays of `Client.empty` come from."""
+
+import math
+import operator
+import threading
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwire.client.rpc._area import Area
+from stepwire.client.rpc._cluster import Cluster
+
+
+class Buffers:
+    def __init__(self, cluster: Cluster) -> None:
+        self._driver = cluster.driver
+        # With several shards, each one's rows lie apart, and are copied anyway.
+        self._can_share = cluster.driver.can_use_area and cluster.frame_version >= 2
+        self._area: Area | None = None
+        self._creating, self._has_warned = threading.Lock(), False
+
+    def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if self._can_share and not self._driver.closed and min(sizes, default=1) > 0:
+            try:
+                return (self._area or self._create()).empty(sizes, math.prod(sizes))
+            except (OSError, OverflowError) as cause:
+                plain = np.empty(sizes, np.float32)
+                if not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(
+                        f"there is no room in shared memory for an array of {plain.nbytes:,} bytes "
+                        f"({cause}), so it is a plain one, which is copied; keep fewer such arrays",
+                        stacklevel=3,
+                    )
+                return plain
+        return np.empty(sizes, np.float32)
+
+    def close(self) -> None:
+        if self._area is not None and not self._driver.forked:
+            self._area.close()
+
+    def _create(self) -> Area:
+        with self._creating:
+            if self._area is None:
+                self._driver.use_area(area := Area())
+                self._area = area
+            return self._area

@@ -1,0 +1,146 @@
+"""`Client.load` and `Client.restore`."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwire._disk._progress import progress
+from stepwire.checkpoint._columns import by_shard, take
+from stepwire.checkpoint._part import HEADER_BYTES_MAX, Part
+from stepwire.checkpoint._reader import Checkpoint, Paths, common_id
+from stepwire.checkpoint._share import read_ahead
+from stepwire.client.checkpoints._transfer import Transfer
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._transfer_messages import (
+    Begin,
+    FoundShare,
+    ShareRequest,
+    TableState,
+    checkpoint_name,
+)
+
+Positions = NDArray[np.uint32]
+
+
+def load(cluster: Cluster, paths: Paths, discard_old: bool) -> None:
+    checkpoint = Checkpoint(paths)
+    tables = list(checkpoint.tables.values())
+    rows = sum(file.entry.rows for table in tables for file in table.files)
+
+    def fill(transfer: Transfer) -> None:
+        _begin(
+            transfer,
+            [TableState(t.name, t.settings.to_json(), t.clock, skipped=t.skipped) for t in tables],
+            discard_old,
+        )
+        with progress(f"loading {checkpoint.layers[-1][0].directory.name!r}", rows) as advance:
+            for position, table in enumerate(tables):
+                for part in read_ahead(table.files):
+                    _put(transfer, position, part, table.settings.partition == "hash")
+                    advance(len(part.keys))
+
+    _replace_tables(cluster, "a load", fill)
+
+
+def restore(cluster: Cluster, name: str, discard_old: bool) -> None:
+    checkpoint_name(name)
+
+    def fill(transfer: Transfer) -> None:
+        shares = _find_shares(transfer, name)
+        _begin(transfer, shares[0].tables, discard_old)
+        transfer.ask(Op.READ_SHARE, ShareRequest(name, shares[0].ids[0]))
+        rows = sum(table.rows for share in shares for table in share.tables)
+        transfer.follow(f"restoring {name!r}", rows)
+
+    _replace_tables(cluster, "a restore", fill)
+
+
+def _replace_tables(cluster: Cluster, what: str, fill: Callable[[Transfer], None]) -> None:
+    def attempt(transfer: Transfer) -> None:
+        with transfer:
+            fill(transfer)
+            transfer.conclude(Op.SWAP)
+
+    transfer = Transfer(cluster, what)
+    try:
+        transfer.retry(attempt)
+    except StepwireError as failure:
+        if transfer.has_concluded:
+            failure.message += ". Some shards may have taken the checkpoint, so load it again"
+        elif transfer.has_discarded:
+            failure.message += ". The old tables have been dropped, so load this or another one"
+        raise
+
+
+def _begin(transfer: Transfer, tables: Sequence[TableState], discard_old: bool) -> None:
+    """The first shard goes first, so that it decides between clients that race."""
+    if any(table.skipped for table in tables):
+        transfer.cluster.require_version_2("a checkpoint with skipped steps")
+    if discard_old:
+        transfer.cluster.require_version_2("discard_old")
+    first, *others = transfer.begins(tables)
+    nobody: list[Begin | None] = [None] * len(others)
+    transfer.ask(Op.LOAD, [first, *nobody])
+    if others:
+        transfer.ask(Op.LOAD, [None, *others])
+    if transfer.cluster.group != first.group:
+        raise error(Code.INTERRUPTED, "a server was restarted as the load began; try again")
+    if discard_old:
+        transfer.has_discarded = True
+        transfer.ask(Op.DISCARD)
+
+
+def _find_shares(transfer: Transfer, name: str) -> list[FoundShare]:
+    def find(checkpoint_id: str | None) -> list[FoundShare]:
+        call = transfer.ask(Op.FIND_SHARE, ShareRequest(name, checkpoint_id))
+        return transfer.cluster.replies(call, FoundShare)
+
+    shares = find(None)
+    for shard, share in enumerate(shares):
+        if (share.shard, share.shards) != (shard, transfer.shards):
+            raise error(
+                Code.SHARD_MISMATCH,
+                f"{transfer.cluster.name(shard)} has share {share.shard} of {share.shards} of "
+                f"checkpoint {name!r}, and there are {transfer.shards} shards now; give the URLs "
+                "as they were, or give client.load() a list of the shares' directories",
+            )
+    agreed = common_id([share.ids for share in shares])
+    if agreed is None:
+        raise error(
+            Code.BAD_CHECKPOINT,
+            f"the servers have shares of different checkpoints named {name!r}; check their "
+            "data directories, or restore another",
+        )
+    return shares if all(share.ids[0] == agreed for share in shares) else find(agreed)
+
+
+def _put(transfer: Transfer, position: int, part: Part, by_hash: bool) -> None:
+    """Sends each shard its own entries, in requests that its frames can hold."""
+    frame_bytes = min(welcome.frame_bytes for welcome in transfer.cluster.welcomes)
+    if transfer.shards == 1 and len(part.data) <= frame_bytes:
+        transfer.send(Op.PUT_PART, position, [part.data])
+        return
+    at_once = (frame_bytes - HEADER_BYTES_MAX) // part.layout.entry_bytes
+    if at_once == 0:
+        raise error(
+            Code.LIMIT_EXCEEDED,
+            f"one row with its slots takes {part.layout.entry_bytes:,} bytes, and the server's "
+            f"limit frame_bytes is {frame_bytes:,}; raise it",
+        )
+
+    def pieces(rows: Positions, counters: Positions, deletions: Positions) -> Iterator[bytes]:
+        for start in range(0, len(rows) + len(counters) + len(deletions), at_once):
+            chosen, offset = [], start
+            for positions in (rows, counters, deletions):
+                chosen.append(positions[max(offset, 0) : max(offset + at_once, 0)])
+                offset -= len(positions)
+            yield take(part, *chosen).data
+
+    columns = part.keys, part.counter_keys, part.deleted
+    grouped = [by_shard(keys, transfer.shards, by_hash) for keys in columns]
+    for bodies in itertools.zip_longest(*map(pieces, *grouped)):
+        transfer.send(Op.PUT_PART, position, list(bodies))

@@ -1,0 +1,163 @@
+"""`Client.save` and `Client.checkpoint`."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from stepwire._disk._files import PathLike, as_path
+from stepwire._disk._progress import progress
+from stepwire.checkpoint._columns import by_shard, fingerprints
+from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
+from stepwire.checkpoint._part import Layout, Part
+from stepwire.checkpoint._reader import Checkpoint, Paths, SavedTable
+from stepwire.checkpoint._share import read_ahead
+from stepwire.checkpoint._writer import Draft
+from stepwire.client.checkpoints._pending import PendingSave
+from stepwire.client.checkpoints._snapshots import PASSING, HeldTable, hold
+from stepwire.client.checkpoints._transfer import Transfer
+from stepwire.client.rpc._call import Call
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.wire import _checks
+from stepwire.wire._codes import Op
+from stepwire.wire._transfer_messages import ShareRequest, checkpoint_name
+
+_FINGERPRINTED_KEY_BYTES = 16
+
+
+def save(
+    cluster: Cluster, path: PathLike, base: Paths | None, names: Iterable[str] | None, waits: bool
+) -> PendingSave | None:
+    if isinstance(names, str):
+        raise TypeError(f"tables must be a list of names, not {names!r}")
+    wanted = None if names is None else {_checks.label("a table's name", name) for name in names}
+    if wanted is not None and not wanted:
+        raise ValueError("tables is empty; leave it out to save them all")
+    target, earlier = as_path(path), None if base is None else Checkpoint(base)
+    if earlier and any(share.directory == target for layer in earlier.layers for share in layer):
+        raise ValueError(f"a delta cannot replace {str(target)!r}, which it needs as a base")
+    return _run(cluster, "a save", partial(_save, target, earlier, wanted), waits)
+
+
+def checkpoint(cluster: Cluster, name: str, waits: bool) -> PendingSave | None:
+    return _run(cluster, "a checkpoint", partial(_checkpoint, checkpoint_name(name)), waits)
+
+
+def _run(
+    cluster: Cluster, what: str, attempt: Callable[[Transfer], None], waits: bool
+) -> PendingSave | None:
+    if not waits:
+        cluster.require_version_2("wait=False")
+        return PendingSave(cluster, what, lambda transfer: transfer.retry(attempt, *PASSING))
+    Transfer(cluster, what).retry(attempt, *PASSING)
+    return None
+
+
+def _save(
+    target: Path, base: Checkpoint | None, wanted: set[str] | None, transfer: Transfer
+) -> None:
+    manifest = Manifest(new_id(), [])
+    if base is not None:
+        paths = [os.path.relpath(share.directory, target) for share in base.layers[-1]]
+        manifest.base = Base(base.id, paths)
+    with Draft(target, manifest.id) as draft:
+        with transfer:
+            held = hold(transfer, wanted, id=manifest.id, base=base and base.id)
+            transfer.fix()
+            manifest.tables = [table.entry for table in held]
+            _fill(transfer, draft, held, base, f"saving {target.name!r}")
+        draft.seal(manifest)
+        draft.publish()
+
+
+def _fill(
+    transfer: Transfer, draft: Draft, held: list[HeldTable], base: Checkpoint | None, title: str
+) -> None:
+    below: dict[int, SavedTable] = {}  # What has to be compared, by position.
+    for position, entry, shards in held:
+        knows = [state.knows_changes for state in shards]
+        saved = base.tables[entry.name] if base and any(knows) else _table_in(base, entry)
+        entry.delta = saved is not None
+        if saved is not None and not all(knows):
+            below[position] = saved
+    rows = sum(table.entry.rows for table in held if not table.entry.delta)
+    rows += sum(file.entry.rows for saved in below.values() for file in saved.files)
+    # A server of release 0.1.0 reads one table after another.
+    groups = [held] if transfer.cluster.frame_version > 1 else [[table] for table in held]
+    with progress(title, rows) as advance:
+        for group in groups:
+            for table in group:
+                if table.position in below:
+                    _compare(transfer, table, below[table.position], advance)
+            _fetch(transfer, {table.position: table.entry for table in group}, draft, advance)
+
+
+def _checkpoint(name: str, transfer: Transfer) -> None:
+    with transfer:
+        checkpoint_id = new_id()
+        tables = [table.entry for table in hold(transfer, None, id=checkpoint_id)]
+        clocks, skips = [each.clock for each in tables], [each.skipped for each in tables]
+        transfer.ask(Op.WRITE_SHARE, ShareRequest(name, checkpoint_id, clocks, skips))
+        transfer.fix()
+        transfer.follow(f"writing {name!r}", sum(each.rows for each in tables))
+        transfer.conclude(Op.PUBLISH)
+
+
+def _table_in(base: Checkpoint | None, table: TableEntry) -> SavedTable | None:
+    """None if the table has to be saved whole."""
+    saved = None if base is None else base.tables.get(table.name)
+    if saved is None or saved.settings.differences(table.settings):
+        return None
+    is_earlier = saved.clock - saved.skipped <= table.clock - table.skipped
+    return saved if is_earlier else None
+
+
+def _compare(
+    transfer: Transfer, table: HeldTable, saved: SavedTable, advance: Callable[[int], object]
+) -> None:
+    """Tells each shard what the base has of its keys, unless it knows what has changed."""
+    frame_bytes = min(welcome.frame_bytes for welcome in transfer.cluster.welcomes)
+    at_once = frame_bytes // _FINGERPRINTED_KEY_BYTES
+    for part in read_ahead(saved.files):
+        keys, prints = fingerprints(part)
+        shares = by_shard(keys, transfer.shards, saved.settings.partition == "hash")
+        for start in range(0, max(map(len, shares)), at_once):
+            pieces = [share[start : start + at_once] for share in shares]
+            bodies = [
+                None
+                if state.knows_changes or not len(at)
+                else keys[at].tobytes() + prints[at].tobytes()
+                for at, state in zip(pieces, table.shards, strict=True)
+            ]
+            transfer.send(Op.COMPARE, table.position, bodies)
+        advance(len(part.keys))
+
+
+def _fetch(
+    transfer: Transfer,
+    tables: dict[int, TableEntry],
+    draft: Draft,
+    advance: Callable[[int], object],
+) -> None:
+    """Asks the shards for parts in turn, until each has given its last."""
+    unfinished, chooses = deque(range(transfer.shards)), transfer.cluster.frame_version > 1
+    op, request, first = (Op.NEXT_PART, b"{}", 0) if chooses else (Op.GET_PART, b"", min(tables))
+
+    def take(shard: int, call: Call) -> None:
+        if data := call.reply(shard):
+            if (table := tables.get(call.ticket(shard) if chooses else first)) is None:
+                raise transfer.cluster.bad_reply(shard, "a part is for no table of the save")
+            part = Part(Layout.of(table.settings), data)
+            draft.add(table, part)
+            advance(0 if table.delta else len(part.keys))
+        elif shard in unfinished:
+            unfinished.remove(shard)
+
+    while unfinished:
+        bodies: list[bytes | None] = [None] * transfer.shards
+        shard = unfinished[0]
+        bodies[shard] = request
+        unfinished.rotate(-1)
+        transfer.send(op, first, bodies, partial(take, shard))
+    transfer.drain()

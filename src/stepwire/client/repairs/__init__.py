@@ -1,0 +1,1 @@
+"""Brings the shards of a session's tables back to one step."""

@@ -1,0 +1,104 @@
+"""Decides where a repair takes each table, from what the shards report. It does no I/O."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._messages import Report, Reports, Target
+
+
+@dataclass
+class Plan:
+    targets: list[Target] = field(default_factory=list)
+    changes: bool = False
+    """Some shard has to undo a step, or is behind."""
+    fault: StepwireError | None = None
+    """Why one of the session's own tables cannot be repaired."""
+    clocks: dict[str, int] = field(default_factory=dict)
+    """The steps that every shard has, for each of the session's own tables."""
+    left_apart: dict[str, list[int]] = field(default_factory=dict)
+    """The clocks of those whose last step is on only some shards, and cannot be undone."""
+
+
+def by_table(replies: Sequence[Reports]) -> dict[str, list[Report]]:
+    tables = defaultdict[str, list[Report]](list)
+    for reply in replies:
+        for report in reply.tables:
+            tables[report.name].append(report)
+    return tables
+
+
+def make_plan(
+    replies: Sequence[Reports], own: Collection[str], levels: bool, acknowledged: int
+) -> Plan:
+    """Tables other than the `own` ones are only undone, and are left alone if that goes wrong.
+
+    With `levels`, the own ones are brought to one clock. They are known to have had `acknowledged`.
+    """
+    plan, tables = Plan(), by_table(replies)
+    for name in dict.fromkeys([*own, *tables]):
+        shards = tables.get(name, [])
+        fault: StepwireError | None
+        if len(shards) != len(replies):
+            keep, fault = None, error(Code.STATE_LOST, f"table {name!r} has been dropped")
+        else:
+            keep = _common_steps(shards)
+            fault = _find_fault(shards, keep, acknowledged if name in own else 0)
+        plan.targets.append(Target(name, None if fault else keep))
+        if fault is not None or keep is None:
+            plan.fault = plan.fault or (fault if name in own else None)
+            continue
+        ahead = [shard for shard in shards if shard.clock > keep]
+        plan.changes |= any(shard.undoable for shard in ahead)
+        if name in own:
+            plan.clocks[name] = keep
+            if not all(shard.undoable for shard in ahead):
+                plan.left_apart[name] = [shard.clock for shard in shards]
+    # Levelling waits for a repair of its own. If one that did both reached only some shards, the
+    # next would take a step that had yet to be undone for one that the others had passed.
+    if levels and not plan.changes and plan.fault is None:
+        level = max(plan.clocks.values())
+        for target in plan.targets:
+            if target.name in own:
+                plan.changes |= _level(target, tables[target.name], level)
+    return plan
+
+
+def _common_steps(shards: list[Report]) -> int:
+    """Asynchronous steps and levelling are never undone, so the others follow such a shard."""
+    uneven = [shard.clock for shard in shards if shard.uneven]
+    return max([min(shard.clock for shard in shards), *uneven])
+
+
+def _find_fault(shards: list[Report], keep: int, acknowledged: int) -> StepwireError | None:
+    name, clocks = shards[0].name, [shard.clock for shard in shards]
+    stamped_ahead = [shard for shard in shards if shard.clock > keep and shard.stamp]
+    if keep < acknowledged or any(not s.undoable or s.clock > keep + 1 for s in stamped_ahead):
+        how = f"have committed {clocks} steps, so one has lost a step that was acknowledged"
+    elif len({shard.stamp for shard in shards if shard.clock == keep} - {0}) > 1:
+        how = f"have had different batches in step {keep - 1}, so one has lost a repair"
+    elif max(clocks) > keep + 1:
+        return error(
+            Code.STEP_MISMATCH,
+            f"the shards of table {name!r} have committed {clocks} steps, and a session needs "
+            "them within one step of each other",
+        )
+    else:
+        return None
+    return error(
+        Code.STATE_LOST,
+        f"the shards of table {name!r} {how}, as when a machine dies without --fsync. Nothing "
+        "has been undone; load a checkpoint",
+    )
+
+
+def _level(target: Target, shards: list[Report], level: int) -> bool:
+    """Has the target bring the table up to `level`. False if it is there already."""
+    applied = {shard.clock - shard.skipped for shard in shards}
+    is_uneven = len(applied) > 1 and any(shard.uneven for shard in shards)
+    if not is_uneven and all(shard.clock >= level for shard in shards):
+        return False
+    target.applied, target.level = max(applied), level
+    return True

@@ -1,0 +1,1 @@
+"""Requests to the shards: channels, routing, and the one loop that reconnects and retries."""

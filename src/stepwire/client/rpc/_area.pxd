@@ -1,0 +1,16 @@
+from csrc.base cimport Monitor
+from csrc.ring cimport OwnArea
+
+
+cdef class Area:
+    cdef OwnArea own
+    cdef Monitor monitor  # It guards which pages are detached.
+    cdef bint is_open
+    cdef bint is_pinned  # A network card knows its pages, so none is given back while it is open.
+    cdef size_t never_used, idle_bytes
+    cdef dict idle, vacated
+
+    cdef bint holds(self, const char* start, size_t size) noexcept nogil
+    cdef bint detach(self, const char* start, size_t size) noexcept nogil
+    cdef size_t take(self, size_t size) except? 0
+    cdef give(self, size_t offset, size_t size)

@@ -1,0 +1,6 @@
+import numpy as np
+from numpy.typing import NDArray
+
+class Area:
+    def empty(self, shape: tuple[int, ...], floats: int) -> NDArray[np.float32]: ...
+    def close(self) -> None: ...

@@ -1,0 +1,11 @@
+cimport numpy as cnp
+from libc.stdint cimport uint32_t
+
+from csrc.kernels cimport Magnitude
+
+
+cdef cnp.ndarray checked_keys(keys)
+cdef cnp.ndarray checked_grads(
+    given, cnp.ndarray keys, uint32_t dim, uint32_t rank, Magnitude* peak
+)
+cdef cnp.ndarray rows_for(cnp.ndarray keys, out, uint32_t dim)

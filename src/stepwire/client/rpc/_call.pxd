@@ -1,0 +1,71 @@
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
+
+from csrc.base cimport Node
+from csrc.kernels cimport Magnitude
+from stepwire.wire.native cimport WireHeader, Frame
+
+cdef enum class Stage:
+    NEW, QUEUED, SENT, ANSWERED, CANCELLED
+
+cdef enum class Shape:
+    UNASKED  # The call has nothing for this shard.
+    BYTES  # The request is `body`, and the reply is kept as it comes.
+    PULL  # The reply is rows, for the pieces' `floats`.
+    SUBMIT  # The pieces are cut into chunks, with gradients from their `floats`.
+
+cdef enum:
+    # With so many, a chunk's directory takes a quarter of the smallest frame.
+    CHUNK_SECTIONS_MAX = 1024
+
+# Some rows of one table, for one shard.
+ctypedef struct Piece:
+    uint64_t table  # What a section of a directory calls it.
+    const uint64_t* keys
+    char* floats
+    const uint32_t* positions  # Of these rows in `floats`. NULL: they are its first, in order.
+    size_t rows
+    uint32_t dim
+    float learning_rate
+
+ctypedef struct Cursor:
+    const Piece* piece
+    size_t row
+
+# What a call asks of one shard.
+ctypedef struct ShardRequest:
+    Node node
+    Stage stage
+    Shape shape
+    Frame frame
+    WireHeader header  # `session` is 0 where the body has no header.
+    const char* body
+    size_t body_bytes
+    Piece* pieces
+    Piece* pieces_end
+    size_t chunk_bytes  # For the keys and gradients of one chunk.
+    Cursor cursor  # At the next row that a submit sends, or that a pull receives.
+    uint32_t frames_sent
+    bint in_place  # It has gone out with the places of its floats, which are in the area.
+    Magnitude peak  # Of a submit's gradients.
+    uint16_t status
+    uint64_t epoch
+    char* reply
+    size_t reply_bytes
+
+
+cdef class Call:
+    cdef ShardRequest* requests
+    cdef size_t count
+    cdef bint started
+    cdef object borrowed
+    cdef readonly object rows
+    cdef readonly bint done
+    cdef readonly Py_ssize_t refused_by
+
+    cdef bint has_reached(self, Stage stage) noexcept nogil
+    cdef bint is_acknowledged(self) noexcept
+
+
+cdef size_t take_rows(
+    const ShardRequest* request, Cursor* cursor, size_t* room, Piece* taken
+) noexcept nogil

@@ -1,0 +1,339 @@
+"""The requests to one shard: they go out in order, and go out again on a new connection."""
+
+from libc.errno cimport ENOMEM, EPROTO
+from libc.stdint cimport uint16_t, uint64_t
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy
+from posix.uio cimport iovec
+
+from csrc.base cimport Node
+from csrc.shard cimport collect_rows, spread_rows
+from stepwire.client.rpc._call cimport Cursor, Piece, ShardRequest, Shape, Stage, take_rows
+from stepwire.wire._codes cimport Op
+from stepwire.wire.native cimport (
+    HEADER_BYTES, KEY_BYTES, Frame, Section, WireHeader, directory_bytes, encode_directory,
+    encode_header,
+)
+
+cdef enum:
+    # Then the other shards get their turn.
+    TURN_BYTES = 1 << 20
+    # Room for a reply grows by this much as it arrives, since its length is only the peer's word.
+    GROWTH_BYTES = 16 << 20
+    # Fewer floats than this are quicker to copy along with their keys.
+    IN_PLACE_BYTES_MIN = 8 << 10
+
+
+cdef class Channel:
+    """The driver's lock guards it. `usable` is false with no link, and once the link fails."""
+
+    def __cinit__(self):
+        self.unsent.init(NULL)
+        self.sent.init(NULL)
+        self.offer.node.init(&self.offer)
+        self.offer.shape, self.offer.frame.op = Shape.BYTES, <uint16_t>Op.SHARE_AREA
+
+    def __dealloc__(self):
+        free(self.offer.reply)
+
+    cdef void enqueue(self, ShardRequest* request) noexcept nogil:
+        self.last_request += 1
+        request.frame.request = self.last_request
+        restart(request)
+        self.unsent.append(&request.node)
+
+    cdef void withdraw(self, ShardRequest* request) noexcept nogil:
+        """Stops using the request's memory. Any more of its reply is discarded."""
+        if self.usable and request == self.unsent.first():
+            self.link.stop_borrowing()
+        if request == self.receiving:
+            self.receiving = NULL
+        request.node.leave()
+
+    cdef void abandon(self, ShardRequest* request) noexcept nogil:
+        """Withdraws a request that has no answer, whose arrays the server may yet use."""
+        cdef Piece* piece = request.pieces
+        self.withdraw(request)
+        while request.in_place and piece != request.pieces_end:
+            if not self.area.detach(piece.floats, float_bytes(piece)) and self.usable:
+                self.link.failure = ENOMEM
+            piece += 1
+        request.in_place = False
+
+    cdef bint is_busy(self) noexcept nogil:
+        if not self.usable:
+            return False
+        return not self.unsent.alone() or not self.sent.alone() or self.link.unsent_bytes()
+
+    cdef bint pump(self) noexcept nogil:
+        """Writes and reads what it can without waiting. True if anything happened."""
+        cdef uint64_t before = self.link.moved_bytes
+        cdef bint received = False
+        self.send()
+        cdef uint64_t end = self.link.moved_bytes + TURN_BYTES
+        while self.is_busy() and self.link.moved_bytes < end and self.receive():
+            received = True
+        if self.link.failure:
+            self.rewind()
+            return True
+        return received or self.link.moved_bytes != before
+
+    cdef int prepare_sleep(self) noexcept nogil:
+        if not self.unsent.alone() and not self.link.unsent_bytes():
+            return 0
+        return self.link.prepare_sleep()
+
+    cdef void send(self) noexcept nogil:
+        cdef uint64_t end = self.link.moved_bytes + TURN_BYTES
+        cdef ShardRequest* request
+        while self.link.flush() and not self.unsent.alone():
+            request = <ShardRequest*>self.unsent.first()
+            frames = request.header.chunks if request.shape == Shape.SUBMIT else 1
+            if request.frames_sent == frames:
+                request.stage = Stage.SENT
+                self.sent.append(&request.node)
+            elif self.link.moved_bytes < end:
+                self.post_frame(request)
+                request.frames_sent += 1
+            else:
+                return
+
+    cdef void post_frame(self, ShardRequest* request) noexcept nogil:
+        cdef iovec body = iovec(<void*>request.body, request.body_bytes)
+        cdef size_t count = request.pieces_end - request.pieces
+        # A pull of a single table goes without its directory.
+        cdef size_t first = <Op>request.frame.op not in (Op.PULL_TABLES, Op.PULL_SESSION_TABLES)
+        cdef const WireHeader* header = &request.header if request.header.session else NULL
+        if not request.frames_sent:
+            request.in_place = request.shape != Shape.BYTES and self.may_use_area(request)
+        if request.shape == Shape.BYTES:
+            self.link.post_borrowed(request.frame, NULL, &body, 1)
+        elif request.shape == Shape.SUBMIT:
+            self.post_chunk(request)
+        elif request.in_place:
+            self.post_in_place(request, header, request.pieces, count)
+        elif self.list_keys(request.pieces, count, False):
+            self.link.post_borrowed(
+                request.frame, header, self.sources.data() + first, 1 + count - first
+            )
+
+    cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil:
+        """The first request that could use it offers it to the server, and is itself copied."""
+        if self.area is None or not self.lies_in_area(request):
+            return False
+        if self.area.is_pinned:
+            # The frames stay as they are, and the card reads their gradients from the array.
+            if request.shape == Shape.SUBMIT:
+                self.link.stream.pin_area(self.area.own.base(), self.area.never_used)
+            return False
+        if self.offer.stage == Stage.NEW:
+            if self.link.stream.offer_area(self.area.own.fd()):
+                self.enqueue(&self.offer)
+            else:
+                self.offer.stage = Stage.CANCELLED
+        return self.offer.stage == Stage.ANSWERED and not self.offer.status
+
+    cdef bint lies_in_area(self, const ShardRequest* request) noexcept nogil:
+        cdef const Piece* piece = request.pieces
+        cdef size_t total = 0
+        while piece != request.pieces_end:
+            if piece.rows and not self.area.holds(piece.floats, float_bytes(piece)):
+                return False
+            total += float_bytes(piece)
+            piece += 1
+        return total >= IN_PLACE_BYTES_MIN
+
+    cdef void post_in_place(
+        self, ShardRequest* request, const WireHeader* header, const Piece* pieces, size_t count
+    ) noexcept nogil:
+        cdef Frame frame = request.frame
+        cdef Piece only
+        cdef uint64_t* places
+        cdef size_t n
+        # Only the operations on several tables have places.
+        if <Op>frame.op == Op.PULL_SESSION:
+            frame.op = <uint16_t>Op.PULL_SESSION_TABLES
+        elif <Op>frame.op in (Op.PULL, Op.PULL_INITIAL):
+            only = pieces[0]
+            pieces = &only
+            only.table, frame.table = frame.table, 0
+            frame.status, frame.op = <Op>frame.op == Op.PULL_INITIAL, <uint16_t>Op.PULL_TABLES
+        if not self.places.reserve(count + 1):
+            self.link.failure = ENOMEM
+        elif self.list_keys(pieces, count, True):
+            places = self.places.data()
+            for n in range(count):
+                places[n] = pieces[n].floats - self.area.own.base() if pieces[n].rows else 0
+            places[count] = request.peak
+            self.sources.data()[1 + count] = iovec(places, (count + 1) * sizeof(uint64_t))
+            self.link.post_borrowed(frame, header, self.sources.data(), 2 + count)
+
+    cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil:
+        """Starts `sources` with a directory and each piece's keys. False if the link has failed."""
+        cdef size_t n, size = directory_bytes(count)
+        if not (
+            self.sections.reserve(count) and self.directory.reserve(size)
+            and self.sources.reserve(2 + 2 * count)
+        ):
+            self.link.failure = ENOMEM
+            return False
+        cdef iovec* sources = self.sources.data()
+        cdef Section* sections = self.sections.data()
+        for n in range(count):
+            sections[n] = Section(pieces[n].table, pieces[n].rows, pieces[n].learning_rate)
+            sources[1 + n] = iovec(<void*>pieces[n].keys, pieces[n].rows * KEY_BYTES)
+        encode_directory(sections, count, in_place, self.directory.data())
+        sources[0] = iovec(self.directory.data(), size)
+        return True
+
+    cdef void post_chunk(self, ShardRequest* request) noexcept nogil:
+        if not self.outgoing.reserve(request.pieces_end - request.pieces):
+            self.link.failure = ENOMEM
+            return
+        cdef Piece* pieces = self.outgoing.data()
+        cdef size_t n, room = request.chunk_bytes
+        cdef size_t count = take_rows(request, &request.cursor, &room, pieces)
+        cdef WireHeader header = request.header
+        header.chunk = request.frames_sent
+        if request.in_place:
+            self.post_in_place(request, &header, pieces, count)
+            return
+        if not self.list_keys(pieces, count, False):
+            return
+        cdef iovec* sources = self.sources.data()
+        if not count or not pieces.positions:
+            for n in range(count):
+                sources[1 + count + n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
+            self.link.post_borrowed(request.frame, &header, sources, 1 + 2 * count)
+            return
+        cdef Frame frame = request.frame
+        frame.length = HEADER_BYTES + directory_bytes(count) + request.chunk_bytes - room
+        cdef char* out = self.link.claim(frame.length)
+        if not out:
+            return
+        encode_header(&header, out)
+        out += HEADER_BYTES
+        for n in range(1 + count):
+            memcpy(out, sources[n].iov_base, sources[n].iov_len)
+            out += sources[n].iov_len
+        for n in range(count):
+            collect_rows(pieces[n].floats, pieces[n].positions, pieces[n].rows, pieces[n].dim, out)
+            out += float_bytes(&pieces[n])
+        self.link.post(frame)
+
+    cdef bint receive(self) noexcept nogil:
+        """True if a whole frame has been dealt with."""
+        cdef bint begins = not self.link.in_frame
+        if begins:
+            if not self.link.receive_header():
+                return False
+            self.receiving = self.find(self.link.frame.request)
+        if not self.receiving:
+            return self.link.receive_body(NULL)
+        if self.receiving.shape != Shape.PULL or self.link.frame.status:
+            return self.receive_reply(self.receiving)
+        if self.receiving.in_place:
+            return self.receive_in_place(self.receiving)
+        if begins:
+            self.plan_rows(self.receiving)
+        return self.next_target != NULL and self.receive_rows(self.receiving)
+
+    cdef ShardRequest* find(self, uint64_t id) noexcept nogil:
+        cdef Node* node = self.sent.next
+        while node.owner and (<ShardRequest*>node.owner).frame.request != id:
+            node = node.next
+        # A step can be refused before all of it has gone out.
+        request = <ShardRequest*>(node.owner if node.owner else self.unsent.first())
+        return request if request and request.frame.request == id else NULL
+
+    cdef bint receive_reply(self, ShardRequest* request) noexcept nogil:
+        cdef size_t length = self.link.frame.length
+        cdef size_t room = min(length, (self.link.body_read // GROWTH_BYTES + 1) * GROWTH_BYTES)
+        cdef char* body = <char*>realloc(request.reply, room + 1)
+        if not body:
+            self.link.failure = ENOMEM
+            return False
+        request.reply = body
+        if not self.link.receive_up_to(body, room):
+            return False
+        request.reply_bytes = length
+        self.conclude(request)
+        return True
+
+    cdef bint receive_in_place(self, ShardRequest* request) noexcept nogil:
+        if self.link.frame.length:
+            self.link.failure = EPROTO
+            return False
+        self.link.receive_body(NULL)
+        if self.lies_in_area(request):
+            self.conclude(request)
+        else:  # Its array shares a page with one that was abandoned, so it has not got the rows.
+            self.withdraw(request)
+            self.enqueue(request)
+        return True
+
+    cdef void plan_rows(self, ShardRequest* request) noexcept nogil:
+        """Sets where the frame's rows go. If nowhere, the link has failed."""
+        cdef size_t n, count = request.pieces_end - request.pieces
+        cdef size_t length = self.link.frame.length, room = length
+        self.next_target = NULL
+        if not (self.incoming.reserve(count) and self.targets.reserve(count + 1)):
+            self.link.failure = ENOMEM
+            return
+        cdef Piece* pieces = self.incoming.data()
+        cdef iovec* targets = self.targets.data()
+        count = self.incoming_count = take_rows(request, &request.cursor, &room, pieces)
+        if room:
+            self.link.failure = EPROTO
+        elif not count or not pieces.positions:
+            for n in range(count):
+                targets[n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
+            self.next_target, self.targets_end = targets, targets + count
+        elif self.scratch.reserve(length):
+            targets[0] = iovec(self.scratch.data(), length)
+            self.next_target, self.targets_end = targets, targets + 1
+        else:
+            self.link.failure = ENOMEM
+
+    cdef bint receive_rows(self, ShardRequest* request) noexcept nogil:
+        if not self.link.receive_into(&self.next_target, self.targets_end):
+            return False
+        cdef const char* packed = self.scratch.data()
+        cdef Piece* piece
+        cdef size_t n
+        for n in range(self.incoming_count):
+            piece = &self.incoming.data()[n]
+            if piece.positions:
+                spread_rows(packed, piece.positions, piece.rows, piece.dim, piece.floats)
+                packed += float_bytes(piece)
+        self.receiving = NULL
+        if request.cursor.piece == request.pieces_end:
+            self.conclude(request)
+        return True
+
+    cdef void conclude(self, ShardRequest* request) noexcept nogil:
+        self.withdraw(request)
+        request.epoch = self.link.frame.ticket
+        request.status, request.stage = self.link.frame.status, Stage.ANSWERED
+
+    cdef void rewind(self) noexcept nogil:
+        """Readies every unanswered request to go out again from its start, in the same order."""
+        cdef ShardRequest* request
+        self.usable = False
+        self.receiving = NULL
+        self.offer.node.leave()
+        self.offer.stage = Stage.NEW
+        while not self.unsent.alone():
+            self.sent.append(self.unsent.next)
+        while not self.sent.alone():
+            request = <ShardRequest*>self.sent.first()
+            restart(request)
+            self.unsent.append(&request.node)
+
+
+cdef inline void restart(ShardRequest* request) noexcept nogil:
+    request.stage, request.frames_sent, request.cursor = Stage.QUEUED, 0, Cursor(request.pieces, 0)
+
+
+cdef inline size_t float_bytes(const Piece* piece) noexcept nogil:
+    return piece.rows * piece.dim * sizeof(float)

@@ -1,0 +1,1 @@
+"""A rank's session, with a module for each mode."""

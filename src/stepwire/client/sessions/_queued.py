@@ -1,0 +1,119 @@
+"""What the asynchronous modes share: steps leave through an outbox, and pulls pass it."""
+
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepwire.client.rpc._call import Call
+from stepwire.client.rpc._deadline import overtime
+from stepwire.client.sessions._outbox import Outbox
+from stepwire.client.sessions._seat import Joining
+from stepwire.client.sessions._session import (
+    PULL_SESSION,
+    PendingPull,
+    PendingStep,
+    Session,
+)
+from stepwire.wire._errors import SessionFailed, StepwireError
+
+
+class QueuedStep(PendingStep):
+    __slots__ = ("_applied", "_session", "step")
+
+    def __init__(self, session: "QueuedSession", step: int) -> None:
+        self._session, self.step = session, step
+        self._applied = False  # As far as the caller has been told.
+
+    def wait(self, timeout: float | None = None) -> int:
+        seconds = self._session._seconds(timeout)
+        self._session._await_step(self, monotonic() + seconds, seconds)
+        return self.step
+
+
+class QueuedSession(Session):
+    def __init__(self, joining: Joining, merge: int = 1) -> None:
+        super().__init__(joining)
+        self._unreported: StepwireError | None = None
+        self._outbox = Outbox(self._cluster, self._seat, merge, self._timeout, self._sender_failed)
+
+    @property
+    def step(self) -> int:
+        return self._outbox.next_step
+
+    def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
+        self._check()
+        return self._fetch(keys, out, monotonic() + self._timeout).rows
+
+    def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
+        self._check()
+        pending = PendingPull(self, self._route.pull(keys, out, PULL_SESSION, self.step, True))
+        deadline = monotonic() + self._timeout
+        self._drop_received()
+        self._prefetches.append(pending)
+        self._await(pending._call, pending, deadline, self._timeout, until_sent=True)
+        return pending
+
+    def close(self) -> None:
+        super().close()
+        if self._cluster.driver.forked:
+            return
+        self._outbox.stop()
+        if self._unreported is not None:
+            raise self._ended()
+
+    def _fetch(self, keys: ArrayLike, out: Any, deadline: float) -> Call:
+        return self._received(self._route.pull(keys, out, PULL_SESSION, self.step), deadline)
+
+    def _received(self, pull: Call, deadline: float) -> Call:
+        try:
+            self._await(pull, None, deadline, self._timeout)
+        finally:
+            self._cluster.driver.cancel(pull)
+        return pull
+
+    def _check(self) -> None:
+        """Raises what has happened to the session since the last call."""
+        if self._cluster.driver.closed:
+            self._cluster.driver.check_usable()
+        if self._end is not None:
+            raise self._ended()
+        if (late := self._outbox.take_lateness()) is not None:
+            late.message += ". This call has done nothing"
+            raise self._stays_pending(late, QueuedStep(self, self._outbox.applied))
+
+    def _await_step(self, pending: QueuedStep, deadline: float, timeout: float) -> None:
+        if self._outbox.applied <= pending.step:
+            self._cluster.driver.check_usable()
+            if not self._outbox.wait_until_applied(pending.step + 1, deadline):
+                raise self._not_applied(pending, timeout)
+        pending._applied = True
+
+    def _not_applied(self, pending: QueuedStep, timeout: float) -> StepwireError:
+        failure = None if self._end is not None else self._outbox.overdue(timeout)
+        if failure is None or self._end is not None:
+            return self._ended()
+        return self._stays_pending(failure, pending)
+
+    def _drain(self, deadline: float) -> None:
+        """Waits until all that is in the outbox has been applied."""
+        self._await_step(QueuedStep(self, self._outbox.next_step - 1), deadline, self._timeout)
+
+    def _receive_all(self, deadline: float) -> None:
+        self._drain(deadline)
+        super()._receive_all(deadline)
+
+    def _sender_failed(self, failure: StepwireError) -> None:
+        if self._end is None:
+            self._unreported = SessionFailed(failure.code, failure.message)
+            self._fail(failure)
+        self._outbox.stop()
+
+    def _ended(self) -> StepwireError:
+        self._outbox.join(overtime(self._timeout))  # It may still be telling the other shards.
+        first, self._unreported = self._unreported, None
+        return first or super()._ended()
+
+    def _cancel_steps(self) -> None:
+        self._outbox.stop()

@@ -1,0 +1,255 @@
+"""Sync: a rank's steps go out one at a time, and wait for the other ranks.
+
+Compiled, because a small step would spend most of its time in the interpreter. Whatever goes wrong
+in a wait is left to `Session`.
+"""
+
+from libc.stdint cimport int64_t, uint16_t
+
+from stepwire.client.rpc._call cimport Call
+from stepwire.client.rpc._route cimport Route
+from stepwire.wire._codes cimport Code, Op
+
+import threading
+from time import monotonic
+
+from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.sessions._session import PendingPull, PendingStep, Session
+from stepwire.wire._errors import StepTimeout, StepwireError, error
+
+# Which wait for a step was cut short.
+cdef enum InterruptedWait:
+    NONE
+    OWN  # The caller may think that the batch was not sent, and send it again.
+    PULL  # A pull was waiting for the step.
+
+
+cdef inline double after(double seconds) except? -1:
+    return <double>monotonic() + seconds
+
+
+cdef class StepState:
+    """The fields of a `_SyncStep`. Only a Python class can derive from `PendingStep`."""
+
+    cdef readonly int64_t step
+    cdef SyncCalls session
+    cdef Call call  # None once the step is applied.
+    cdef InterruptedWait interrupted
+    cdef size_t resends  # Repairs have had it sent again so many times.
+
+    def wait(self, timeout=None):
+        cdef SyncCalls session = self.session
+        cdef double seconds = session._timeout if timeout is None else session._seconds(timeout)
+        session.await_step(self, after(seconds), seconds, OWN, False)
+        return self.step
+
+
+class _SyncStep(StepState, PendingStep):
+    __slots__ = ()
+
+
+class _SyncPull(PendingPull):
+    __slots__ = ("_follows",)
+
+    def wait(self, timeout=None):
+        cdef SyncCalls session = self._session
+        cdef double seconds = session._timeout if timeout is None else session._seconds(timeout)
+        cdef double deadline = after(seconds)
+        if self._follows is not None:
+            session.await_step(self._follows, deadline, seconds, PULL, False)
+        cdef Call call = self._call
+        session.await_call(call, self, deadline, seconds, False)
+        return call.rows
+
+    def _is_received(self):
+        # Until the step before it is acknowledged, a repair may have both sent again.
+        return self._call.done and not is_in_flight(self._follows)
+
+
+cdef inline bint is_in_flight(StepState step) noexcept:
+    return step is not None and step.call is not None
+
+
+cdef object new = object.__new__, SyncStep = _SyncStep, SyncPull = _SyncPull
+
+
+cdef class SyncCalls:
+    # `Session` sets these.
+    cdef public Route _route
+    cdef public object _prefetches, _turn, _end
+    cdef public dict _default_rates
+    cdef public double _timeout
+
+    cdef readonly int64_t step
+    cdef StepState last
+    cdef object driver, driver_wait, resending
+
+    def __init__(self, joining):
+        Session.__init__(self, joining)
+        self.step = self._seat.first_step
+        self.driver = self._cluster.driver
+        self.driver_wait = self.driver.wait
+        self.resending = threading.Lock()
+
+    def pull(self, keys, out=None):
+        cdef double deadline = after(self._timeout)
+        cdef StepState last = self.last
+        cdef Call call = self.begin_pull(keys, out, False)
+        try:
+            if is_in_flight(last):
+                resends = last.resends
+                self.driver.start(call)
+                self.await_step(last, deadline, self._timeout, PULL, False)
+                if last.resends != resends:
+                    self.driver.cancel(call)
+                    call = call.again()
+            self.await_call(call, None, deadline, self._timeout, False)
+        except BaseException:
+            self.driver.cancel(call)
+            raise
+        return call.rows
+
+    def prefetch(self, keys, out=None):
+        cdef double deadline = after(self._timeout)
+        pending = new(SyncPull)
+        pending._session, pending._follows = self, self.last
+        cdef Call call = self.begin_pull(keys, out, True)
+        pending._call = call
+        if self._prefetches:
+            self._drop_received()
+        self._prefetches.append(pending)
+        if not is_in_flight(pending._follows):
+            self.await_call(call, pending, deadline, self._timeout, True)
+        # A refusal is left for wait(), since it only counts if the step before is acknowledged.
+        elif not self._cluster.wait(call, deadline, True):
+            self._raise_if_overdue(call, pending, Deadline(deadline, self._timeout), True)
+        return pending
+
+    def commit(self, keys, grads, lr=None):
+        return self.send_step(keys, grads, lr, False).step
+
+    def submit(self, keys, grads, lr=None):
+        return self.send_step(keys, grads, lr, True)
+
+    def _receive_all(self, double deadline):
+        if self.last is not None:
+            self.await_step(self.last, deadline, self._timeout, OWN, False)
+        # If a prefetch had to be sent again after the next step, it would see that step too.
+        Session._receive_all(self, deadline)
+
+    def _acknowledged(self):
+        if self.last is None:
+            return 0
+        return self.step if self.last.call is None else self.last.step
+
+    def _cancel_steps(self):
+        if is_in_flight(self.last):
+            self.driver.cancel(self.last.call)
+
+    cdef Call begin_pull(self, keys, out, bint own_keys):
+        cdef int64_t step = self.step  # That of `last`, even if another thread now submits.
+        if self._end is not None:
+            raise self._ended()
+        cdef Call before = None if self.last is None else self.last.call
+        if before is not None and not before.started:  # It must not be overtaken.
+            self.driver.start(before)
+        return self._route.pull(keys, out, <uint16_t>Op.PULL_SESSION, step, own_keys)
+
+    cdef StepState send_step(self, keys, grads, lr, bint until_sent):
+        cdef StepState pending
+        cdef dict rates = self._default_rates if lr is None else self._rates(lr)
+        if self.driver.closed:
+            self.driver.check_usable()
+        cdef double deadline = after(self._timeout)
+        if not self._turn.acquire(False):
+            self._await_turn(deadline)
+        try:
+            if self._end is not None:
+                raise self._ended()
+            if self.last is not None and self.last.interrupted != NONE:
+                raise self._still_pending(self.last)
+            pending = SyncStep()
+            pending.call = self._route.submit(keys, grads, self.step, rates)
+            pending.session, pending.interrupted, pending.step = self, OWN, self.step
+            self.clear_the_way(deadline)
+            # This is compiled, so neither Ctrl-C nor another thread comes between the next lines.
+            self.step += 1
+            self.last = pending
+            self.await_step(pending, deadline, self._timeout, OWN, until_sent)
+        finally:
+            self._turn.release()
+        return pending
+
+    cdef clear_the_way(self, double deadline):
+        while self._prefetches and self._prefetches[0]._is_received():
+            self._prefetches.popleft()
+        if self._prefetches or is_in_flight(self.last):
+            try:
+                self._receive_all(deadline)
+            except StepwireError as failure:
+                failure.message += f". The batch for step {self.step} has not been sent"
+                raise
+        elif self._end is not None:  # Another thread gave up meanwhile.
+            raise self._ended()
+
+    cdef await_step(
+        self, StepState pending, double deadline, double timeout, InterruptedWait wait,
+        bint until_sent,
+    ):
+        cdef Call call = pending.call
+        try:
+            while call is not None:
+                self.await_call(call, pending, deadline, timeout, until_sent)
+                if call.done and call.is_acknowledged():
+                    pending.call = None
+                elif call.has_met_a_repair():
+                    self.send_again(pending, call, Deadline(deadline, timeout))
+                elif until_sent:
+                    break
+                elif call.unanswered():  # It was cancelled, which only the session's end does.
+                    raise self._ended()
+                call = pending.call
+        except BaseException:
+            if pending.interrupted != OWN:
+                pending.interrupted = wait
+            raise
+        if wait == OWN or pending.interrupted == wait:
+            pending.interrupted = NONE
+
+    cdef send_again(self, StepState pending, Call call, deadline):
+        """Waits for the repair that a step has met, and sends it and its prefetches once more."""
+        if not self.resending.acquire(timeout=min(max(deadline.at - monotonic(), 0), 1e9)):
+            late = f"{self._title}: another thread is still sending step {pending.step} again"
+            raise self._stays_pending(error(Code.TIMEOUT, late), pending)
+        try:
+            if self._end is not None:
+                raise self._ended()
+            if pending.call is not call:
+                return
+            try:
+                self._seat.await_repair(deadline, pending.step)
+            except StepTimeout as timeout:
+                raise self._stays_pending(timeout, pending) from None
+            except StepwireError as refusal:
+                if self.driver.closed:
+                    raise
+                raise self._refused(refusal, True, deadline.at) from None
+            self.driver.start(call := call.again())
+            pending.resends += 1
+            for prefetch in self._prefetches.copy():
+                if prefetch._follows is pending:
+                    self.driver.cancel(prefetch._call)
+                    prefetch._call = prefetch._call.again()
+                    self.driver.start(prefetch._call)
+            pending.call = call
+        finally:
+            self.resending.release()
+
+    cdef await_call(self, Call call, pending, double deadline, double timeout, bint until_sent):
+        troubled = not call.done and self.driver_wait(call, deadline, until_sent, True)
+        if troubled or call.refused_by >= 0 or self._end is not None:
+            self._await(call, pending, deadline, timeout, until_sent)
+
+
+class SyncSession(SyncCalls, Session):
+    pass

@@ -1,0 +1,1 @@
+"""The files of `stepwire export` and `stepwire import`, as docs/guides/exports.md gives them."""

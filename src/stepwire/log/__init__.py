@@ -1,0 +1,1 @@
+"""The format of the write-ahead log, and the data directory that holds it."""

@@ -1,0 +1,84 @@
+"""The files of a server's `data_dir`, and the lock that keeps a second server out."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from stepwire._disk import _files
+from stepwire.log._notes import Start
+from stepwire.log._reader import damaged
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+
+# Matches our logs and states, even unfinished ones. Other names are the operator's to keep.
+_OURS = re.compile(
+    r"(?P<unfinished>\.)?(?P<kind>log|state)-(?P<number>[0-9]{10})(?(unfinished)\.partial)"
+)
+
+
+class DataDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def file(self, kind: str, number: int) -> Path:
+        return self.path / f"{kind}-{number:010}"
+
+    def numbers(self, kind: str) -> list[int]:
+        matches = filter(None, map(_OURS.fullmatch, os.listdir(self.path)))
+        return sorted(
+            int(m["number"]) for m in matches if m["kind"] == kind and not m["unfinished"]
+        )
+
+    def generations(self) -> range:
+        """Those whose logs a recovery replays. Raises if a file that it needs is missing."""
+        logs, states = self.numbers("log"), self.numbers("state")
+        if not logs and not states:
+            return range(0)
+        if not states and 1 not in logs:
+            raise damaged(self.file("state", logs[0]), "it is missing")
+        first = max(states, default=1)
+        needed = range(first, max([first, *logs]) + 1)
+        for generation in needed:
+            if generation not in logs:
+                raise damaged(self.file("log", generation), "it is missing")
+        return needed
+
+    def newest_state(self) -> Path | None:
+        states = self.numbers("state")
+        return self.file("state", states[-1]) if states else None
+
+    def check_follows(self, generation: int, start: Start, whole_bytes: int) -> None:
+        """`whole_bytes` is how much of the log before this one could be read."""
+        if start.follows_bytes != whole_bytes:
+            cause = f"it is whole for {whole_bytes:,} of {start.follows_bytes:,} bytes"
+            raise damaged(self.file("log", generation - 1), cause)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[BinaryIO]:
+        """Creates the directory if need be, and gives the file that is locked."""
+        _files.make_directory(self.path)
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(_files.locked(self.path / "lock"))
+            except BlockingIOError:
+                raise error(
+                    Code.DATA_DIR_IN_USE,
+                    f"another server is using {str(self.path)!r}; stop that one, or give each "
+                    "server a data directory of its own",
+                ) from None
+            yield file
+
+    def remove_before(self, generation: int) -> None:
+        """Also removes what is unfinished, so nothing may be being written."""
+        matches = filter(None, map(_OURS.fullmatch, os.listdir(self.path)))
+        old = [
+            self.path / m[0] for m in matches if m["unfinished"] or int(m["number"]) < generation
+        ]
+        if old:
+            _files.sync_directory(self.path)  # The state that replaces them must last first.
+        for path in old:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,1 @@
+"""Read-only copies: of a leader's shard, or of a checkpoint."""

@@ -1,0 +1,1 @@
+"""What a server says of itself: stats, Prometheus's metrics and readiness."""

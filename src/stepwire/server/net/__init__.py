@@ -1,0 +1,1 @@
+"""The server's loop, its connections, and the dispatch of their frames."""

@@ -1,0 +1,16 @@
+from stepwire.coordinator._steps import Workspace
+from stepwire.server.tables._table import ServedTable
+from stepwire.transports._links import Link
+
+class Connection:
+    number: int
+    channel: int
+    seats: dict[tuple[ServedTable, int], int]
+    dropped: bool
+    fault: str | None
+    def __init__(
+        self, link: Link, number: int, workspace: Workspace, backlog_bytes: int
+    ) -> None: ...
+    read_only: str | None
+    def accept_area(self) -> bool: ...
+    def reply(self, op: int, request: int, status: int, body: bytes, ticket: int = 0) -> None: ...

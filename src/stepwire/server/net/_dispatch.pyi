@@ -1,0 +1,17 @@
+from collections.abc import Callable
+
+from stepwire.server.net._connection import Connection
+from stepwire.server.net._scratch import Scratch
+from stepwire.server.tables._table import ServedTable
+
+TABLE_POSITION_BITS: int
+
+class Dispatcher:
+    def __init__(
+        self,
+        tables: list[ServedTable | None],
+        control: Callable[[Connection, int, int, ServedTable | None, int, bytes], None],
+        scratch: Scratch,
+        frame_bytes_max: int,
+        gone: str,
+    ) -> None: ...

@@ -1,0 +1,1 @@
+"""The control operations: every request that is off the data path."""

@@ -1,0 +1,249 @@
+"""A table's store as the loop uses it: rows stream out as fast as each reader takes them."""
+
+from cpython.object cimport PyObject
+from libc.stdint cimport uint32_t, uint64_t
+
+from csrc.base cimport Buffer, span
+from csrc.ring cimport PeerArea
+from csrc.table cimport TablePull, gather, locate
+from stepwire.server.net._connection cimport Connection, PendingRequest, PullSection
+from stepwire.store._store cimport Store
+from stepwire.wire._codes cimport Code, Op
+from stepwire.wire.native cimport Directory, Frame
+
+cdef enum:
+    # Small pieces let the reader copy one while we gather the next, but a socket pays for each.
+    RING_PIECE_BYTES = 32 << 10
+    SOCKET_PIECE_BYTES = 255 << 10
+    # A long pull goes in pieces that the helper threads can share, yet keep in their caches.
+    LONG_PULL_BYTES = 256 << 10
+    PIECE_BYTES_MAX = 512 << 10
+    IN_PLACE_PIECE_BYTES = 16 << 20
+    # Keys are looked up this many at a time, which holds the loop for a millisecond or two.
+    LOCATED_KEYS_MAX = 128 << 10
+    TABLES_AT_ONCE = 256
+
+
+cdef class ServedRows:
+    """A pull is gathered straight into its reply, piece by piece.
+
+    It is still atomic: before any row changes, the rest of every pull that has yet to read this
+    table is gathered into its connection's backlog.
+    """
+
+    def __init__(self, Store store not None, uint32_t dim):
+        self.store, self.dim = store, dim
+        self.streaming.init(NULL)
+
+    cdef bint add_to(
+        self, PendingRequest* pull, const Directory* directory, size_t position
+    ) noexcept nogil:
+        """Makes the pull's next section this table's. False if its place is outside the area."""
+        cdef size_t rows = directory.rows
+        if directory.sections:
+            rows = directory.sections[position].rows
+        if not rows:
+            return True
+        cdef PeerArea* area = (<Connection>pull.connection).link.stream.area.get()
+        cdef PullSection* section = pull.sections_end
+        section.out = NULL
+        if directory.places:
+            if area:
+                section.out = area.at(directory.places[position], rows * self.dim * sizeof(float))
+            if not section.out:
+                return False
+        section.by_table.init(pull)
+        section.rows, section.rows_left = <PyObject*>self, rows
+        pull.sections_end += 1
+        pull.bytes_left += rows * self.dim * sizeof(float)
+        return True
+
+    cdef void finish_pulls(self) noexcept nogil:
+        cdef PendingRequest* pull
+        while not self.streaming.alone():
+            pull = <PendingRequest*>self.streaming.first()
+            finish_pull(<Connection>pull.connection, pull)
+
+
+cdef PendingRequest* keep_pull(
+    Connection connection, const Frame* frame, Buffer** body, const Directory* directory
+) noexcept nogil:
+    """Takes a pull, for each table's add_to(). NULL: it has been refused instead."""
+    cdef size_t room = directory.count * sizeof(PullSection)
+    room += min(directory.rows, <uint64_t>LOCATED_KEYS_MAX) * sizeof(uint32_t)
+    cdef PendingRequest* pull = connection.keep(frame, body, room)
+    if pull:
+        pull.section = pull.sections_end = <PullSection*>(pull + 1)
+        pull.keys, pull.bytes_left, pull.located = directory.keys, 0, 0
+    return pull
+
+
+cdef void start_pull(Connection connection, PendingRequest* pull) noexcept nogil:
+    cdef PullSection* section = pull.section
+    while section != pull.sections_end:
+        (<ServedRows>section.rows).streaming.append(&section.by_table)
+        section += 1
+    pull.by_session.leave()
+    connection.streaming.append(&pull.by_connection)
+    connection.wake()
+
+
+cdef bint send_piece(Connection connection, PendingRequest* pull) noexcept nogil:
+    """Sends one frame of rows. True if that ends the pull, which is then released."""
+    if pull.bytes_left and pull.section.out:
+        return write_in_place(connection, pull)
+    cdef size_t piece_bytes = SOCKET_PIECE_BYTES
+    if connection.link.stream.in_memory:
+        piece_bytes = RING_PIECE_BYTES
+    if pull.bytes_left > LONG_PULL_BYTES:
+        piece_bytes = min(max(piece_bytes, pull.bytes_left // 2), <size_t>PIECE_BYTES_MAX)
+    cdef Frame frame = Frame(
+        whole_rows(pull, piece_bytes), pull.frame.op, 0, pull.frame.request, 0, 0
+    )
+    cdef char* out = NULL
+    if not connection.link.failure:
+        out = connection.link.claim(frame.length)
+    if out and fill(connection, pull, out, frame.length):
+        connection.link.post(frame)
+        pull.bytes_left -= frame.length
+        if pull.bytes_left:
+            return False
+    connection.release(pull)
+    return True
+
+
+cdef bint write_in_place(Connection connection, PendingRequest* pull) noexcept nogil:
+    """As send_piece(), into the client's area. An empty frame follows the last row."""
+    cdef size_t size = whole_rows(pull, IN_PLACE_PIECE_BYTES)
+    if not connection.link.failure:
+        fill(connection, pull, NULL, size)
+        connection.link.moved_bytes += size  # It counts towards the connection's turn.
+        connection.workspace.shared.threads.profile.bytes_in_place += size
+        pull.bytes_left -= size
+        if pull.bytes_left:
+            return False
+        connection.send(Frame(0, pull.frame.op, 0, pull.frame.request, 0, 0), NULL)
+    connection.release(pull)
+    return True
+
+
+cdef size_t whole_rows(const PendingRequest* pull, size_t piece_bytes) noexcept nogil:
+    """The bytes of as many of the next rows as fit a piece, and of at least one."""
+    if pull.bytes_left <= piece_bytes:
+        return pull.bytes_left
+    cdef const PullSection* section = pull.section
+    cdef size_t row_bytes, taken = 0
+    while True:
+        row_bytes = (<ServedRows>section.rows).dim * sizeof(float)
+        if taken + section.rows_left * row_bytes > piece_bytes:
+            taken += (piece_bytes - taken) // row_bytes * row_bytes
+            return taken if taken else row_bytes
+        taken += section.rows_left * row_bytes
+        section += 1
+
+
+cdef bint fill(Connection connection, PendingRequest* pull, char* out, size_t size) noexcept nogil:
+    """Without `out`, rows go to their sections' places. False if the pull has been refused."""
+    cdef Op op = <Op>pull.frame.op
+    cdef bint initial = pull.frame.status != 0 if op == Op.PULL_TABLES else op != Op.PULL
+    cdef size_t written
+    while size:
+        if (<ServedRows>pull.section.rows).store.table:
+            if not pull.located:
+                locate_next(pull, op in (Op.PULL_SESSION, Op.PULL_SESSION_TABLES))
+            written = gather_located(pull, initial, out, size)
+        else:
+            written = ask_plugin(connection, pull, initial, out, size)
+        if not written:
+            return False
+        size -= written
+        if out:
+            out += written
+    return True
+
+
+cdef void locate_next(PendingRequest* pull, bint for_step) noexcept nogil:
+    cdef TablePull parts[TABLES_AT_ONCE]
+    cdef PullSection* section = pull.section
+    cdef size_t rows, count = 0
+    pull.places = <uint32_t*>pull.sections_end
+    while section != pull.sections_end and count < TABLES_AT_ONCE:
+        rows = min(section.rows_left, LOCATED_KEYS_MAX - pull.located)
+        if not rows:
+            break
+        parts[count] = TablePull(
+            (<ServedRows>section.rows).store.table, pull.keys + pull.located, rows,
+            pull.places + pull.located, NULL,
+        )
+        pull.located += rows
+        section += 1
+        count += 1
+    locate(span[TablePull](parts, count), for_step)
+
+
+cdef size_t gather_located(
+    PendingRequest* pull, bint initial, char* out, size_t size
+) noexcept nogil:
+    """Returns how many bytes it has written."""
+    cdef TablePull parts[TABLES_AT_ONCE]
+    cdef size_t rows, row_bytes, count = 0, written = 0
+    while written != size and pull.located:
+        row_bytes = (<ServedRows>pull.section.rows).dim * sizeof(float)
+        rows = min(pull.located, pull.section.rows_left, (size - written) // row_bytes)
+        parts[count] = TablePull(
+            (<ServedRows>pull.section.rows).store.table, pull.keys, rows, pull.places,
+            pull.section.out,
+        )
+        if out:
+            parts[count].out = out + written
+        count += 1
+        pull.places += rows
+        pull.located -= rows
+        written += pass_rows(pull, rows)
+    gather(span[TablePull](parts, count), initial)
+    return written
+
+
+cdef size_t ask_plugin(
+    Connection connection, PendingRequest* pull, bint initial, char* out, size_t size
+) noexcept nogil:
+    """Returns how many bytes of one table it has written, or 0 if the store has failed."""
+    cdef size_t row_bytes = (<ServedRows>pull.section.rows).dim * sizeof(float)
+    cdef size_t rows = min(pull.section.rows_left, size // row_bytes)
+    cdef Code code = (<ServedRows>pull.section.rows).store.pull(pull.keys, rows, initial, out)
+    if code == Code.OK:
+        return pass_rows(pull, rows)
+    with gil:
+        connection.refuse(pull.frame, code, (<ServedRows>pull.section.rows).store.failure)
+    return 0
+
+
+cdef size_t pass_rows(PendingRequest* pull, size_t rows) noexcept nogil:
+    """Moves past some rows of the present section, and returns their bytes."""
+    cdef size_t size = rows * (<ServedRows>pull.section.rows).dim * sizeof(float)
+    if pull.section.out:
+        pull.section.out += size
+    pull.keys += rows
+    pull.section.rows_left -= rows
+    if not pull.section.rows_left:
+        pull.section.by_table.leave()
+        pull.section += 1
+    return size
+
+
+cdef void finish_pull(Connection connection, PendingRequest* pull) noexcept nogil:
+    connection.wake()
+    cdef size_t backlog = connection.link.unsent_bytes() + pull.bytes_left
+    if pull.section.out or backlog <= connection.backlog_bytes_max:
+        while not send_piece(connection, pull):
+            pass
+        return
+    with gil:
+        connection.refuse(
+            pull.frame,
+            Code.LIMIT_EXCEEDED,
+            f"the table had to change while {pull.bytes_left:,} bytes of this pull were unread, "
+            f"and the server keeps at most {connection.backlog_bytes_max:,} for a client; pull "
+            "fewer keys at a time, or raise the server's limit backlog_bytes",
+        )
+    connection.release(pull)

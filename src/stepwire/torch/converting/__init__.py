@@ -1,0 +1,1 @@
+"""Turns a plain model into one on tables."""

@@ -1,0 +1,1 @@
+"""The modules that read tables, and what stands in for their weights."""

@@ -1,0 +1,191 @@
+"""A table's gradient on this rank. It is two arrays, and becomes a tensor only on demand."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stepwire.torch.modules._lookup import merged
+
+Arrays = tuple[NDArray[np.int64], NDArray[np.float32]]
+
+# These give another result for a rank's share than for the ranks' joint gradient.
+_NOT_LINEAR = ("norm", "clamp", "clip", "sign")
+
+
+def host_floats(shape: tuple[int, ...], pinned: bool) -> Tensor:
+    """Whatever torch's default device and dtype are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
+
+
+def on_host(values: Tensor) -> Tensor:
+    """As float32 that the client can send."""
+    if values.is_cuda:
+        return host_floats(values.shape, pinned=True).copy_(values)
+    return values.to("cpu", torch.float32)
+
+
+def name_of(function: Any) -> str:
+    """That of a torch function, or of the property that it reads."""
+    name: str = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
+
+
+def tensors_in(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list | tuple) else (value,)
+
+
+class Gradient:
+    """One row for each key. It is None until a backward reaches the table, even with no id."""
+
+    def __init__(self, table: str, dim: int) -> None:
+        self.table, self.dim = table, dim
+        self.hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] = OrderedDict()
+        self.is_share = False  # Whether DDP averages the model's other gradients.
+        # It is set for an optimizer that steps in backward, which leaves no gradient to see.
+        self.before_backward: Callable[[], None] | None = None
+        self._arrays: Arrays | None = None
+        self._tensor: _Rows | None = None  # While there is one, it has the true rows.
+        self._version = 0
+        self._unhooked: tuple[int, Gradient] | None = None  # Of the backward that is running.
+
+    def get(self) -> Arrays | None:
+        if self._tensor is None or self._arrays is None:
+            return self._arrays
+        keys, rows = self._arrays[0], self._tensor.as_subclass(Tensor).detach()
+        # Rows that zero_grad(set_to_none=False) has wiped are absent, or Adam would move them.
+        if not len(keys) or (rows._version != self._version and not rows.any()):
+            return self.nothing()
+        return keys, on_host(rows).numpy()
+
+    def clear(self, set_to_none: bool = True) -> None:
+        self._arrays = None if set_to_none or self._arrays is None else self.nothing()
+        self._tensor = None
+
+    def detach(self) -> None:
+        """So that what get() has given out no longer changes."""
+        if (held := self.get()) is not None:
+            self._arrays, self._tensor = (held[0], held[1].copy()), None
+
+    def record(self, arrays: Arrays, slot: Tensor) -> None:
+        """Takes over what a backward has found for one lookup."""
+        if self.before_backward is not None:
+            self.before_backward()
+        if not self.hooks:
+            self._add(arrays)
+            return
+        task = torch._C._current_graph_task_id()
+        if self._unhooked is None or self._unhooked[0] != task:
+            whole = Gradient(self.table, self.dim)
+            self._unhooked, engine = (task, whole), torch.autograd.Variable._execution_engine
+            engine.queue_callback(lambda: self._add_hooked(whole, slot))
+        self._unhooked[1]._add(arrays)
+
+    def as_tensor(self, slot: Tensor) -> Tensor | None:
+        if self._arrays is None or self.before_backward is not None:
+            return None
+        if self._tensor is None:
+            keys, rows = self._arrays
+            # Some norms cannot be taken of an empty tensor.
+            values = torch.from_numpy(rows if len(keys) else np.zeros((1, self.dim), np.float32))
+            self._tensor = _Rows.of(values.to(slot.device, slot.dtype), self, keys)
+            self._version = self._tensor._version
+        return self._tensor
+
+    def set_tensor(self, given: Tensor | None) -> None:
+        if self.before_backward is not None:
+            return
+        if given is None:
+            self.clear()
+            return
+        is_known = isinstance(given, _Rows) and given.source.table == self.table
+        keys = given.ids if is_known else (self._arrays or self.nothing())[0]  # type: ignore[attr-defined]
+        if given.shape == (max(len(keys), 1), self.dim):
+            self._arrays = keys, self.nothing()[1]
+            self._tensor, self._version = _Rows.of(given, self, keys), -1
+        elif not given.any():
+            self._arrays, self._tensor = self.nothing(), None
+        else:
+            raise _other_ids(self.table)
+
+    def nothing(self) -> Arrays:
+        return np.empty(0, np.int64), np.empty((0, self.dim), np.float32)
+
+    def _add(self, arrays: Arrays) -> None:
+        if self._arrays is not None and (held := self.get()) is not None and len(held[0]):
+            arrays = merged(np.append(held[0], arrays[0]), np.concatenate([held[1], arrays[1]]))
+        self._arrays, self._tensor = arrays, None
+
+    def _add_hooked(self, whole: "Gradient", slot: Tensor) -> None:
+        """A hook sees what all the lookups of one backward add up to, as on a plain weight."""
+        self._unhooked = None
+        for hook in self.hooks.values():
+            if (rows := whole.as_tensor(slot)) is not None and (new := hook(rows)) is not None:
+                whole.set_tensor(new)
+        self._add(whole.get() or self.nothing())
+
+
+class _Rows(Tensor):
+    """It knows its ids, as does what is computed from it, so that batches cannot be mixed."""
+
+    source: Gradient
+    ids: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, values: Tensor, source: Gradient, ids: NDArray[np.int64]) -> "_Rows":
+        with torch._C.DisableTorchFunctionSubclass():
+            rows = values.as_subclass(cls)
+        rows.source, rows.ids = source, ids
+        return rows
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        operands = list(tensors_in((*args, *kwargs.values())))
+        first, *others = (each for each in operands if isinstance(each, cls))
+        if first.source.is_share and any(word in name for word in _NOT_LINEAR):
+            raise RuntimeError(
+                f"each rank holds only its share of a table's gradient, so {name} would not give "
+                "what it does for the ranks' mean; use optimizer.clip_grad_norm_()"
+            )
+        if name == "all_reduce":
+            raise RuntimeError(
+                f"the servers reduce the gradient of table {first.source.table!r}; leave out the "
+                "parameters with '_remote.' in their names"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            first._check_operands(others, operands)
+            result = func(*args, **kwargs)
+            is_rows = type(result) is Tensor and result.shape == first.shape
+            return cls.of(result, first.source, first.ids) if is_rows else result
+
+    def _check_operands(self, rows: list["_Rows"], operands: list[Any]) -> None:
+        table = self.source.table
+        if any(
+            each.source is self.source and not np.array_equal(each.ids, self.ids) for each in rows
+        ):
+            raise _other_ids(table)
+        others = (each for each in operands if not isinstance(each, _Rows))
+        if any(isinstance(each, Tensor) and each.shape == (0, self.source.dim) for each in others):
+            raise RuntimeError(
+                f"the gradient of table {table!r} cannot be combined with its weight, which is on "
+                "the servers; give the table's optimizer a weight_decay, and use optimizer.step()"
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def _other_ids(table: str) -> RuntimeError:
+    return RuntimeError(
+        f"a gradient of table {table!r} has a row for each id of its own batches, and cannot be "
+        "mixed with other rows; to add gradients up, call backward() again without zero_grad()"
+    )

@@ -1,0 +1,177 @@
+"""How a module reads its tables in a forward, and hands their gradients over in backward."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stepwire.torch.modules import _fetching
+from stepwire.torch.modules._fetching import Ids, Prefetch
+from stepwire.torch.modules._gradient import Arrays, host_floats, on_host
+from stepwire.torch.modules._lookup import Lookup
+from stepwire.torch.modules._stand_ins import Switch
+from stepwire.torch.modules._tracing import uncompiled
+from stepwire.torch.modules._weight import Weight
+
+
+class _Recorded(torch.autograd.Function):
+    """Makes results part of the graph, and hands their gradients to `record`."""
+
+    @staticmethod
+    def forward(
+        context: Any, switch: Tensor, results: list[Tensor], record: Callable[..., None]
+    ) -> tuple[Tensor, ...]:
+        context.switch, context.record = switch, record
+        return tuple(results)
+
+    @staticmethod
+    @uncompiled
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        try:
+            torch._C._will_engine_execute_node(context.next_functions[0][0])
+        except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
+            raise RuntimeError(
+                "torch.autograd.grad cannot return a table's gradient; call backward(), or ask "
+                "for that of the module's output, or of the other parameters"
+            ) from None
+        context.record(*gradients)
+        return torch.zeros_like(context.switch), None, None
+
+
+class Read:
+    """The rows of one forward. `trained` says for which of the weights it keeps a gradient."""
+
+    def __init__(
+        self, lookup: Lookup, weights: Sequence[Weight], trained: list[bool], switch: Tensor
+    ) -> None:
+        self.lookup, self._weights, self._trained, self._switch = lookup, weights, trained, switch
+
+    def pooled(
+        self,
+        offsets: NDArray[np.int64] | None,
+        weights: NDArray[np.float32] | None,
+        shape: tuple[int, ...] | None = None,
+    ) -> Tensor:
+        """As `Lookup.pool`, on the CPU."""
+        lookup = self.lookup
+
+        def by_table(gradient: Tensor) -> list[Arrays]:
+            return lookup.by_table(lookup.unpool(gradient.numpy(force=True), offsets, weights))
+
+        result = lookup.pool(offsets, weights)
+        shaped = torch.from_numpy(result if shape is None else result.reshape(shape))
+        return self._recorded([shaped], by_table)[0]
+
+    def gathered(self, dims: list[int]) -> Sequence[Tensor]:
+        """For each feature, the row of each of its ids, on the CPU."""
+        lookup = self.lookup
+
+        def by_table(*gradients: Tensor) -> list[Arrays]:
+            return lookup.by_table(lookup.unpool(_joined(gradients).numpy(), None, None))
+
+        shapes = [(count, dim) for (_, count), dim in zip(lookup.spans(), dims, strict=True)]
+        pieces = _pieces(lookup.pool(None, None), shapes)
+        return self._recorded(list(map(torch.from_numpy, pieces)), by_table)
+
+    def rows(
+        self, device: torch.device, dtype: torch.dtype, untrained: int | None = None
+    ) -> Sequence[Tensor]:
+        """Each table's, for torch's own operations. The row at `untrained` gets no gradient."""
+        lookup = self.lookup
+
+        def by_table(*gradients: Tensor) -> list[Arrays]:
+            found = lookup.by_table(on_host(_joined(gradients)).numpy())
+            if untrained is None:
+                return found
+            return [(np.delete(k, untrained), np.delete(rows, untrained, 0)) for k, rows in found]
+
+        whole = torch.from_numpy(lookup.all_rows).to(device, dtype)
+        return self._recorded(_pieces(whole, [r.shape for r in lookup.rows.values()]), by_table)
+
+    def places(self, device: torch.device) -> list[Tensor]:
+        """For each feature, where its ids are among its table's rows."""
+        places = torch.from_numpy(self.lookup.places).to(device, torch.int64)
+        return [places[start : start + count] for start, count in self.lookup.spans()]
+
+    def _recorded(
+        self, results: list[Tensor], by_table: Callable[..., list[Arrays]]
+    ) -> Sequence[Tensor]:
+        if True not in self._trained:
+            return results
+
+        def record(*gradients: Tensor) -> None:
+            found = zip(self._weights, self._trained, by_table(*gradients), strict=True)
+            for weight, is_trained, arrays in found:
+                if is_trained:
+                    weight.slot.gradient.record(arrays, weight.slot)
+
+        # One table of a frozen collection can be thawed by itself.
+        if not (switch := self._switch).requires_grad:
+            switch = switch.detach().requires_grad_()
+        tracked: Sequence[Tensor] = _Recorded.apply(switch, results, record)  # type: ignore[no-untyped-call]
+        return tracked
+
+
+def _pieces(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [flat[a:b].reshape(shape) for (a, b), shape in zip(bounds, shapes, strict=True)]
+
+
+def _joined(gradients: Sequence[Tensor]) -> Tensor:
+    """It is a copy even of one, since autograd may go on to use the tensor."""
+    return torch.cat([each.detach().reshape(-1) for each in gradients])
+
+
+class Reader:
+    """A module has one, which keeps its prefetches."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Prefetch] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)()
+
+    def read(self, weights: Sequence[Weight], switcher: Switch, ids: Ids, pinned: bool) -> Read:
+        trained = _trained(weights)
+        is_training = True in trained
+        for trainer in {weight.trainer for weight in weights}:
+            if trainer is None:
+                for weight in weights:
+                    weight.warn_if_copy_is_stale()
+            else:
+                trainer.catch_up()
+                trainer.is_step_due |= is_training
+        for ahead in self._waiting:
+            if ahead.is_training == is_training and ahead.ids.is_like(ids):
+                return Read(ahead.take(), weights, trained, switcher.tensor)
+        lookup = _look_up(weights, ids, pinned)
+        _fetching.pull(_fetching.sources(weights, lookup, is_training))
+        return Read(lookup, weights, trained, switcher.tensor)
+
+    def expect(self, weights: Sequence[Weight], ids: Ids, pinned: bool) -> Prefetch:
+        ids = Ids(ids.layout, ids.values.copy(), ids.starts)
+        lookup = _look_up(weights, ids, pinned)
+        return Prefetch(self._waiting, weights, ids, lookup, True in _trained(weights))
+
+
+def _trained(weights: Sequence[Weight]) -> list[bool]:
+    if not torch.is_grad_enabled():
+        return [False] * len(weights)
+    with torch._C.DisableTorchFunctionSubclass():
+        return [
+            each.slot.requires_grad and (each.switcher is not each or each.tensor.requires_grad)
+            for each in weights
+        ]
+
+
+def _look_up(weights: Sequence[Weight], ids: Ids, pinned: bool) -> Lookup:
+    if pinned:
+        return Lookup(*ids, lambda floats: host_floats((floats,), True).numpy())
+    # A few rows are copied anyway, and a plain array is quicker to make.
+    empty = weights[0].table.client.empty
+    return Lookup(*ids, lambda n: np.empty(n, np.float32) if n < 2048 else empty(n))

@@ -1,0 +1,1 @@
+"""The optimizer, its session and its checkpoints."""

@@ -1,0 +1,154 @@
+"""One rank's session on all of a model's tables, opened when it is first needed.
+
+A session is on the tables of one client, so a model with tables from several has one for each.
+"""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Sequence
+from multiprocessing.util import Finalize
+from typing import Any, Self
+
+import stepwire as sw
+
+# For telling the other ranks of an exception, which a dead server must not hold up.
+_COURTESY_SECONDS = 1.0
+PATIENCE_SECONDS = 60.0  # For waits of our own, unless the sessions are given a timeout.
+
+
+def check_options(rank: int, world: int, options: dict[str, Any]) -> None:
+    """Now, because the sessions open much later, in the midst of a forward."""
+    inspect.signature(sw.Table.session).bind(None, rank, world, **options)
+    if not 0 <= rank < world:
+        raise ValueError(f"rank must be from 0 to world - 1, but rank is {rank} and world {world}")
+    if not isinstance(
+        mode := options.get("mode"), sw.Sync | sw.Async | sw.HalfAsync | sw.Geo | None
+    ):
+        raise TypeError(f"mode must be one of stepwire's modes, such as Async(), not {mode!r}")
+
+
+class _Shared:
+    """What deep copies of an optimizer have in common: they are the threads of one rank."""
+
+    def __init__(self) -> None:
+        self.sessions: dict[sw.Client, sw.ModelSession] = {}
+        self.finished: set[Seats] = set()
+        self.changed = threading.Condition()
+        self.flush_at_exit: Finalize | None = None
+        self._flushed: dict[object, int] = {}
+
+    def flush(self) -> None:
+        for session in self.sessions.values():
+            session.flush()
+        self._flushed = self._steps()
+
+    def _steps(self) -> dict[object, int]:
+        return {session: session.step for session in self.sessions.values()}
+
+    def flush_unless_done(self) -> None:
+        try:
+            if self._steps() != self._flushed:
+                self.flush()
+        except sw.StepwireError as failure:
+            failure.add_note("Queued steps may be lost: close the optimizer before its client.")
+            raise
+
+
+class Seats:
+    def __init__(
+        self, tables: Sequence[sw.Table | sw.Dense], rank: int, world: int, options: dict[str, Any]
+    ) -> None:
+        check_options(rank, world, options)
+        mode = options.get("mode") or sw.Sync()
+        self.rank = rank
+        self.world, self.threads = world, mode.threads if isinstance(mode, sw.HalfAsync) else 1
+        self.synchronous = isinstance(mode, sw.Sync)
+        self.queued = isinstance(mode, sw.Async | sw.Geo)  # Nobody waits for a step.
+        self.averaged = self.synchronous and options.get("reduce", "mean") == "mean"
+        self._tables, self._options = tables, {"rank": rank, "world": world, **options}
+        self.has_one_client = len({table.client for table in tables}) == 1
+        self._shared = _Shared()
+        self._stepping_thread: int | None = None
+        self.expect()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _stepping_thread=None)
+        return twin
+
+    def expect(self) -> None:
+        """From now on other ranks and threads count on this one, even if it has no batches."""
+        self._is_expected = self.world * self.threads > 1
+
+    def session(self, table: sw.Table | sw.Dense) -> sw.ModelSession:
+        shared = self._shared
+        if not shared.finished and (session := shared.sessions.get(table.client)):
+            return session
+        patience = self._options.get("timeout") or PATIENCE_SECONDS
+        with shared.changed:
+            if not shared.changed.wait_for(lambda: self not in shared.finished, patience):
+                raise sw.StepTimeout(
+                    "timeout",
+                    f"after {patience:g} s, only {len(shared.finished)} of this rank's "
+                    f"{self.threads} threads have closed their optimizers; all must, before one "
+                    "trains again",
+                )
+            if not shared.sessions:
+                shared.sessions = self._open()
+                if self.queued:  # Not by atexit, which a forked multiprocessing child skips.
+                    shared.flush_at_exit = Finalize(None, shared.flush_unless_done, exitpriority=0)
+            return shared.sessions[table.client]
+
+    def _open(self, **changes: Any) -> dict[sw.Client, sw.ModelSession]:
+        options: dict[str, Any] = self._options | changes
+        sessions = {
+            client: client.session([t for t in self._tables if t.client is client], **options)
+            for client in dict.fromkeys(table.client for table in self._tables)
+        }
+        self._options.pop("step", None)  # It says where the job starts, not where each epoch does.
+        return sessions
+
+    def check_thread(self) -> None:
+        if self.threads > 1 and self._stepping_thread not in (None, threading.get_ident()):
+            raise RuntimeError(
+                "threads that share a model would each send the gradients of all; give every "
+                "thread its own copy.deepcopy((model, optimizer))"
+            )
+        self._stepping_thread = threading.get_ident()
+
+    def flush(self) -> None:
+        if self.queued:
+            self._shared.flush()
+
+    def close(self, is_needed: bool = True) -> None:
+        """After a timeout it can be called again. Only if it `is_needed` does it open a session."""
+        if self._is_expected and is_needed:
+            self.session(self._tables[0])
+        with self._shared.changed:
+            is_last = len(self._shared.finished | {self}) >= self.threads
+            for session in self._shared.sessions.values():
+                if is_last:
+                    session.close()
+                else:
+                    session.finish_thread()
+            self._finish()
+
+    def abort(self, cause: BaseException) -> None:
+        with self._shared.changed:
+            if self._is_expected and not self._shared.sessions:
+                with contextlib.suppress(sw.StepwireError):
+                    self._shared.sessions = self._open(timeout=_COURTESY_SECONDS)
+            for session in self._shared.sessions.values():
+                session.__exit__(type(cause), cause, cause.__traceback__)
+            self._finish()
+
+    def _finish(self) -> None:
+        shared, self._is_expected, self._stepping_thread = self._shared, False, None
+        if shared.sessions:
+            shared.finished.add(self)
+        if len(shared.finished) >= self.threads:
+            shared.sessions, shared.finished = {}, set()
+            if shared.flush_at_exit is not None:
+                shared.flush_at_exit.cancel()
+            shared.changed.notify_all()

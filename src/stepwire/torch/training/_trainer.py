@@ -1,0 +1,217 @@
+"""Takes the steps of some tables, for an optimizer. Their modules know it as their trainer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import stepwire as sw
+from stepwire.torch.modules import _fetching
+from stepwire.torch.modules._weight import Weight
+from stepwire.torch.training._groups import Groups
+from stepwire.torch.training._parameters import ServerParameters
+from stepwire.torch.training._seats import Seats
+from stepwire.torch.training._step import Batch, Step
+
+_SKIP_ALONE = "call zero_grad() to go on with the next batch"
+_SKIP_TOGETHER = (
+    "the other ranks wait for this step, so end the job; under torch.amp.GradScaler all would "
+    "skip such a step together"
+)
+
+
+class Trainer:
+    def __init__(
+        self,
+        parts: Sequence[Weight | ServerParameters],
+        seats: Seats,
+        groups: Groups,
+        in_lockstep: bool,
+    ) -> None:
+        self._parts, self._seats, self._groups = parts, seats, groups
+        self.weights = [each for each in parts if isinstance(each, Weight)]
+        self.on_server = [each for each in parts if isinstance(each, ServerParameters)]
+        self.in_lockstep = in_lockstep
+        self.prefetches: dict[Any, None] = {}
+        self.is_step_due = False
+        self.is_stepping_locally = False
+        self.first_step = 0  # Tables have had so many before they were trained.
+        self._step: Step | None = None
+        self._in_backward: list[Weight] = []
+        self._unapplied_backward: int | None = None
+        self._has_lost_a_table = False
+        self.claim()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prefetches": {}, "is_step_due": False, "_unapplied_backward": None}
+
+    @property
+    def tables(self) -> list[sw.Table | sw.Dense]:
+        return [part.table for part in self._parts]
+
+    def claim(self) -> None:
+        """A rank has one seat at a table, so another optimizer that has it closes its session."""
+        for part in self._parts:
+            if isinstance(earlier := part.trainer, Trainer) and earlier is not self:
+                earlier.close(is_needed=False)
+                earlier._has_lost_a_table = True
+            part.trainer = self
+        for weight in self.weights:
+            weight.slot.is_copy, weight.copied_at = False, None
+        for weight in self._in_backward:
+            weight.slot.gradient.before_backward = self._note_backward
+        self._has_lost_a_table = False
+
+    def session(self, table: sw.Table | sw.Dense) -> sw.ModelSession:
+        if self._has_lost_a_table:
+            self.claim()
+        return self._seats.session(table)
+
+    def step_in_backward(self, weight: Weight) -> None:
+        """Its gradient goes with the next step, or sooner if the table is used again."""
+        self._in_backward.append(weight)
+        weight.slot.gradient.before_backward = self._note_backward
+
+    def catch_up(self) -> None:
+        if self._unapplied_backward is not None and torch._C._current_graph_task_id() == -1:
+            self._take_step(self._in_backward, [], [])
+
+    def _note_backward(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if self._unapplied_backward not in (None, task):
+            self._take_step(self._in_backward, [], [])
+        self._unapplied_backward = task
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        for weight in self.weights:
+            if (gradient := weight.slot.gradient).before_backward is None:
+                gradient.clear(set_to_none)
+        for each in (each for part in self.on_server for each in part.parameters):
+            each.grad = None if set_to_none or each.grad is None else torch.zeros_like(each)
+
+    def step(self, local: list[Callable[[], object]]) -> None:
+        for parameters in self.on_server:
+            parameters.check_unedited()
+            parameters.check_gradients(self._seats.world)
+        self._take_step(self.weights, self.on_server, local)
+
+    def _take_step(
+        self,
+        weights: list[Weight],
+        on_server: list[ServerParameters],
+        local: list[Callable[[], object]],
+    ) -> None:
+        self.check_no_step_is_pending()
+        # A table with no gradient is left out, so that the step does not age its rows.
+        arrays: dict[str, Any] = {}
+        for weight in weights:
+            if (held := (gradient := weight.slot.gradient).get()) is not None:
+                arrays[gradient.table] = held
+                weight.steps[0] += 1
+        arrays |= {p.table.name: p.gradient().numpy() for p in on_server if p.has_gradient}
+        step = Step(
+            self._batches(arrays),
+            self._seats.queued,
+            local=[partial(self._step_locally, each) for each in local],
+            meanwhile=[self._follow_step],
+            afterwards=[partial(each.read, self.session(each.table)) for each in on_server],
+        )
+        self._step, self._unapplied_backward = step, None
+        for weight in self._in_backward:
+            weight.slot.gradient.clear()
+        try:
+            self._finish_step()
+        except sw.StepwireError as refusal:
+            if refusal.code == "not_finite" and not isinstance(refusal, sw.SessionFailed):
+                self._step = None  # The session has sent nothing.
+                self._check_finite(arrays)
+            raise
+
+    def _batches(self, arrays: dict[str, Any]) -> list[Batch]:
+        rates = self._groups.rates()
+        if self._seats.has_one_client:
+            return [Batch(self.session(self._parts[0].table), arrays, rates)]
+        self._check_finite(arrays)  # Or one client's tables would take the step alone.
+        batches = []
+        for client in dict.fromkeys(table.client for table in self.tables):
+            own = {table.name: table for table in self.tables if table.client is client}
+            lr = {name: rates[name] for name in own} if isinstance(rates, dict) else rates
+            given = {name: arrays[name] for name in own if name in arrays}
+            batches.append(Batch(self.session(next(iter(own.values()))), given, lr))
+        return batches
+
+    def _check_finite(self, arrays: dict[str, Any]) -> None:
+        for name, given in arrays.items():
+            keys, values = given if isinstance(given, tuple) else (None, given)
+            if not (finite := np.isfinite(values)).all():
+                where = "" if keys is None else f" for id {keys[finite.all(axis=1).argmin()]}"
+                raise sw.StepwireError(
+                    "not_finite",
+                    f"table {name!r}: the gradient{where} is not finite, so nothing was stepped; "
+                    f"{_SKIP_TOGETHER if self.in_lockstep else _SKIP_ALONE}",
+                ) from None
+
+    def _step_locally(self, step: Callable[[], object]) -> None:
+        self.is_stepping_locally = True
+        try:
+            step()
+        finally:
+            self.is_stepping_locally = False
+
+    def _follow_step(self) -> None:
+        self.is_step_due = False
+        if self.prefetches:
+            _fetching.follow_step(self)
+
+    def _finish_step(self) -> None:
+        try:
+            if self._step is not None:
+                self._step.wait()
+        except sw.SessionFailed:
+            self._step = None  # Nothing is pending any more, and the session says why.
+            raise
+        except BaseException:
+            for weight in self.weights:  # The step still needs them, whatever is done to `grad`.
+                weight.slot.gradient.detach()
+            raise
+        self._step = None
+
+    def check_no_step_is_pending(self) -> None:
+        if self._step is not None and self._step._is_pending:
+            failure = sw.StepwireError(
+                "step_pending",
+                "the last optimizer.step() was cut short, and may yet be applied; call "
+                "error.pending.wait() or optimizer.flush() to finish it, and do not send its "
+                "batch again",
+            )
+            failure.pending = self._step
+            raise failure
+
+    def flush(self) -> None:
+        self._finish_step()
+        self.catch_up()
+        self._seats.flush()
+
+    def close(self, is_needed: bool = True) -> None:
+        """Unless the other ranks need this one to, it opens no session only to close it."""
+        self._finish_step()
+        self.catch_up()
+        self._seats.close(is_needed)
+        self._leave_session()
+        for parameters in self.on_server:
+            parameters.read(parameters.table)
+
+    def abort(self, cause: BaseException) -> None:
+        self._seats.abort(cause)
+        self._leave_session()
+
+    def _leave_session(self) -> None:
+        self._step, self._unapplied_backward, self.is_step_due = None, None, False
+        for weight in self._in_backward:
+            weight.slot.gradient.clear()
+        for prefetch in list(self.prefetches):
+            prefetch.drop()
+        for parameters in self.on_server:
+            parameters.leave_session()

@@ -1,1 +1,0 @@
-from tests.support.exports import stepwire  # noqa: F401

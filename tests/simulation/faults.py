@@ -1,0 +1,136 @@
+"""What can befall a job. A plan names the methods, and each picks its own victim."""
+
+import stepwire as sw
+from stepwire.checkpoint._tables import read_share
+from stepwire.store._native import NativeStorage
+from tests.simulation.plan import WORLD_MAX
+from tests.simulation.process import Process
+
+
+class Faults:
+    def __init__(self, job):
+        self.job, self.world = job, job.world
+        self._is_saving = False
+        self._ambushes = 0
+
+    def cut(self):
+        wires = [wire for shard in self.job.shards for wire in shard.wires if not wire.is_cut]
+        for wire in self._choose("cut", wires):
+            wire.cut()
+
+    def crash(self):
+        for shard in self._choose_shard("crash"):
+            shard.crash()
+
+    def tear(self):
+        for shard in self._choose_shard("tear"):
+            shard.tears = True
+
+    def fold(self):
+        for shard in self._choose_shard("fold"):
+            shard.fold()
+            if self.world.chance(0.4):
+                self.world.soon(lambda shard=shard: shard.running and shard.crash(), slowness=10)
+
+    def pause(self):
+        for shard in self._choose_shard("pause"):
+            shard.pause()
+
+    def takeover(self):
+        """The old holder lives on, until it finds that it is fenced."""
+        for rank in self._choose_rank("takeover", "fenced"):
+            rank.launch()
+
+    def death(self):
+        for rank in self._choose_rank("death", "fenced"):
+            rank.processes[-1].die()
+            rank.launch()
+
+    def leave(self):
+        for rank in self._choose_rank("leave"):
+            rank.leaves = True
+
+    def overflow(self):
+        for rank in self._choose_rank("overflow", "not_finite", "session_failed", "fenced"):
+            rank.spoils = "overflow"
+
+    def greed(self):
+        for rank in self._choose_rank("greed", "out_of_memory", "session_failed", "fenced"):
+            rank.spoils = "greed"
+
+    def restart(self):
+        self._note("restart", "fenced")
+        self.job.restart()
+
+    def resize(self):
+        """The job starts again with another world, or on other tables."""
+        self._note("resize", "fenced", "config_mismatch", "session_failed")
+        rng, history = self.world.rng, self.job.history
+        others = [name for name in history.settings if name != history.ledger]
+        self.job.session_tables = [history.ledger, *rng.sample(others, rng.randint(1, len(others)))]
+        self.job.size = rng.randint(1, WORLD_MAX)
+        self.job.restart()
+
+    def abort(self):
+        self._note("abort", "fenced", "session_failed")
+        name = self.world.rng.choice(self.job.session_tables)
+        self._operate(lambda client: client.table(name).abort(), "unknown_table")
+
+    def save(self):
+        def save_and_read(client):
+            try:
+                client.save(path := self.job.folder / "saved")
+            finally:
+                self._is_saving = False
+            self.world.seen["save"] += 1
+            self.job.history.add_save(read_share(path, NativeStorage(None).open)[1])
+
+        if not self._is_saving:
+            self._is_saving = True
+            self.world.note("fault: save")
+            self._operate(save_and_read, "unknown_table", "interrupted")
+
+    def ambush(self):
+        """Keeps a death and another fault for the middle of a repair."""
+        self._ambushes += 1
+        self.death()
+
+    def spring_ambush(self):
+        is_due = self._ambushes and any(shard.is_frozen() for shard in self.job.shards)
+        if is_due and self.world.chance(0.3):
+            self._ambushes -= 1
+            self._note("fault in a repair")
+            self.world.rng.choice([self.death, self.takeover, self.crash, self.fold])()
+
+    def _operate(self, use, *excused):
+        def program(process):
+            try:
+                use(process.connect())
+            except sw.StepwireError as failure:
+                if process.alive and failure.code not in excused:
+                    raise
+            process.die()
+
+        Process(self.job, "operator", program)
+
+    def _note(self, fault, *excused):
+        self.world.note("fault:", fault)
+        self.world.seen[fault] += 1
+        self.job.excused.update(excused)
+
+    def _choose(self, fault, among):
+        """A list of one victim, or of none."""
+        if not among:
+            return []
+        self.world.note("fault:", fault, index := self.world.rng.randrange(len(among)))
+        return [among[index]]
+
+    def _choose_shard(self, fault):
+        return self._choose(fault, [shard for shard in self.job.shards if shard.running])
+
+    def _choose_rank(self, fault, *excused):
+        ranks = [rank for rank in self.job.ranks if rank.may_be_replaced and not rank.finished]
+        if ranks:
+            self.world.seen[fault] += 1
+            self.job.excused.update(excused)
+        return self._choose(fault, ranks)

@@ -1,0 +1,28 @@
+"""Reads and writes native stores whole, with no server."""
+
+from stepwire.checkpoint._manifest import Manifest, TableEntry, new_id
+from stepwire.checkpoint._snapshot import Snapshot
+from stepwire.checkpoint._writer import Draft
+
+
+def parts_of(store):
+    return rest_of(Snapshot(store))
+
+
+def rest_of(snapshot):
+    parts = []
+    while not snapshot.is_finished:
+        parts.append(snapshot.read())
+    return list(filter(None, parts))
+
+
+def write_share(directory, tables, shard=0, shards=1):
+    manifest = Manifest(new_id(), [], shard, shards)
+    with Draft(directory, manifest.id) as draft:
+        for table in tables:
+            entry = TableEntry(table.name, table.settings, table.clock, table.store.rows)
+            manifest.tables.append(entry)
+            for part in parts_of(table.store):
+                draft.add(entry, part)
+        draft.seal(manifest)
+        draft.publish()

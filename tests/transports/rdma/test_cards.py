@@ -1,0 +1,189 @@
+"""Set-up and errors on cards that soft-RoCE does not resemble, as fake_verbs.c imitates them.
+
+The stand-in must be loaded before libibverbs, so each test's body runs in a process of its own.
+"""
+
+import contextlib
+import ctypes
+import json
+import socket
+from pathlib import Path
+
+import pytest
+
+import stepwire as sw
+from stepwire._machine._checks import examine
+from stepwire._machine._facts import why_no_rdma
+from stepwire.testing._peers import FRAME, frame
+from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
+from stepwire.wire._codes import Code
+from tests.support.preloading import captured_log, preloaded, preloading
+from tests.support.sites import PATIENCE, raises, unavailable, until
+
+LISTEN = "rdma://127.0.0.1:0"
+# From <infiniband/verbs.h>.
+REMOTE_ACCESS_ERROR = 10
+EVENT_DEVICE_FATAL, EVENT_PORT_ERR = 8, 10
+
+
+@pytest.fixture(autouse=True)
+def built_with_verbs():
+    if why := why_no_rdma():
+        unavailable(why)
+
+
+def with_cards(listed):
+    """Runs the test in a process that has these cards. Braces take the test's arguments."""
+    return preloading(Path(__file__).with_name("fake_verbs.c"), FAKE_CARDS=listed)
+
+
+def variable(name):
+    return ctypes.c_int.in_dll(preloaded(), f"fake_{name}")
+
+
+def of_client_and_server(name):
+    """The value for each queue pair of the first connection."""
+    return list((ctypes.c_int * 3).in_dll(preloaded(), f"fake_{name}"))[1:]
+
+
+@contextlib.contextmanager
+def connected(server_options="", client_options=""):
+    server = sw.Server(LISTEN + server_options)
+    with server, sw.connect(server.urls[0] + client_options, PATIENCE) as client:
+        yield client
+
+
+def assert_trains(client, steps=3):
+    table = make_table(client)
+    want = expected_rows(table, (steps,))
+    train(client, 0, 1, steps)
+    assert_rows(table, want)
+
+
+@pytest.mark.parametrize(
+    "cards", ["roce_0", "ib_0", "grh_0", "iwarp_0,efa_0,ib_0", "dead_0,roce_0", "down_0,roce_0"]
+)
+@with_cards("{cards}")
+def test_training_finds_the_card_that_works(cards):
+    with connected() as client:
+        assert_trains(client)
+    assert of_client_and_server("card") == [cards.count(",")] * 2
+    assert variable("strict_regions").value == 0
+
+
+@pytest.mark.parametrize("devices", [("grh_0", "ib_0"), ("ib_0", "grh_0")])
+@with_cards("grh_0,ib_0")
+def test_both_sides_send_a_grh_if_either_needs_one(devices):
+    with connected(*(f"?device={name}" for name in devices)) as client:
+        assert_trains(client)
+
+
+@with_cards("grh_0")
+def test_a_released_peer_of_a_port_that_needs_a_grh_is_told_to_upgrade():
+    offer = {"qp": 9, "psn": 1, "lid": 7, "gid": "0" * 32, "mtu": 1024, "ring_bytes": 1 << 20}
+    with sw.Server(LISTEN) as server:
+        address = "127.0.0.1", int(server.urls[0].rpartition(":")[2])
+        with socket.create_connection(address, PATIENCE) as tcp, tcp.makefile("rb") as file:
+            tcp.sendall(frame(256, json.dumps(offer).encode()))
+            length, _, status, *_ = FRAME.unpack(file.read(FRAME.size))
+            assert status == Code.TRANSPORT_UNAVAILABLE
+            assert b"upgrade" in file.read(length)
+
+
+@pytest.mark.parametrize(("card", "refused"), [("erdma_0", True), ("narrow_0", False)])
+@with_cards("{card}")
+def test_the_inline_limit_is_learnt(card, refused):
+    with connected() as client:
+        assert_trains(client)
+        table = client.table("items")
+        for _ in range(2):
+            before = variable("refused_posts").value
+            assert [len(table.pull(range(count))) for count in range(30)] == list(range(30))
+    assert variable("refused_posts").value == before
+    assert bool(before) == refused
+
+
+@pytest.mark.parametrize(
+    ("cards", "says"),
+    [
+        ("iwarp_0", "iwarp_0 is iWARP.*tcp://"),
+        ("efa_0", "efa_0 has no reliable connections.*tcp://"),
+        ("dead_0", r"dead_0 cannot be opened or queried \(Input/output error\).*dmesg"),
+        ("elsewhere_0,down_0", r"no RDMA port fits the address 127.0.0.1.*down_0 port 1 \(down\)"),
+    ],
+)
+@with_cards("{cards}")
+def test_cards_that_cannot_serve_are_refused_by_name(cards, says):
+    with raises("transport_unavailable", says):
+        sw.Server(LISTEN)
+    with socket.create_server(("127.0.0.1", 0)) as silent, raises("transport_unavailable", says):
+        sw.connect(f"rdma://127.0.0.1:{silent.getsockname()[1]}", PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("cards", "levels"),
+    [("iwarp_0,efa_0", "problem problem"), ("iwarp_0,dead_0,roce_0", "note warning ok")],
+)
+@with_cards("{cards}")
+def test_the_doctor_names_the_cards_that_it_passes_over(cards, levels):
+    found = [each for each in examine(needs_rdma=True) if each.subject == "RDMA"]
+    assert [each.level for each in found] == levels.split()
+    assert [each.found.split()[0] for each in found] == cards.split(",")
+
+
+@with_cards(",".join(f"ib_{number}" for number in range(8)))
+def test_a_process_opens_each_card_once_and_closes_it_with_its_last_user():
+    with sw.Server(LISTEN) as server:
+        for _ in range(3):
+            clients = [sw.connect(server.urls, PATIENCE) for _ in range(10)]
+            for client in clients:
+                client.close()
+    assert variable("opens").value == 8
+    until(lambda: variable("contexts").value == 0)
+
+
+@with_cards("roce_0")
+def test_a_card_without_room_for_a_context_says_so():
+    variable("contexts_max").value = 0
+    with raises("transport_unavailable", r"roce_0 .*\(Cannot allocate memory\).*rdma resource"):
+        sw.Server(LISTEN)
+
+
+@with_cards("ib_0,ib_1,ib_2")
+def test_the_card_under_the_address_is_preferred():
+    variable("ipoib_card").value = 1
+    with connected():
+        assert of_client_and_server("card") == [1, 1]
+
+
+@with_cards("grh_0")
+def test_each_side_takes_the_other_sides_class_and_level_unless_it_has_its_own():
+    with connected("?traffic_class=106&service_level=3&pkey_index=2", "?service_level=0"):
+        assert of_client_and_server("traffic_class") == [106, 106]
+        assert of_client_and_server("service_level") == [0, 3]
+        assert of_client_and_server("pkey_index") == [0, 2]
+    with raises("transport_unavailable", "pkey_index=128 is past the last .* has 128"):
+        sw.Server(f"{LISTEN}?pkey_index=128")
+
+
+@with_cards("roce_0")
+def test_a_failed_completion_is_logged_with_its_status_and_the_client_goes_on():
+    log = captured_log()
+    with connected() as client:
+        variable("next_status").value = REMOTE_ACCESS_ERROR
+        assert_trains(client)
+    assert "status 10, 'remote access error' (vendor error 0x88)" in log.getvalue()
+
+
+@with_cards("roce_0")
+def test_events_are_logged_and_a_card_that_dies_is_opened_again():
+    log = captured_log()
+    with connected() as client:
+        preloaded().fake_event(EVENT_PORT_ERR)
+        until(lambda: "roce_0: port 1 is down" in log.getvalue())
+        preloaded().fake_event(EVENT_DEVICE_FATAL)
+        until(lambda: "roce_0 failed (local catastrophic error)" in log.getvalue())
+        until(lambda: make_table(client).step == 0 and variable("opens").value == 2)
+        assert_trains(client)
+        until(lambda: variable("contexts").value == 1)
+    assert variable("unacknowledged").value == 0

@@ -1,0 +1,1 @@
+"""The hello that starts every connection, and the rule on who may connect."""

@@ -1,0 +1,42 @@
+// The two round trips that start every connection. docs/internals/protocol.md describes them.
+#pragma once
+
+#include "transports/stream/link.hpp"
+
+namespace stepwire {
+
+inline constexpr uint32_t kFrameBytesMin = 64 << 10;
+inline constexpr const char* kNoAnswerToHello =
+    "the server took the connection but did not answer the hello, as one does that is still "
+    "recovering, or a follower that has no copy yet: its log says";
+
+// What a connection is for. Two sides that differ in this could make nothing of each other's
+// frames.
+enum class Service { kTables, kMessages };
+
+// What the listening side tells a peer that it admits.
+struct Welcome {
+  std::string server;
+  uint32_t chunk_bytes, frame_bytes;
+  uint32_t version = 1;  // Of the frames. say_hello() sets it to the highest that both sides have.
+};
+
+// The side that dials. It blocks, and throws an os_error() where trying again may help.
+Welcome say_hello(Link* link, Service service, std::string_view token, uint64_t channel,
+                  int64_t deadline);
+
+// The side that listens. It never blocks. Call advance() until it returns true or throws, and then
+// welcome() or refuse().
+class HelloAnswer {
+ public:
+  bool advance(Link* link, Service service, std::string_view token, std::string_view read_token);
+  void welcome(Link* link, const Welcome& welcome) const;
+  void refuse(Link* link, const Error& why) const;
+
+ private:
+  uint16_t expected_op() const noexcept;
+
+  std::string nonce_;  // It is empty until the peer's first message has been answered.
+};
+
+}  // namespace stepwire

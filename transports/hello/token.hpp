@@ -1,0 +1,19 @@
+// Who may connect: whoever proves the token, which itself is never sent.
+#pragma once
+
+#include <optional>
+
+#include "transports/stream/stream.hpp"
+
+namespace stepwire {
+
+// Returns the token that was given, or else STEPWIRE_TOKEN. It is empty if there is neither.
+std::string find_token(std::optional<std::string_view> given);
+
+// Throws if other machines could reach the listener, and nothing would keep strangers out.
+void check_is_guarded(const StreamListener& listener, std::string_view token, bool insecure);
+
+std::string prove(std::string_view token, std::string_view nonce);
+bool is_proved(std::string_view token, std::string_view nonce, std::string_view proof);
+
+}  // namespace stepwire

@@ -1,0 +1,1 @@
+"""Whole messages over any URL, for a server with its own loop."""

@@ -1,0 +1,19 @@
+// How the two ends of a connection for messages come about, in C and in Python alike.
+#pragma once
+
+#include "transports/hello/acceptor.hpp"
+#include "transports/messages/connection.hpp"
+
+namespace stepwire {
+
+// The options for the acceptor of a listener for messages. A `message_bytes` of 0 is the default.
+AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes);
+
+// Says hello on a link that has been dialled. Throws an os_error() where trying again may help.
+std::unique_ptr<Connection> open_connection(std::unique_ptr<Link> link, std::string_view token,
+                                            int64_t deadline);
+
+Error not_accepted(std::string_view url, double seconds);
+Error not_reached(std::string_view url, double seconds, std::string_view last_failure);
+
+}  // namespace stepwire

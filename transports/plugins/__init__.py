@@ -1,0 +1,1 @@
+"""The adapter for transports that are written in Python."""

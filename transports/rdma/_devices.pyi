@@ -1,3 +1,0 @@
-from stepwire.transports.rdma._gids import Port
-
-def list_ports() -> list[Port]: ...

@@ -1,1 +1,0 @@
-"""tcp://HOST:PORT, the RPC transport."""

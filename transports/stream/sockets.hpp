@@ -1,0 +1,42 @@
+// The sockets that the built-in transports share.
+#pragma once
+
+#include "os/descriptor.hpp"
+#include "transports/stream/stream.hpp"
+
+namespace stepwire {
+
+// A stream over a connected socket.
+class SocketStream : public Stream {
+ public:
+  explicit SocketStream(Descriptor connected) noexcept : socket_(std::move(connected)) {}
+
+  int fd() const override { return socket_.get(); }
+  ssize_t read(const iovec* buffers, int count) override;
+  ssize_t write(const iovec* buffers, int count) override;
+  int prepare_sleep(bool writing) override;
+  void close() override;
+
+ private:
+  Descriptor socket_;
+};
+
+class SocketListener : public StreamListener {
+ public:
+  explicit SocketListener(Descriptor listening) noexcept : socket_(std::move(listening)) {}
+
+  int fd() const override { return socket_.get(); }
+  std::unique_ptr<Stream> accept() override;
+
+ protected:
+  // Makes the stream for a new connection. After an os_error() that connection is dropped.
+  virtual std::unique_ptr<Stream> wrap(Descriptor accepted) = 0;
+
+ private:
+  Descriptor socket_;
+};
+
+// A stream socket that does not block.
+Descriptor new_socket(int family);
+
+}  // namespace stepwire
