@@ -11,6 +11,7 @@ from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
 from tests.support.exports import FORMATS, by_key, sample
 from tests.support.shares import write_share
+from tests.support.sites import until
 
 
 def save(directory, keys, values, shard=0, shards=1):
@@ -128,14 +129,17 @@ def test_a_data_directorys_log_is_described_and_checked(stepwire):
 
 
 def test_a_folded_log_is_described_with_its_state(stepwire):
-    limits = sw.Limits(log_bytes=1 << 20)
-    server = sw.Server("tcp://127.0.0.1:0", data_dir="data", limits=limits)
+    # The log grows before it has a limit, so that no write races with the fold and brings another.
+    with (
+        sw.Server("tcp://127.0.0.1:0", data_dir="data") as server,
+        sw.connect(server.urls) as client,
+    ):
+        for _ in range(40):
+            client.table("items", 5).assign(*sample(3000))
+    server = sw.Server("tcp://127.0.0.1:0", data_dir="data", limits=sw.Limits(log_bytes=2 << 20))
     with server, sw.connect(server.urls) as client:
-        table = client.table("items", 5)
-        for _ in range(2000):
-            table.assign(*sample(3000))
-            if any(Path("data").glob("state-*")):
-                break
+        client.table("items").assign(*sample(3000))
+        until(lambda: not Path("data/log-0000000001").exists())
         client.save("saved")
         client.load("saved")
     said = stepwire("inspect", "data")

@@ -27,7 +27,8 @@ def test_at_max_memory_a_step_is_refused_whole(site):
     table = site.client.table("items", 16)
     fill(table, 0, 10_000)
     before = snapshot(table)
-    numbers = r"at least 5,\d{3},\d{3} more bytes .* hold 9\d\d,\d{3} bytes, .* is 2,000,000"
+    held = site.client.stats()[0]["bytes"]  # The index's salt decides how many segments it has.
+    numbers = rf"at least 5,\d{{3}},\d{{3}} more bytes .* hold {held:,} bytes, .* is 2,000,000"
     with raises("out_of_memory", numbers):
         fill(table, 0, 75_000)
     with raises("out_of_memory", "cannot assign"):
