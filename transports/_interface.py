@@ -8,8 +8,7 @@ class Stream(ABC):
     """One connection: bytes in both directions, reliable and in order.
 
     One thread uses it at a time, though not always the same one. Nothing here may block, because a
-    server has one thread for all its connections. An exception ends this connection alone: raise
-    `OSError` when the peer has gone; any other is logged as a fault of the plug-in.
+    server has one thread for all its connections. Raise `OSError` when the peer has gone.
     """
 
     @abstractmethod
@@ -30,7 +29,7 @@ class Stream(ABC):
     def events(self, writing: bool) -> int:
         """The poll events that end a wait to read or, if `writing`, to read or write.
 
-        It is called before each sleep. 0 means that there is no need to sleep.
+        It is called before each sleep, and 0 means not to sleep. The default suits a socket.
         """
         return select.POLLIN | select.POLLOUT if writing else select.POLLIN
 
@@ -57,7 +56,7 @@ class Listener(ABC):
 
     @abstractmethod
     def accept(self) -> Stream | None:
-        """The next connection, if there is one. It must not block."""
+        """The next connection, if there is one. It must not block, so reads finish any set-up."""
 
     @abstractmethod
     def close(self) -> None:
@@ -71,8 +70,7 @@ class Listener(ABC):
 class Transport(ABC):
     """One URL of a plug-in's scheme. Its entry point is called with that URL.
 
-    The constructor does no I/O on the network. There and below, a `ValueError` says what is wrong
-    with the URL, and reaches the user as it is. So does a `StepwireError`.
+    The constructor does no I/O on the network. For exceptions, see docs/reference/transports.md.
     """
 
     @abstractmethod

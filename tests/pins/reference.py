@@ -77,7 +77,8 @@ def is_settings(path, target):
     return is_plain and hasattr(pkgutil.resolve_name(path), "__struct_fields__")
 
 
-def describe(path, target):
+def describe(path, target, described):
+    """A member that an earlier class has described in the same words refers to that class."""
     name = path.rpartition(".")[2]
     members = surface.members(target) if target.is_class else {}
     made_by = members.get("__init__", target)
@@ -90,15 +91,19 @@ def describe(path, target):
         bare = [each.replace(annotation=each.empty) for each in arguments.values()]
         start = f"`{name}{inspect.Signature(bare)}`"
     yield "\n\n".join(filter(None, [f"### {name}", start, docstring(path, target)]))
-    plain, lines = [], []
+    plain, lines, borrowed = [], [], {}
     for member, each in members.items():
-        if member.startswith("_"):
+        if member.startswith("_") or (member in arguments and is_settings(path, target)):
             continue
         shown = call(member, each) if each.is_function else f"`{member}`"
-        if text := docstring(f"{path}.{member}", each):
-            lines.append(f"- **{shown}** {' '.join(text.split())}")
+        text = " ".join(docstring(f"{path}.{member}", each).split())
+        if text and (first := described.setdefault((member, text), name)) != name:
+            borrowed.setdefault(first, []).append(shown)
+        elif text:
+            lines.append(f"- **{shown}** {text}")
         elif member not in arguments:
             plain.append(shown)
+    lines += [f"- As in `{first}`: {', '.join(each)}." for first, each in borrowed.items()]
     if plain:
         lines.append(f"- It has {', '.join(plain)}.")
     if lines:
@@ -106,12 +111,12 @@ def describe(path, target):
 
 
 def render():
-    pieces, exports = [OPENING.rstrip()], surface.exports()
+    pieces, exports, described = [OPENING.rstrip()], surface.exports(), {}
     for module in surface.public_modules():
         if names := sorted(module.exports or (), key=lambda n: ([*FIRST, n].index(n), n.lower())):
             pieces.append(f"## {module.path}\n\n{docstring(module.path, module)}")
         for path in (f"{module.path}.{name}" for name in names):
-            pieces += describe(path, exports[path])
+            pieces += describe(path, exports[path], described)
     return "\n\n".join(each.rstrip() for each in pieces) + "\n"
 
 

@@ -14,25 +14,30 @@ class Faults:
         self._ambushes = 0
 
     def cut(self):
+        """Replies are lost, and requests may arrive after their copies on the next connection."""
         wires = [wire for shard in self.job.shards for wire in shard.wires if not wire.is_cut]
         for wire in self._choose("cut", wires):
             wire.cut()
 
     def crash(self):
+        """The server must recover its rows and sessions as they were."""
         for shard in self._choose_shard("crash"):
             shard.crash()
 
     def tear(self):
+        """A server crashes while it appends, and the log is cut in or between those records."""
         for shard in self._choose_shard("tear"):
             shard.tears = True
 
     def fold(self):
+        """The server may crash in the middle of it."""
         for shard in self._choose_shard("fold"):
             shard.fold()
             if self.world.chance(0.4):
                 self.world.soon(lambda shard=shard: shard.running and shard.crash(), slowness=10)
 
     def pause(self):
+        """Writers are held back, as for a slow reader of a snapshot."""
         for shard in self._choose_shard("pause"):
             shard.pause()
 
@@ -47,14 +52,17 @@ class Faults:
             rank.launch()
 
     def leave(self):
+        """A rank closes, and another process opens its seat."""
         for rank in self._choose_rank("leave"):
             rank.leaves = True
 
     def overflow(self):
+        """One table on one shard refuses a step as not finite."""
         for rank in self._choose_rank("overflow", "not_finite", "session_failed", "fenced"):
             rank.spoils = "overflow"
 
     def greed(self):
+        """One table on one shard refuses a step for lack of memory."""
         for rank in self._choose_rank("greed", "out_of_memory", "session_failed", "fenced"):
             rank.spoils = "greed"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-MANUAL = Path(__file__).parents[2] / "docs/reference/transports.md"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -29,8 +29,9 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def unix(install):
-    """The module of the plug-in in the manual, installed for unix://."""
-    manual = MANUAL.read_text().partition("## Writing a plug-in")[2]
-    source, entry = re.search(r"```python\n(.*?)```.*?```toml\n.*?\n(.*?)\n", manual, re.S).groups()
+    """The module of the example plug-in, installed for unix:// as the manual says."""
+    manual = (ROOT / "docs/reference/transports.md").read_text()
+    entry = re.search(r"```toml\n.*\n(.*)\n", manual)[1]
+    source = (ROOT / "examples/stepwire_unix.py").read_text()
     install("stepwire_unix", source, entry.replace('"', ""))
     return __import__("stepwire_unix")

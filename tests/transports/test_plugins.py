@@ -52,7 +52,7 @@ def train_and_check(url):
 
 
 @pytest.mark.timeout(300)
-def test_the_manuals_plugin_passes_the_installed_suite(unix, tmp_path):
+def test_the_example_plugin_passes_the_installed_suite(unix, tmp_path):
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--pyargs", "stepwire.testing"],
         cwd=tmp_path,

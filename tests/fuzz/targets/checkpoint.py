@@ -2,6 +2,8 @@
 
 The pieces are the manifest's body, and then each part's header and tensors. Lengths are set here,
 with "size N" in the manifest standing for that of part N, and any checksum passes.
+
+A table that loads must be one that can be saved again.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 A piece is flags, op, status, request, table, a ticket's two parts (a byte each), and the body.
 Ids are random, so table n stands for the nth, and session 1 for the table's present one.
+
+No reply may be `internal`.
 """
 
 import contextlib

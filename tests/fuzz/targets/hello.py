@@ -1,4 +1,7 @@
-"""Both sides of the hello. The first piece has flags; each later one is a frame from the peer."""
+"""Both sides of the hello. The first piece has flags; each later one is a frame from the peer.
+
+Nobody may get in without the token.
+"""
 
 import contextlib
 import socket

@@ -1,6 +1,8 @@
 """A file for `stepwire import`, in any of its formats.
 
 The pieces are flags and a format, the file, and TensorFlow's data file or safetensors' tensors.
+
+The rows read must be finite, unique and as many as were counted.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Calls of the C interface. A piece is a byte that chooses the call, and that call's input."""
+"""Calls of the C interface. A piece is a byte that chooses the call, and that call's input.
+
+No status may be `internal`, a refusal must change nothing, and rows must stay finite.
+"""
 
 import contextlib
 import ctypes

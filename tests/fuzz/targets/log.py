@@ -2,6 +2,8 @@
 
 A piece is flags, a record's kind and its body. The record gets its lengths and checksums here, so
 that they keep nothing from what reads the body.
+
+A refusal must be `data_damaged`, `bad_checkpoint` or `newer_format`.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Commit payloads, through `unpack` and a `Coordinator`. A piece is a flag and a payload."""
+"""Commit payloads, through `unpack` and a `Coordinator`. A piece is a flag and a payload.
+
+The error code must be the protocol's, and `pack` must give the same bytes back.
+"""
 
 import math
 import struct

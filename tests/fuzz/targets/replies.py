@@ -1,4 +1,8 @@
-"""A client's reading of replies. The first piece says what it does; the rest is a script."""
+"""A client's reading of replies. The first piece says what it does; the rest is a script.
+
+Up to three servers answer: whole, in pieces, late, twice or never. A pull must give the rows that
+were sent, and write nothing beside them.
+"""
 
 import contextlib
 import io
