@@ -3,10 +3,10 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.string cimport string
 
-from csrc.base cimport Budget, Buffer, BufferPool, ThreadPool
+from csrc.base cimport Budget, Buffer, BufferPool, Node, ThreadPool
 from csrc.merge cimport Merged
 from csrc.ring cimport PeerArea
-from stepwire.wire.native cimport Directory, WireHeader
+from stepwire.wire.native cimport Directory, Section, WireHeader
 
 cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
     cdef cppclass Steps
@@ -16,6 +16,7 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
 
     cdef cppclass Workspace:
         BufferPool pool
+        Node early_chunks
         ThreadPool* threads
         size_t held_bytes_max
         void count_in(Budget* budget) noexcept
@@ -76,6 +77,16 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         Members(Member** first, size_t count) noexcept
         size_t size() noexcept const
         Member* operator[](size_t n) noexcept const
+
+    cdef cppclass Sections "std::span<const stepwire::Section>":
+        size_t size() noexcept const
+        const Section& operator[](size_t n) noexcept const
+
+    cdef cppclass EarlyChunk:
+        Node node
+        Members tables
+        Sections sections
+        const uint64_t* keys
 
     cdef cppclass TableStep:
         Member* table

@@ -91,6 +91,7 @@ cdef extern from "table/multi_table.hpp" namespace "stepwire" nogil:
 
     void locate(span[TablePull] pulls, bint for_step) noexcept
     void gather(span[TablePull] pulls, bint initial) noexcept
+    bint locate_early(span[TablePull] parts) noexcept
     StepResult reserve_step(span[TableChange] changes, size_t* refuser, bint is_logged) noexcept
     void write_step(span[TableChange] changes) noexcept
     void write_step_beside(

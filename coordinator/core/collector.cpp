@@ -16,7 +16,7 @@ Status ChunkCollector::add(const Header& header, Chunk* chunk,
   }
   Held held = describe(header, *chunk);
   if (const Status status = measure(&held, header.dim, tables)) return status;
-  if (!keep(header, held)) return STEPWIRE_OUT_OF_MEMORY;
+  if (!keep(header, held, tables)) return STEPWIRE_OUT_OF_MEMORY;
   chunk->payload = nullptr;
   return STEPWIRE_OK;
 }
@@ -93,6 +93,7 @@ void ChunkCollector::drop(uint32_t rank) noexcept {
   for (Rank& left = found->second; left.held; --left.held) {
     const auto chunk = chunks_.find(id(rank, left.latest));
     left.latest = chunk->second.earlier;
+    chunk->second.early.node.leave();
     bytes_ -= chunk->second.cost;
     workspace_->pool.give(chunk->second.payload);
     chunks_.erase(chunk);
@@ -100,11 +101,15 @@ void ChunkCollector::drop(uint32_t rank) noexcept {
   ranks_.erase(found);
 }
 
-bool ChunkCollector::keep(const Header& header, Held held) noexcept {
+bool ChunkCollector::keep(const Header& header, Held held,
+                          std::span<Member* const> tables) noexcept {
   try {
     Rank& progress = ranks_[header.rank];
     held.earlier = progress.latest;
-    chunks_.emplace(id(header.rank, header.chunk), held);
+    Held& kept = chunks_.emplace(id(header.rank, header.chunk), held).first->second;
+    kept.early = {{}, tables, kept.sections(), kept.directory.keys};
+    kept.early.node.init(&kept.early);
+    workspace_->early_chunks.append(&kept.early.node);
     progress = {header.chunks, progress.held + 1, header.chunk};
     complete_ranks_ += progress.held == header.chunks;
     bytes_ += held.cost;

@@ -19,6 +19,14 @@ struct Chunk {
   PeerArea* area = nullptr;  // The sender's, which the directory's places are in.
 };
 
+// What a host needs to look a held chunk's keys up before its step is complete.
+struct EarlyChunk {
+  Node node;
+  std::span<Member* const> tables;
+  std::span<const Section> sections;
+  const uint64_t* keys;
+};
+
 // Collects the chunks of the step in flight. Each costs constant work, and memory follows the
 // chunks that have come, not the number that a header announces.
 class ChunkCollector {
@@ -65,6 +73,7 @@ class ChunkCollector {
     uint32_t earlier;  // The chunk of this rank that came before this one.
     std::shared_ptr<PeerArea> area = nullptr;
     size_t cost = 0;  // It counts towards the limit on held bytes.
+    EarlyChunk early{};
 
     std::span<const Section> sections() const noexcept {
       return {directory.sections ? directory.sections : &only, directory.count};
@@ -83,7 +92,7 @@ class ChunkCollector {
 
   static Held describe(const Header& header, const Chunk& chunk) noexcept;
   Status measure(Held* held, uint32_t dim, std::span<Member* const> tables) noexcept;
-  bool keep(const Header& header, Held held) noexcept;
+  bool keep(const Header& header, Held held, std::span<Member* const> tables) noexcept;
 
   Workspace* const workspace_;
   uint64_t refused_key_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/buffer_pool.hpp"
+#include "base/list.hpp"
 #include "base/thread_pool.hpp"
 #include "merge/merge.hpp"
 
@@ -10,6 +11,8 @@ namespace stepwire {
 struct Workspace {
   // Ranks that are ahead wait in memory, so without a cap one job could exhaust the server.
   static constexpr size_t kHeldBytesDefault = size_t{4} << 30;
+
+  Workspace() noexcept { early_chunks.init(nullptr); }
 
   // Call this before any use. With null, the memory is counted nowhere.
   void count_in(Budget* budget) noexcept {
@@ -25,6 +28,8 @@ struct Workspace {
 
   BufferPool pool;
   Merge merge;
+  // An EarlyChunk for each held chunk, oldest first. A host with time to spare may take them out.
+  Node early_chunks;
   ThreadPool no_helpers;
   ThreadPool* threads = &no_helpers;
   size_t held_bytes_max = kHeldBytesDefault;  // For one session's step in flight.

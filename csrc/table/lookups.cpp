@@ -2,10 +2,10 @@
 
 namespace stepwire {
 
-void Lookups::remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids,
-                       size_t count) noexcept {
+void Lookups::remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids, size_t count,
+                       bool is_pull) noexcept {
   if (count > kKeysMax) return;
-  if (size() + count > kKeysMax || pull_count_ == kPullsMax) forget_all();
+  if (!has_room(count, 1)) forget_all();
   const size_t start = size(), end = start + count;
   if (!keys_.reserve(end, start) || !ids_.reserve(end, start) ||
       !pulls_.reserve(pull_count_ + 1, pull_count_)) {
@@ -16,7 +16,7 @@ void Lookups::remember(Chain* chain, const uint64_t* keys, const Entries::Id* id
   const bool is_first = chain->generation != generation_;
   chains_ += is_first;
   pulls_[pull_count_] = {{start, end}, is_first ? kNone : chain->last};
-  *chain = {generation_, pull_count_++};
+  *chain = {generation_, pull_count_++, is_pull || has_pulls(*chain)};
 }
 
 bool Lookups::recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept {

@@ -6,19 +6,28 @@
 namespace stepwire {
 
 // What the pulls since each table last changed have found. A rank nearly always commits the keys
-// that it pulled, in the same order, and then the step need not look for them again.
+// that it pulled, in the same order, and then the step need not look for them again. Where nobody
+// has pulled, the chunks that arrive early are looked up and remembered in the same way.
 class Lookups {
  public:
   // One table's pulls. The table keeps it.
   struct Chain {
     uint64_t generation = 0;  // It is empty unless this is the present one.
     size_t last = 0;
+    bool has_pulls = false;  // Otherwise it has only chunks.
   };
 
   explicit Lookups(Scratch* scratch) noexcept : keys_(scratch), ids_(scratch), pulls_(scratch) {}
 
   // Does nothing if memory is short.
-  void remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept;
+  void remember(Chain* chain, const uint64_t* keys, const Entries::Id* ids, size_t count,
+                bool is_pull) noexcept;
+  bool has_room(size_t keys, size_t pulls) const noexcept {
+    return size() + keys <= kKeysMax && pull_count_ + pulls <= kPullsMax;
+  }
+  bool has_pulls(Chain chain) const noexcept {
+    return chain.generation == generation_ && chain.has_pulls;
+  }
   // Writes an id for each row of the chunks, with kAbsent also where it is unknown. False if none
   // is known. Several threads may call it at once.
   bool recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept;

@@ -20,6 +20,17 @@ size_t count_keys(std::span<const TableChange> changes) noexcept {
   return keys;
 }
 
+void find_ids(std::span<const TablePull> pulls) noexcept {
+  pulls[0].table->storage()->threads.for_each(
+      pulls.size(), kPieceKeys, [&](size_t n) { return pulls[n].count; },
+      [&](size_t n) { pulls[n].table->locate(pulls[n].keys, pulls[n].count, pulls[n].ids); });
+}
+
+void remember(std::span<const TablePull> parts, bool are_pulls) noexcept {
+  for (const TablePull& part : parts)
+    part.table->remember(part.keys, part.ids, part.count, are_pulls);
+}
+
 bool make_private(std::span<const TableChange> changes, bool is_logged) noexcept {
   size_t floats = 0;
   bool is_needed = false;
@@ -70,14 +81,28 @@ StepResult reserve(std::span<const TableChange> changes, size_t& at, size_t& tak
 }  // namespace
 
 void locate(std::span<const TablePull> pulls, bool for_step) noexcept {
-  ThreadPool& threads = pulls[0].table->storage()->threads;
   const size_t keys = count_keys(pulls);
-  const Timed timed(&threads.profile.pulling, keys);
-  threads.for_each(
-      pulls.size(), kPieceKeys, [&](size_t n) { return pulls[n].count; },
-      [&](size_t n) { pulls[n].table->locate(pulls[n].keys, pulls[n].count, pulls[n].ids); });
-  if (!for_step || keys < kRememberedKeysMin) return;
-  for (const TablePull& pull : pulls) pull.table->remember(pull.keys, pull.ids, pull.count);
+  const Timed timed(&pulls[0].table->storage()->threads.profile.pulling, keys);
+  find_ids(pulls);
+  if (for_step && keys >= kRememberedKeysMin) remember(pulls, true);
+}
+
+bool locate_early(std::span<TablePull> parts) noexcept {
+  const auto is_needless = [](const TablePull& part) {
+    return !part.count || part.table->remembers_pulls();
+  };
+  parts = {parts.begin(), std::ranges::remove_if(parts, is_needless).begin()};
+  const size_t keys = count_keys(parts);
+  if (keys < kRememberedKeysMin) return false;
+  Storage* const storage = parts[0].table->storage();
+  if (!storage->lookups.has_room(keys, parts.size()) || !storage->recalled.reserve(keys))
+    return false;
+  const Timed timed(&storage->threads.profile.finding, keys);
+  for (Entries::Id* ids = storage->recalled.data(); TablePull& part : parts)
+    part.ids = std::exchange(ids, ids + part.count);
+  find_ids(parts);
+  remember(parts, false);
+  return true;
 }
 
 void gather(std::span<const TablePull> pulls, bool initial) noexcept {

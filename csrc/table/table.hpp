@@ -30,9 +30,10 @@ class Table {
   // multi_table.hpp makes pulls and steps of these stages, in this order. A helper thread may run
   // locate(), gather(), look_up() and write_step(), beside the same stage of other tables.
   void locate(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept;
-  void remember(const uint64_t* keys, const Entries::Id* ids, size_t count) noexcept {
-    storage_->lookups.remember(&pulls_, keys, ids, count);
+  void remember(const uint64_t* keys, const Entries::Id* ids, size_t count, bool is_pull) noexcept {
+    storage_->lookups.remember(&pulls_, keys, ids, count, is_pull);
   }
+  bool remembers_pulls() const noexcept { return storage_->lookups.has_pulls(pulls_); }
   void gather(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
               char* out) const noexcept;
 

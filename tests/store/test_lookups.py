@@ -1,10 +1,13 @@
-"""A step reuses what its pulls found. Whatever happens in between, the rows come out the same."""
+"""A step reuses what its pulls or early chunks found. No change in between spoils its rows."""
+
+import time
 
 import numpy as np
 import pytest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits
+from tests.support.sites import until
 
 DIM, ROWS = 3, 30_000  # Two chunks.
 
@@ -59,6 +62,63 @@ def test_pulls_leave_no_trace(settings, between, committed):
             table = client.table("items", DIM, **settings)
             digests.add(digest(table, pulls, BETWEEN[between], COMMITTED[committed]))
     assert len(digests) == 1
+
+
+def seconds_finding(client):
+    return client.stats()[0]["seconds"]["finding"]
+
+
+def submit_early(client, session, batches):
+    """Returns once the server holds all of rank 0's step, and has begun to look its keys up."""
+    before = seconds_finding(client)
+    session.submit(batches)
+    until(lambda: client.stats()[0]["tables"][0]["session"]["awaited"] == [1])
+    until(lambda: seconds_finding(client) > before)
+
+
+def test_keys_that_were_pulled_are_not_looked_up_again_while_their_step_waits(client):
+    table, keys = client.table("items", DIM), np.arange(ROWS)
+    first, _ = table.session(0, 2), table.session(1, 2)
+    first.submit(keys, first.pull(keys))
+    time.sleep(0.1)
+    assert seconds_finding(client) == 0
+
+
+@pytest.mark.parametrize("between", [*BETWEEN, "another holder"])
+def test_a_change_after_an_early_chunk_is_seen_by_its_step(client, between):
+    tables = [client.table(name, DIM, optimizer=sw.SGD(1), initializer=sw.Zeros()) for name in "ab"]
+    first, second = (client.session(tables, rank, 2, "sum") for rank in range(2))
+    rng, every = np.random.default_rng(0), np.arange(-ROWS, ROWS + 1)
+
+    def draw():
+        grads = rng.integers(9, size=(2, ROWS, DIM)).astype(np.float32)
+        return {"a": (rng.integers(ROWS, size=ROWS), grads[0]), "b": (every[::-2][1:], grads[1])}
+
+    for _ in range(3):
+        submit_early(client, first, early := draw())
+        if between == "another holder":
+            first = client.session(tables, 0, 2, "sum")
+            submit_early(client, first, early := draw())
+        else:
+            BETWEEN[between](tables[0], early["a"][0])
+        want = {table.name: table.pull(every) for table in tables}
+        second.commit(late := draw())
+        for table in tables:
+            for keys, grads in (early[table.name], late[table.name]):
+                np.subtract.at(want[table.name], keys + ROWS, grads)
+            assert_same_bits(table.pull(every), want[table.name])
+
+
+def test_an_early_chunk_of_many_small_tables_gives_each_its_own_rows(client):
+    settings = {"optimizer": sw.SGD(1), "initializer": sw.Zeros()}
+    tables = [client.table(f"{n:03}", 1, **settings) for n in range(600)]
+    keys = {table.name: np.random.default_rng(n).permutation(20) for n, table in enumerate(tables)}
+    first, second = (client.session(tables, rank, 2, "sum") for rank in range(2))
+    for _ in range(2):
+        submit_early(client, first, {name: (k, -1.0 * k[:, None]) for name, k in keys.items()})
+        second.commit({})
+    for name, rows in client.pull(keys).items():
+        assert (rows[:, 0] == 2 * keys[name]).all()
 
 
 def test_a_pull_longer_than_one_lookup_gives_each_row(client):

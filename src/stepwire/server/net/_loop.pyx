@@ -9,6 +9,7 @@ from stepwire.log._writer cimport LogWriter
 from stepwire.server.net._connection cimport Connection
 from stepwire.server.net._dispatch cimport Dispatcher
 from stepwire.server.net._scratch cimport Scratch
+from stepwire.server.tables._early_lookups cimport look_up_next
 from stepwire.transports._links cimport Link
 from stepwire.transports.native cimport POLLIN
 
@@ -48,6 +49,8 @@ cdef enum:
     POLL_EVERY_NS = 20_000
     # A ring that has been quiet for this long is left to its doorbell.
     QUIET_NS = 500_000
+    # A shorter pause is only the gap between two chunks, and work begun in it delays the second.
+    IDLE_NS = 100_000
 
 READING_TOKEN = "this client has the server's reading token; to change anything, give the other one"
 
@@ -221,7 +224,7 @@ cdef class Loop:
     cdef void serve_until_stopped(self) noexcept nogil:
         cdef Spinner spinner = Spinner.patient()
         cdef int64_t now = now_ns()
-        cdef int64_t began, polled = now, ticked = now
+        cdef int64_t began, served = now, polled = now, ticked = now
         cdef Profile* profile = &self.scratch.storage.shared.threads.profile
         cdef bint busy, sleepy
         while not self.stopping:
@@ -232,7 +235,10 @@ cdef class Loop:
             if busy:
                 spinner.found_work(began)
                 profile.busy += now - began
+                served = now
             sleepy = not busy and not spinner.spin(now)
+            if (sleepy or now - served > IDLE_NS) and self.look_up_early(profile):
+                sleepy, now = False, now_ns()
             if sleepy:
                 self.rest_all()
             if now >= self.timers_due_ns:
@@ -243,6 +249,13 @@ cdef class Loop:
             if now - ticked > <int64_t>TICK_MS * 1_000_000:
                 ticked = now
                 self.tick()
+
+    cdef bint look_up_early(self, Profile* profile) noexcept nogil:
+        cdef int64_t before = profile.finding
+        if not look_up_next(&self.scratch.workspace.shared.early_chunks):
+            return False
+        profile.busy += profile.finding - before
+        return True
 
     cdef inline void hear_news(self) noexcept nogil:
         if self.scratch.storage.shared.watching.has_news:

@@ -6,6 +6,9 @@ from stepwire.server.net._connection cimport Connection, PendingRequest
 from stepwire.store._store cimport Store
 from stepwire.wire.native cimport Directory, Frame
 
+cdef enum:
+    TABLES_AT_ONCE = 256
+
 
 cdef class ServedRows:
     cdef Store store

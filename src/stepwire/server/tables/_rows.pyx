@@ -21,7 +21,6 @@ cdef enum:
     IN_PLACE_PIECE_BYTES = 16 << 20
     # Keys are looked up this many at a time, which holds the loop for a millisecond or two.
     LOCATED_KEYS_MAX = 128 << 10
-    TABLES_AT_ONCE = 256
 
 
 cdef class ServedRows:
