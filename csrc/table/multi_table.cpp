@@ -91,7 +91,7 @@ bool locate_early(std::span<TablePull> parts) noexcept {
   const auto is_needless = [](const TablePull& part) {
     return !part.count || part.table->remembers_pulls();
   };
-  parts = {parts.begin(), std::ranges::remove_if(parts, is_needless).begin()};
+  parts = {parts.begin(), std::remove_if(parts.begin(), parts.end(), is_needless)};
   const size_t keys = count_keys(parts);
   if (keys < kRememberedKeysMin) return false;
   Storage* const storage = parts[0].table->storage();
