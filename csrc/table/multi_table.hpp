@@ -20,8 +20,8 @@ void locate(std::span<const TablePull> pulls, bool for_step) noexcept;
 void gather(std::span<const TablePull> pulls, bool initial) noexcept;
 
 // Looks up the keys of a chunk whose step is not complete yet, so that less is left for the last
-// one. Only each part's table, keys and count are read, and `parts` is used up. False if
-// there was nothing worth doing.
+// one. Only each part's table, keys and count are read, and `parts` is used up. False if there was
+// nothing worth doing.
 bool locate_early(std::span<TablePull> parts) noexcept;
 
 struct TableChange {

@@ -33,6 +33,8 @@ exception aborts a session for every rank.
 """
 # These are read from their source alone, since their framework may not be installed.
 FRAMEWORKS = ("keras", "spark", "torch")
+# Their members are left to the page that their docstring links.
+OWN_PAGE = ("stepwire.Limits",)
 FIRST = ["connect", "Client", "Table", "Session", "ModelSession", "Dense", "DenseSession", "Server"]
 FIRST += ["distribute", "run", "listen", "dial"]
 
@@ -93,7 +95,7 @@ def describe(path, target, described):
     yield "\n\n".join(filter(None, [f"### {name}", start, docstring(path, target)]))
     plain, lines, borrowed = [], [], {}
     for member, each in members.items():
-        if member.startswith("_") or (member in arguments and is_settings(path, target)):
+        if member.startswith("_") or path in OWN_PAGE:
             continue
         shown = call(member, each) if each.is_function else f"`{member}`"
         text = " ".join(docstring(f"{path}.{member}", each).split())
