@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.string cimport string
 
-from csrc.base cimport Budget, Buffer, BufferPool, Node, ThreadPool
+from csrc.base cimport Budget, Buffer, BufferPool, ThreadPool
 from csrc.merge cimport Merged
 from csrc.ring cimport PeerArea
 from stepwire.wire.native cimport Directory, Section, WireHeader
@@ -16,7 +16,6 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
 
     cdef cppclass Workspace:
         BufferPool pool
-        Node early_chunks
         ThreadPool* threads
         size_t held_bytes_max
         void count_in(Budget* budget) noexcept
@@ -83,10 +82,13 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         const Section& operator[](size_t n) noexcept const
 
     cdef cppclass EarlyChunk:
-        Node node
         Members tables
         Sections sections
         const uint64_t* keys
+
+    bint take_early "stepwire::ChunkCollector::take_early"(
+        Workspace* workspace, EarlyChunk* chunk
+    ) noexcept
 
     cdef cppclass TableStep:
         Member* table

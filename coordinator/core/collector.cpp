@@ -16,7 +16,8 @@ Status ChunkCollector::add(const Header& header, Chunk* chunk,
   }
   Held held = describe(header, *chunk);
   if (const Status status = measure(&held, header.dim, tables)) return status;
-  if (!keep(header, held, tables)) return STEPWIRE_OUT_OF_MEMORY;
+  held.tables = tables;
+  if (!keep(header, held)) return STEPWIRE_OUT_OF_MEMORY;
   chunk->payload = nullptr;
   return STEPWIRE_OK;
 }
@@ -74,6 +75,14 @@ Status ChunkCollector::measure(Held* held, uint32_t dim, std::span<Member* const
   return STEPWIRE_NOT_FINITE;
 }
 
+bool ChunkCollector::take_early(Workspace* workspace, EarlyChunk* chunk) noexcept {
+  Held* const held = static_cast<Held*>(workspace->early_chunks.first());
+  if (!held) return false;
+  held->in_early_chunks.leave();
+  *chunk = {held->tables, held->sections(), held->directory.keys};
+  return true;
+}
+
 // It goes rank by rank, because a map's own clear() takes as long as the largest step there ever
 // was.
 void ChunkCollector::clear() noexcept {
@@ -93,7 +102,7 @@ void ChunkCollector::drop(uint32_t rank) noexcept {
   for (Rank& left = found->second; left.held; --left.held) {
     const auto chunk = chunks_.find(id(rank, left.latest));
     left.latest = chunk->second.earlier;
-    chunk->second.early.node.leave();
+    chunk->second.in_early_chunks.leave();
     bytes_ -= chunk->second.cost;
     workspace_->pool.give(chunk->second.payload);
     chunks_.erase(chunk);
@@ -101,15 +110,13 @@ void ChunkCollector::drop(uint32_t rank) noexcept {
   ranks_.erase(found);
 }
 
-bool ChunkCollector::keep(const Header& header, Held held,
-                          std::span<Member* const> tables) noexcept {
+bool ChunkCollector::keep(const Header& header, Held held) noexcept {
   try {
     Rank& progress = ranks_[header.rank];
     held.earlier = progress.latest;
     Held& kept = chunks_.emplace(id(header.rank, header.chunk), held).first->second;
-    kept.early = {{}, tables, kept.sections(), kept.directory.keys};
-    kept.early.node.init(&kept.early);
-    workspace_->early_chunks.append(&kept.early.node);
+    kept.in_early_chunks.init(&kept);
+    workspace_->early_chunks.append(&kept.in_early_chunks);
     progress = {header.chunks, progress.held + 1, header.chunk};
     complete_ranks_ += progress.held == header.chunks;
     bytes_ += held.cost;

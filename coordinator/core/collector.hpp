@@ -21,7 +21,6 @@ struct Chunk {
 
 // What a host needs to look a held chunk's keys up before its step is complete.
 struct EarlyChunk {
-  Node node;
   std::span<Member* const> tables;
   std::span<const Section> sections;
   const uint64_t* keys;
@@ -43,6 +42,9 @@ class ChunkCollector {
   // After STEPWIRE_NOT_FINITE, these are the key whose gradient was at fault, and its table.
   uint64_t refused_key() const noexcept { return refused_key_; }
   const Member* refused_table() const noexcept { return refused_table_; }
+
+  // Gives the oldest held chunk, of any of the workspace's collectors, that it has not given yet.
+  static bool take_early(Workspace* workspace, EarlyChunk* chunk) noexcept;
 
   void clear() noexcept;
   void drop(uint32_t rank) noexcept;
@@ -73,7 +75,8 @@ class ChunkCollector {
     uint32_t earlier;  // The chunk of this rank that came before this one.
     std::shared_ptr<PeerArea> area = nullptr;
     size_t cost = 0;  // It counts towards the limit on held bytes.
-    EarlyChunk early{};
+    std::span<Member* const> tables{};
+    Node in_early_chunks{};
 
     std::span<const Section> sections() const noexcept {
       return {directory.sections ? directory.sections : &only, directory.count};
@@ -92,7 +95,7 @@ class ChunkCollector {
 
   static Held describe(const Header& header, const Chunk& chunk) noexcept;
   Status measure(Held* held, uint32_t dim, std::span<Member* const> tables) noexcept;
-  bool keep(const Header& header, Held held, std::span<Member* const> tables) noexcept;
+  bool keep(const Header& header, Held held) noexcept;
 
   Workspace* const workspace_;
   uint64_t refused_key_ = 0;

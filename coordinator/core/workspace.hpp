@@ -28,8 +28,7 @@ struct Workspace {
 
   BufferPool pool;
   Merge merge;
-  // An EarlyChunk for each held chunk, oldest first. A host with time to spare may take them out.
-  Node early_chunks;
+  Node early_chunks;  // For ChunkCollector::take_early().
   ThreadPool no_helpers;
   ThreadPool* threads = &no_helpers;
   size_t held_bytes_max = kHeldBytesDefault;  // For one session's step in flight.

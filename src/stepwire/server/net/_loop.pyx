@@ -252,7 +252,7 @@ cdef class Loop:
 
     cdef bint look_up_early(self, Profile* profile) noexcept nogil:
         cdef int64_t before = profile.finding
-        if not look_up_next(&self.scratch.workspace.shared.early_chunks):
+        if not look_up_next(&self.scratch.workspace.shared):
             return False
         profile.busy += profile.finding - before
         return True

@@ -1,4 +1,4 @@
-from csrc.base cimport Node
+from stepwire.coordinator.native cimport Workspace
 
 
-cdef bint look_up_next(Node* early_chunks) noexcept nogil
+cdef bint look_up_next(Workspace* workspace) noexcept nogil

@@ -6,19 +6,17 @@ so doing it as each chunk is read would slow ranks that arrive together.
 
 from libc.stdint cimport uint64_t
 
-from csrc.base cimport Node, span
+from csrc.base cimport span
 from csrc.table cimport Table, TablePull, locate_early
-from stepwire.coordinator.native cimport EarlyChunk
+from stepwire.coordinator.native cimport EarlyChunk, Workspace, take_early
 from stepwire.server.tables._rows cimport TABLES_AT_ONCE, ServedRows
 
 
-cdef bint look_up_next(Node* early_chunks) noexcept nogil:
+cdef bint look_up_next(Workspace* workspace) noexcept nogil:
     """Stops after one chunk that needed it, since a request may have come. False if none did."""
-    cdef EarlyChunk* chunk
-    while not early_chunks.alone():
-        chunk = <EarlyChunk*>early_chunks.first()
-        chunk.node.leave()
-        if look_up(chunk):
+    cdef EarlyChunk chunk
+    while take_early(workspace, &chunk):
+        if look_up(&chunk):
             return True
     return False
 
