@@ -128,16 +128,13 @@ def test_a_data_directorys_log_is_described_and_checked(stepwire):
     assert "it is missing" in stepwire.fails("inspect", "data")
 
 
-def test_a_folded_log_is_described_with_its_state(stepwire):
+@pytest.mark.parametrize("data", [Path("data")])
+def test_a_folded_log_is_described_with_its_state(stepwire, running):
     # The log grows before it has a limit, so that no write races with the fold and brings another.
-    with (
-        sw.Server("tcp://127.0.0.1:0", data_dir="data") as server,
-        sw.connect(server.urls) as client,
-    ):
+    with running() as client:
         for _ in range(40):
             client.table("items", 5).assign(*sample(3000))
-    server = sw.Server("tcp://127.0.0.1:0", data_dir="data", limits=sw.Limits(log_bytes=2 << 20))
-    with server, sw.connect(server.urls) as client:
+    with running(log_bytes=1 << 20) as client:
         client.table("items").assign(*sample(3000))
         until(lambda: not Path("data/log-0000000001").exists())
         client.save("saved")

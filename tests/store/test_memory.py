@@ -28,6 +28,7 @@ def test_at_max_memory_a_step_is_refused_whole(site):
     fill(table, 0, 10_000)
     before = snapshot(table)
     held = site.client.stats()[0]["bytes"]  # The index's salt decides how many segments it has.
+    assert 800_000 < held < 1_000_000
     numbers = rf"at least 5,\d{{3}},\d{{3}} more bytes .* hold {held:,} bytes, .* is 2,000,000"
     with raises("out_of_memory", numbers):
         fill(table, 0, 75_000)
