@@ -5,11 +5,11 @@ from functools import partial
 from unittest import mock
 
 from stepwire.cli import main
-from stepwire.server.tables._table import ServedTable
+from stepwire.server.shard._served_table import ServedTable
 
 if __name__ == "__main__":
     with mock.patch(
-        "stepwire.server.tables._catalog.ServedTable",
+        "stepwire.server.shard._catalog.ServedTable",
         lambda *arguments, **_: partial(ServedTable, is_alone=True)(*arguments),
     ):
         sys.exit(main())

@@ -4,12 +4,12 @@ from stepwire._connect import connect
 from stepwire.client._client import Client
 from stepwire.client._dense import Dense, DenseSession
 from stepwire.client._model import ModelSession, PendingRows
-from stepwire.client._modes import Async, Geo, HalfAsync, Sync
 from stepwire.client._table import Table
 from stepwire.client.checkpoints._pending import PendingSave
+from stepwire.client.sessions._modes import Async, Geo, HalfAsync, Sync
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
-from stepwire.server._limits import Limits
 from stepwire.server._server import Server
+from stepwire.server.net._limits import Limits
 from stepwire.store._interface import Store
 from stepwire.store._plugins import get_include
 from stepwire.store._settings import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.checkpoint._reader import Checkpoint
+from stepwire.checkpoint._checkpoint import Checkpoint
 from tests.checkpoint.support import files, items, manifest, state, train
 from tests.support.sites import raises
 

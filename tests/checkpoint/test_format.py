@@ -9,8 +9,8 @@ import xxhash
 from safetensors.numpy import load_file
 
 import stepwire as sw
+from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._columns import fingerprints
-from stepwire.checkpoint._reader import Checkpoint
 from tests.checkpoint.support import manifest, state
 
 FIXTURE = Path(__file__).parent / "version1"

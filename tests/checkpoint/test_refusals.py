@@ -10,8 +10,8 @@ import pytest
 import stepwire as sw
 from stepwire._disk import _files
 from stepwire.checkpoint import _manifest
+from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._writer import Draft
 from stepwire.store._settings import TableSettings
 from stepwire.testing._peers import RawPeer
 from stepwire.wire._codes import Code, Op

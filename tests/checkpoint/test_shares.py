@@ -17,8 +17,8 @@ from safetensors.numpy import load_file
 import stepwire as sw
 from stepwire._disk import _files
 from stepwire.checkpoint import _part
+from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._tables import StoredTable, read_share
-from stepwire.checkpoint._writer import Draft
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
 from tests.support.shares import write_share

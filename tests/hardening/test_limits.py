@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.server.ops._request import Request
+from stepwire.server.net._request import Request
 from stepwire.testing._peers import FRAME, RawPeer, Relay, frame
 from stepwire.testing._reference import make_table
 from stepwire.wire import Header, pack

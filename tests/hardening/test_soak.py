@@ -12,7 +12,7 @@ GROWTH_MAX = Memory(16 << 20, 16 << 20)
 
 LEAKY_SERVER = """
 import mmap, os
-from stepwire.server.ops._control import Control
+from stepwire.server.requests._operations import Control
 from tests.hardening.weighed_server import main
 
 kept, dropped = [], Control.dropped

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.checkpoint._reader import Checkpoint
-from stepwire.client.checkpoints._snapshots import hold
+from stepwire.checkpoint._checkpoint import Checkpoint
+from stepwire.client.checkpoints._common_snapshot import hold
 from stepwire.client.checkpoints._transfer import Transfer
-from stepwire.server.tables import _snapshots
+from stepwire.server.snapshots import _reader
 from stepwire.testing._peers import RawPeer, frame
 from stepwire.wire._codes import Op
 from stepwire.wire._transfer_messages import NextPart
@@ -140,7 +140,7 @@ client.save("saved", wait=False)
 
 
 def test_at_the_bound_writers_wait_for_a_reader_and_one_that_has_stopped_is_given_up(monkeypatch):
-    monkeypatch.setattr(_snapshots, "PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr(_reader, "PATIENCE_SECONDS", 1.5)
     grads = np.ones((len(KEYS), 128), "f")
     with servers(1, max_memory=25 << 20) as connect:
         table, reader = counting(connect()), connect()

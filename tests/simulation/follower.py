@@ -6,7 +6,7 @@ from stepwire.client.rpc._cluster import Cluster
 from stepwire.coordinator._steps import Workspace
 from stepwire.server.following._follower import Subscription
 from stepwire.server.following._replica import Replica
-from stepwire.server.tables._catalog import Catalog
+from stepwire.server.shard._catalog import Catalog
 from stepwire.store._native import NativeStorage
 from tests.simulation.process import TIMEOUT_TICKS, Process
 from tests.support.shares import rest_of

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from stepwire.coordinator._replay import summarize
 from stepwire.server._core import Core
-from stepwire.server._limits import Limits
-from stepwire.server.durability._journal import Journal
+from stepwire.server.net._limits import Limits
+from stepwire.server.shard._journal import Journal
 from stepwire.store._native import NativeStorage
 from stepwire.transports._links import Link
 from tests.simulation.follower import state_of

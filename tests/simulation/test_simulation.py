@@ -11,9 +11,9 @@ import pytest
 
 from stepwire.client.sessions._local import LocalRows
 from stepwire.log._notes import Happened
-from stepwire.server.durability import _write_ahead_log
-from stepwire.server.durability._journal import LogJournal
-from stepwire.server.tables import _repairs
+from stepwire.server.journal import _write_ahead_log
+from stepwire.server.shard import _repairs
+from stepwire.server.shard._journal import LogJournal
 from stepwire.store._native import NativeStore
 from stepwire.wire._codes import Op
 from tests.simulation.history import KEY_COUNT, WrongRows

@@ -1,8 +1,8 @@
 """Reads and writes native stores whole, with no server."""
 
+from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._manifest import Manifest, TableEntry, new_id
 from stepwire.checkpoint._snapshot import Snapshot
-from stepwire.checkpoint._writer import Draft
 
 
 def parts_of(store):

@@ -9,7 +9,7 @@ import numpy as np
 
 import stepwire as sw
 from stepwire._disk._progress import progress
-from stepwire.checkpoint._reader import Checkpoint, SavedTable
+from stepwire.checkpoint._checkpoint import Checkpoint, SavedTable
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say

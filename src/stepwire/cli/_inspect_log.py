@@ -11,7 +11,7 @@ from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
 from stepwire.log import _notes as notes
 from stepwire.log._data_directory import DataDirectory
-from stepwire.log._reader import damaged, read_start, records
+from stepwire.log._records import damaged, read_start, records
 from stepwire.log._writer import Kind, StepReplayer
 
 _CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}

@@ -13,17 +13,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire._disk._files import PathLike
-from stepwire.checkpoint._reader import Paths
+from stepwire.checkpoint._checkpoint import Paths
 from stepwire.client._buffers import Buffers
 from stepwire.client._dense import Dense, attach_dense, create_dense
 from stepwire.client._model import ModelSession, Reader, members_of
-from stepwire.client._modes import Mode
-from stepwire.client._remote import RemoteTable, drop
 from stepwire.client._table import Table
 from stepwire.client.checkpoints import _loading, _saving
 from stepwire.client.checkpoints._pending import PendingSave, await_saves
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._remote_table import RemoteTable, drop
+from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._opening import open_session
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings
 from stepwire.wire import _checks

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire.checkpoint._columns import by_shard
-from stepwire.client._remote import RemoteTable
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.store._native import slot_floats
 from stepwire.store._store import not_offered
 from stepwire.wire._arrays import as_floats, as_keys

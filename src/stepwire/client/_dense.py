@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client._modes import Mode
-from stepwire.client._remote import RemoteTable
 from stepwire.client._table import Table
 from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._remote_table import RemoteTable
+from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._session import PendingStep, Session
 from stepwire.store import _settings
 from stepwire.store._settings import Optimizer, TableSettings

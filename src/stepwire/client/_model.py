@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire.client._dense import Cutting, Dense, attach_dense
-from stepwire.client._remote import RemoteTable
 from stepwire.client._table import Table
 from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.rpc._route import Route, name_table
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire import _checks

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client._modes import Mode
-from stepwire.client._remote import RemoteTable
-from stepwire.client.checkpoints import _snapshots
+from stepwire.client.checkpoints import _common_snapshot
 from stepwire.client.repairs._repair import Repair
+from stepwire.client.rpc._remote_table import RemoteTable
+from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._opening import open_session
 from stepwire.client.sessions._session import Session
 from stepwire.store._settings import Optimizer
@@ -138,11 +138,11 @@ class Table:
         They are those of one step, however training goes on meanwhile.
         """
         size = (8 << 20) // (4 * self.dim) if size is None else _checks.integer("size", size, 1)
-        return _snapshots.batches(self._remote, size)
+        return _common_snapshot.batches(self._remote, size)
 
     def digest(self) -> str:
         """A hash of every key, row, slot and admission count, whatever their order or sharding."""
-        return _snapshots.digest(self._remote)
+        return _common_snapshot.digest(self._remote)
 
     def abort(self) -> None:
         """Ends the table's session, whoever opened it. Steps that every shard has stay."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stepwire._disk import _files
-from stepwire.checkpoint._reader import SavedTable
+from stepwire.checkpoint._checkpoint import SavedTable
 
 INDEX = "tables.json"
 _MODEL_STATE = "model.pt"  # stepwire.torch.Checkpoints keeps the dense layers under this name.

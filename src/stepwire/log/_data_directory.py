@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from stepwire._disk import _files
 from stepwire.log._notes import Start
-from stepwire.log._reader import damaged
+from stepwire.log._records import damaged
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 

@@ -3,23 +3,23 @@
 from concurrent.futures import Executor
 from pathlib import Path
 
-from stepwire.server._limits import Limits
-from stepwire.server.durability._saved_states import SavedStates
-from stepwire.server.durability._write_ahead_log import WriteAheadLog
+from stepwire.server.journal._saved_states import SavedStates
+from stepwire.server.journal._write_ahead_log import WriteAheadLog
 from stepwire.server.net._dispatch import Dispatcher
+from stepwire.server.net._limits import Limits
 from stepwire.server.net._loop import Loop
-from stepwire.server.net._scratch import Scratch
 from stepwire.server.net._tasks import Tasks
-from stepwire.server.ops._contents import Contents
-from stepwire.server.ops._control import Control
-from stepwire.server.ops._handlers import Handler, Handlers
-from stepwire.server.ops._repairs import Repairs
-from stepwire.server.ops._sessions import Sessions
-from stepwire.server.ops._transfer import ServerContext
-from stepwire.server.ops._transfers import Transfers
-from stepwire.server.tables._catalog import Catalog
-from stepwire.server.tables._snapshots import Snapshots
-from stepwire.server.tables._write_barrier import WriteBarrier
+from stepwire.server.requests._handlers import Handler, Handlers
+from stepwire.server.requests._operations import Control
+from stepwire.server.requests._repair_requests import Repairs
+from stepwire.server.requests._row_requests import Contents
+from stepwire.server.requests._served_transfer import ServerContext
+from stepwire.server.requests._session_requests import Sessions
+from stepwire.server.requests._transfer_requests import Transfers
+from stepwire.server.shard._catalog import Catalog
+from stepwire.server.shard._scratch import Scratch
+from stepwire.server.shard._write_barrier import WriteBarrier
+from stepwire.server.snapshots._reader import Snapshots
 from stepwire.store._native import NativeStorage
 from stepwire.store._store import PluginStorage, Storage
 from stepwire.wire._errors import StepwireError

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
-from stepwire.checkpoint._reader import Checkpoint, Paths
+from stepwire.checkpoint._checkpoint import Checkpoint, Paths
 from stepwire.server._core import Core
-from stepwire.server._limits import Limits
 from stepwire.server._sizing import default_threads, memory_limits
 from stepwire.server.following._follower import Follower
 from stepwire.server.following._replica import Replica
-from stepwire.server.ops._handlers import Handler, check_handlers
+from stepwire.server.net._limits import Limits
+from stepwire.server.requests._handlers import Handler, check_handlers
 from stepwire.store._native import NativeStorage, active_kernels
 from stepwire.store._plugins import plug_in
 from stepwire.transports._forks import StopStack, close_in_children

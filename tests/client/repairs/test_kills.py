@@ -16,7 +16,7 @@ import pytest
 import stepwire as sw
 from stepwire.testing._processes import ForkedServer, RankProcess
 from stepwire.testing._reference import batch
-from tests.server.durability import jobs
+from tests.server.journal import jobs
 from tests.support.sites import PATIENCE, fresh_url, in_thread, until
 
 KILLS = int(os.environ.get("STEPWIRE_KILLS", "30"))

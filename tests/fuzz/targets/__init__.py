@@ -19,7 +19,7 @@ COVERED = {
     "hello": ["wire/*"],
     "library": [],
     "replies": ["wire/*", "client/*", "cli/_stats", "checkpoint/_part", "store/_settings"],
-    "log": ["server/durability/*", "server/tables/*", "coordinator/*", "log/*", "cli/_inspect_log"],
+    "log": ["server/journal/*", "server/shard/*", "coordinator/*", "log/*", "cli/_inspect_log"],
     "imports": ["formats/*"],
     "checkpoint": ["checkpoint/*", "cli/_inspect"],
 }

@@ -15,8 +15,8 @@ import msgspec
 
 from stepwire import StepwireError
 from stepwire.checkpoint import _manifest
+from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._columns import fingerprints
-from stepwire.checkpoint._reader import Checkpoint
 from stepwire.checkpoint._share import open_share
 from stepwire.checkpoint._tables import read_share
 from stepwire.cli._inspect import _inspect_share
@@ -70,7 +70,7 @@ def run(data, folder):
 
 def seeds(folder):
     saved = sorted(_TESTS.glob("checkpoint/version1/share*"))
-    for directory in [*saved, *_TESTS.glob("server/durability/format_1/state-*")]:
+    for directory in [*saved, *_TESTS.glob("server/journal/format_1/state-*")]:
         manifest = msgspec.to_builtins(_manifest.read(directory))
         for table in manifest["tables"]:
             parts = []

@@ -15,13 +15,13 @@ from pathlib import Path
 from stepwire import StepwireError
 from stepwire._disk._crc32c import crc32c
 from stepwire.cli._inspect_log import inspect_logs
-from stepwire.log._reader import records
+from stepwire.log._records import records
 from tests.fuzz import pieces
 from tests.fuzz.server import serving
 from tests.fuzz.targets import frame
 
 RAW, NEXT_LOG, AFTER_STATE = 1, 2, 4
-_FIXTURE = Path(__file__).parents[2] / "server/durability/format_1"
+_FIXTURE = Path(__file__).parents[2] / "server/journal/format_1"
 _STATE_GENERATION = 3
 
 

@@ -14,10 +14,10 @@ import numpy as np
 import stepwire as sw
 from stepwire.checkpoint._columns import by_shard
 from stepwire.cli import _stats
-from stepwire.client import _dense, _remote
+from stepwire.client import _dense
 from stepwire.client.checkpoints import _transfer
 from stepwire.client.repairs import _repair
-from stepwire.client.rpc import _cluster, _deadline, _dialler
+from stepwire.client.rpc import _cluster, _deadline, _dialler, _remote_table
 from stepwire.wire import Header, pack
 from tests.fuzz import pieces, script
 
@@ -32,7 +32,7 @@ _PAUSES = [
     (_repair, "_POLL_SECONDS"),
     (_repair, "_PATIENCE_SECONDS"),
     (_repair, "_PATIENCE_SECONDS_MAX"),
-    (_remote, "_SWAP_POLL_SECONDS"),
+    (_remote_table, "_SWAP_POLL_SECONDS"),
     (_transfer, "_RETRY_PAUSE_SECONDS"),
 ]
 # A parameter of any size that a server describes must fit the memory of the fuzzer.

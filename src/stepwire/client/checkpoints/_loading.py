@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire._disk._progress import progress
+from stepwire.checkpoint._checkpoint import Checkpoint, Paths, common_id
 from stepwire.checkpoint._columns import by_shard, take
 from stepwire.checkpoint._part import HEADER_BYTES_MAX, Part
-from stepwire.checkpoint._reader import Checkpoint, Paths, common_id
 from stepwire.checkpoint._share import read_ahead
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._cluster import Cluster

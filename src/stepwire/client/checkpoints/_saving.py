@@ -8,14 +8,14 @@ from pathlib import Path
 
 from stepwire._disk._files import PathLike, as_path
 from stepwire._disk._progress import progress
+from stepwire.checkpoint._checkpoint import Checkpoint, Paths, SavedTable
 from stepwire.checkpoint._columns import by_shard, fingerprints
+from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._reader import Checkpoint, Paths, SavedTable
 from stepwire.checkpoint._share import read_ahead
-from stepwire.checkpoint._writer import Draft
+from stepwire.client.checkpoints._common_snapshot import PASSING, HeldTable, hold
 from stepwire.client.checkpoints._pending import PendingSave
-from stepwire.client.checkpoints._snapshots import PASSING, HeldTable, hold
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster

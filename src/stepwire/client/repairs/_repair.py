@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepwire.client._remote import RemoteTable, title
 from stepwire.client.repairs._plan import Plan, by_table, make_plan
 from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._remote_table import RemoteTable, title
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Freeze, Reports, Settle

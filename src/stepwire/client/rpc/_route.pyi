@@ -4,8 +4,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.client._remote import RemoteTable
 from stepwire.client.rpc._call import Call
+from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.wire._messages import Terms, Welcome
 
 _Flat = dict[str, tuple[NDArray[np.uint64], NDArray[np.float32]]]

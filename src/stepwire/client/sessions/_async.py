@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepwire.client._modes import Async
+from stepwire.client.sessions._membership import Joining
+from stepwire.client.sessions._modes import Async
 from stepwire.client.sessions._outbox import OutgoingStep
 from stepwire.client.sessions._queued import QueuedSession, QueuedStep
-from stepwire.client.sessions._seat import Joining
 from stepwire.client.sessions._session import PendingStep
 from stepwire.wire._codec import read_answer
 from stepwire.wire._errors import StepwireError

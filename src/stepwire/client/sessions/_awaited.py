@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from stepwire.client._remote import RemoteTable, title
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._remote_table import RemoteTable, title
 from stepwire.wire._codes import Op
 from stepwire.wire._errors import StepTimeout, StepwireError
 from stepwire.wire._messages import Status, StatusRequest

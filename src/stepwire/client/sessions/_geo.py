@@ -6,12 +6,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepwire.client._modes import Geo
 from stepwire.client.sessions._copies import Copies, Keys
 from stepwire.client.sessions._local import LocalSteps
+from stepwire.client.sessions._membership import Joining
+from stepwire.client.sessions._modes import Geo
 from stepwire.client.sessions._outbox import Batch, OutgoingStep
 from stepwire.client.sessions._queued import QueuedSession, QueuedStep
-from stepwire.client.sessions._seat import Joining
 from stepwire.client.sessions._session import PendingPull, PendingStep
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import SessionFailed, StepwireError, error

@@ -3,12 +3,12 @@
 import math
 from typing import Literal
 
-from stepwire.client._modes import Async, Geo, HalfAsync, Mode, Sync
-from stepwire.client._remote import RemoteTable
+from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.sessions._async import AsyncSession
 from stepwire.client.sessions._geo import GeoSession
 from stepwire.client.sessions._half_async import HalfAsyncSession
-from stepwire.client.sessions._seat import Joining
+from stepwire.client.sessions._membership import Joining
+from stepwire.client.sessions._modes import Async, Geo, HalfAsync, Mode, Sync
 from stepwire.client.sessions._session import Session
 from stepwire.client.sessions._sync import SyncSession
 from stepwire.wire import _checks

@@ -13,7 +13,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.sessions._local import Merger
-from stepwire.client.sessions._seat import Seat
+from stepwire.client.sessions._membership import Seat
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 

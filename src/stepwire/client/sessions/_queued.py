@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import overtime
+from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._outbox import Outbox
-from stepwire.client.sessions._seat import Joining
 from stepwire.client.sessions._session import (
     PULL_SESSION,
     PendingPull,

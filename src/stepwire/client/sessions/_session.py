@@ -17,7 +17,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
-from stepwire.client.sessions._seat import Joining, Seat
+from stepwire.client.sessions._membership import Joining, Seat
 from stepwire.wire import _checks
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError, error

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import xxhash
 from msgspec.structs import replace
 
+from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._columns import restore, weights_of
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._reader import Checkpoint
 from stepwire.checkpoint._share import read_ahead
 from stepwire.checkpoint._tables import StoredTable
 from stepwire.server.net._dispatch import TABLE_POSITION_BITS
-from stepwire.server.ops._contents import native_store
-from stepwire.server.tables._catalog import Catalog, read_settings
-from stepwire.server.tables._table import ServedTable
+from stepwire.server.requests._row_requests import native_store
+from stepwire.server.shard._catalog import Catalog, read_settings
+from stepwire.server.shard._served_table import ServedTable
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import DEFAULT_OPTIMIZER, TableSettings
 from stepwire.wire._stats_messages import Following

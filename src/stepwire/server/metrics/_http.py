@@ -21,7 +21,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from stepwire.server.metrics._prometheus import StatsCollector
 from stepwire.server.metrics._stats import take_stats
 from stepwire.server.net._loop import Loop
-from stepwire.server.tables._catalog import Catalog
+from stepwire.server.shard._catalog import Catalog
 from stepwire.transports._forks import close_in_children
 from stepwire.transports._links import cannot_listen
 from stepwire.transports.hello._accepting import warn_if_name_is_loopback

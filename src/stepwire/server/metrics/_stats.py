@@ -1,8 +1,8 @@
 """What a server says of itself. For the loop's thread."""
 
-from stepwire.server.metrics._stopwatch import BOUNDS_SECONDS
-from stepwire.server.tables._catalog import Catalog
-from stepwire.server.tables._table import ServedTable
+from stepwire.server.shard._catalog import Catalog
+from stepwire.server.shard._served_table import ServedTable
+from stepwire.server.shard._stopwatch import BOUNDS_SECONDS
 from stepwire.store._native import NativeStorage, NativeStore
 from stepwire.wire._stats_messages import Latency, SessionStats, Stats, TableStats
 

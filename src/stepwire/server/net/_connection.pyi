@@ -1,5 +1,5 @@
 from stepwire.coordinator._steps import Workspace
-from stepwire.server.tables._table import ServedTable
+from stepwire.server.shard._served_table import ServedTable
 from stepwire.transports._links import Link
 
 class Connection:

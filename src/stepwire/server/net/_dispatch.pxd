@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from csrc.base cimport Buffer
 from stepwire.server.net._connection cimport Connection
-from stepwire.server.net._scratch cimport Scratch
+from stepwire.server.shard._scratch cimport Scratch
 from stepwire.wire.native cimport Frame
 
 

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 
 from stepwire.server.net._connection import Connection
-from stepwire.server.net._scratch import Scratch
-from stepwire.server.tables._table import ServedTable
+from stepwire.server.shard._scratch import Scratch
+from stepwire.server.shard._served_table import ServedTable
 
 TABLE_POSITION_BITS: int
 

@@ -6,9 +6,9 @@ from libc.stdint cimport uint16_t, uint64_t
 
 from csrc.base cimport Buffer
 from stepwire.server.net._connection cimport Connection, PendingRequest
-from stepwire.server.tables._rows cimport keep_pull, send_piece, start_pull
-from stepwire.server.net._scratch cimport Scratch
-from stepwire.server.tables._table cimport ServedTable, read_pull
+from stepwire.server.shard._pulls cimport keep_pull, send_piece, start_pull
+from stepwire.server.shard._scratch cimport Scratch
+from stepwire.server.shard._served_table cimport ServedTable, read_pull
 from stepwire.wire.native cimport Directory, Frame
 from stepwire.wire._codes cimport Code, Op
 

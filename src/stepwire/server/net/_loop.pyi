@@ -1,10 +1,10 @@
 from collections.abc import Callable
 
 from stepwire.log._writer import LogWriter
-from stepwire.server._limits import Limits
 from stepwire.server.net._connection import Connection
 from stepwire.server.net._dispatch import Dispatcher
-from stepwire.server.net._scratch import Scratch
+from stepwire.server.net._limits import Limits
+from stepwire.server.shard._scratch import Scratch
 from stepwire.transports._links import Link
 
 class Loop:

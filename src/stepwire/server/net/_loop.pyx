@@ -8,8 +8,8 @@ from csrc.system cimport now_ns
 from stepwire.log._writer cimport LogWriter
 from stepwire.server.net._connection cimport Connection
 from stepwire.server.net._dispatch cimport Dispatcher
-from stepwire.server.net._scratch cimport Scratch
-from stepwire.server.tables._early_lookups cimport look_up_next
+from stepwire.server.shard._scratch cimport Scratch
+from stepwire.server.shard._early_lookups cimport look_up_next
 from stepwire.transports._links cimport Link
 from stepwire.transports.native cimport POLLIN
 

@@ -1,0 +1,43 @@
+from collections.abc import Callable
+
+from stepwire.coordinator._opens import Opens
+from stepwire.coordinator._steps import Steps, Workspace
+from stepwire.server.shard._journal import Journal
+from stepwire.server.shard._stopwatch import Stopwatch
+from stepwire.store._settings import TableSettings
+from stepwire.store._store import Store
+
+class ServedTable:
+    id: int
+    settings: TableSettings
+    group: str
+    store: Store
+    load: int
+    steps: Steps
+    opens: Opens
+    stopwatch: Stopwatch
+    dropped: bool
+    def __init__(
+        self,
+        id: int,
+        name: str,
+        settings: TableSettings,
+        group: str,
+        store: Store,
+        workspace: Workspace,
+        is_alone: bool,
+    ) -> None: ...
+    @property
+    def lead(self) -> ServedTable: ...
+    @property
+    def is_waiting(self) -> bool: ...
+    def record_in(self, journal: Journal) -> None: ...
+    def drop(self) -> None: ...
+    def replace(self, settings: TableSettings, group: str, store: Store) -> None: ...
+    def release_undo(self) -> None: ...
+    def follow_repair(self, resend: bool) -> None: ...
+    def wake_watchers(self) -> None: ...
+    def send_ready_replies(self) -> None: ...
+    def finish_pulls(self) -> None: ...
+    def watch(self, callback: Callable[[], object]) -> None: ...
+    def unwatch(self, callback: Callable[[], object]) -> None: ...

@@ -1,0 +1,1 @@
+"""Reads tables while they are trained, and installs others in their place."""
