@@ -9,7 +9,7 @@ from msgspec import Struct
 from stepwire.wire._messages import Terms
 
 
-class Seat(Struct, frozen=True):
+class SeatState(Struct, frozen=True):
     """A rank's place in a session. core/roster.hpp describes the fields."""
 
     ticket: int
@@ -87,10 +87,10 @@ class Fenced(_Event, frozen=True, tag="fenced"):
 
 
 class Uneven(_Event, frozen=True, tag="uneven"):
-    """The last step was asynchronous. Logs of format 1 have this in place of a `Standing`."""
+    """The last step was asynchronous. Logs of format 1 have this in place of a `RepairState`."""
 
 
-class Standing(_Event, frozen=True, tag="standing"):
+class RepairState(_Event, frozen=True, tag="standing"):
     """What a table's steps and repairs have left. core/member.hpp describes the fields."""
 
     uneven: bool = False
@@ -103,5 +103,14 @@ class Standing(_Event, frozen=True, tag="standing"):
 
 
 Event = (
-    Started | Seated | Closed | Ended | Confirmed | Failed | Remembered | Fenced | Uneven | Standing
+    Started
+    | Seated
+    | Closed
+    | Ended
+    | Confirmed
+    | Failed
+    | Remembered
+    | Fenced
+    | Uneven
+    | RepairState
 )

@@ -36,7 +36,7 @@ class Opens:
         joins = steps.session is not None and not _difference(steps, request, others)
         earlier = steps.seat(rank) if joins and steps.seat(rank).ticket else None
         self._check_not_fenced(request, ticket, earlier.ticket if earlier else 0)
-        if joins and steps.standing.generation < request.generation:
+        if joins and steps.repair_state.generation < request.generation:
             steps.end()
             self._report(Ended())
             joins, earlier = False, None
@@ -60,7 +60,7 @@ class Opens:
             self._report(seated)
         steps.connect(rank, connection)
         steps.commit_empty_steps(_level_of(request))
-        seat, standing, session = steps.seat(rank), steps.standing, steps.started().session
+        seat, standing, session = steps.seat(rank), steps.repair_state, steps.started().session
         return Opened(
             session, steps.clock, seat.steps, seat.series, standing.uneven, standing.generation
         )
@@ -104,7 +104,7 @@ class Opens:
             min(table.clock for table in tables) - 1,
             terms,
             None if request.others is None else [table.name for table in others],
-            max(request.generation, *(table.standing.generation + 1 for table in tables)),
+            max(request.generation, *(table.repair_state.generation + 1 for table in tables)),
         )
         steps.start(started, others)
         self._report(started)

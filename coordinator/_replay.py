@@ -12,8 +12,8 @@ from stepwire.coordinator._events import (
     Failed,
     Fenced,
     Remembered,
+    RepairState,
     Seated,
-    Standing,
     Started,
     Uneven,
 )
@@ -33,9 +33,9 @@ def redo(steps: Steps, event: Event, find: FindSteps) -> None:
             case Fenced():
                 steps.fence(event.ticket)
             case Uneven():
-                steps.set_standing(replace(steps.standing, uneven=True))
-            case Standing():
-                steps.set_standing(event)
+                steps.set_repair_state(replace(steps.repair_state, uneven=True))
+            case RepairState():
+                steps.set_repair_state(event)
             case Remembered():
                 steps.remember(event)
             case Started() if _can_start(steps, event, find):
@@ -78,8 +78,8 @@ def restore(summaries: Sequence[tuple[Steps, Sequence[Event]]], find: FindSteps)
             redo(steps, event, find)
     # The start of a session has changed the standing of its tables.
     for steps, events in summaries:
-        if events and isinstance(events[-1], Standing):
-            steps.set_standing(events[-1])
+        if events and isinstance(events[-1], RepairState):
+            steps.set_repair_state(events[-1])
 
 
 def redo_step(steps: Steps, session: int, rank: int, step: int) -> None:
@@ -115,7 +115,7 @@ def summarize(steps: Steps) -> list[Event]:
             events += [*_latest_session(steps), Failed(steps.failure, past.cause or "")]
         else:
             events.append(past)
-    return [*events, *(_latest_session(steps) if steps.session else ()), steps.standing]
+    return [*events, *(_latest_session(steps) if steps.session else ()), steps.repair_state]
 
 
 def _latest_session(steps: Steps) -> list[Event]:

@@ -11,7 +11,7 @@ from stepwire.coordinator.native cimport Event, Member, MergedStep, Mode, PastSe
 from stepwire.wire._codes cimport Code
 from stepwire.wire.native cimport SUBMIT, WireHeader
 
-from stepwire.coordinator._events import Closed, Failed, Remembered, Seat, Standing, Started
+from stepwire.coordinator._events import Closed, Failed, Remembered, SeatState, RepairState, Started
 from stepwire.wire._errors import error
 from stepwire.wire._messages import Report
 
@@ -93,9 +93,9 @@ cdef class Steps:
         return self.core.own.skipped
 
     @property
-    def standing(self):
+    def repair_state(self):
         cdef Member* own = &self.core.own
-        return Standing(
+        return RepairState(
             own.uneven, own.stamp, own.undo_session, own.undo_is_skip, own.epoch, own.frozen,
             own.generation,
         )
@@ -177,7 +177,7 @@ cdef class Steps:
     def seat(self, uint32_t rank):
         """A copy of a rank's seat in the latest session."""
         cdef native.Seat* seat = self.find_seat(rank)
-        return Seat(
+        return SeatState(
             seat.ticket, seat.client, seat.connection, seat.connected, seat.closed, seat.steps,
             seat.series,
         )
@@ -342,7 +342,7 @@ cdef class Steps:
     def set_clock(self, int64_t clock, int64_t skipped):
         self.core.own.clock, self.core.own.skipped = clock, skipped
 
-    def set_standing(self, standing):
+    def set_repair_state(self, standing):
         cdef Member* own = &self.core.own
         own.uneven, own.stamp, own.epoch = standing.uneven, standing.stamp, standing.epoch
         own.undo_session, own.undo_is_skip = standing.undo_session, standing.undo_is_skip

@@ -112,7 +112,7 @@ cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
         bint has_failed() noexcept
         bint is_finished() noexcept
         size_t rows() noexcept
-        size_t aside_bytes() noexcept
+        size_t pre_image_bytes() noexcept
         void rewind() noexcept
         void compare(const uint64_t* keys, const uint64_t* fingerprints, size_t count) noexcept
         void select(size_t entries, Part* part) noexcept

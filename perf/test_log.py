@@ -1,4 +1,4 @@
-"""What the log adds to a `ctr` step. The folds that it brings show in the mean."""
+"""What the log adds to a `ctr` step. The compactions that it brings show in the mean."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def test_log(tmp_path: Path, report: Report, monkeypatch: pytest.MonkeyPatch) ->
         }
         for logged in [False, True] * 4:  # In turn, so that a drifting machine slows both alike.
             times[logged].append(measure(WORKLOADS["ctr"], [urls[logged]], timeout=120).seconds)
-        assert list(Path(folder).glob("state-*")), "no fold was part of the run"
+        assert list(Path(folder).glob("state-*")), "no compaction was part of the run"
     plain, logged_ms = np.median(times[False]) * 1e3, np.median(times[True]) * 1e3
     rounds = np.median(times[True], axis=1) / np.median(times[False], axis=1) - 1
     report(

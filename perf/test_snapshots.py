@@ -1,4 +1,4 @@
-"""What saves, folds and followers cost a `ctr` job, and how fresh a follower is."""
+"""What saves, compactions and followers cost a `ctr` job, and how fresh a follower is."""
 
 import contextlib
 import multiprocessing
@@ -113,17 +113,20 @@ def test_save_under_load(home: Path, report: Report) -> None:
         report(load.compare("a save"))
 
 
-def test_fold_under_load(home: Path, report: Report) -> None:
+def test_compaction_under_load(home: Path, report: Report) -> None:
     def logs() -> int:
         return len(list(home.glob("log-*")))
 
     flag = f"--data-dir={home}"
-    with serving(f"shm://fold-{os.getpid()}", flag) as (_, url), sw.connect(url, 120) as client:
+    with (
+        serving(f"shm://compaction-{os.getpid()}", flag) as (_, url),
+        sw.connect(url, 120) as client,
+    ):
         with (load := Load(url, fill(client, ROWS))).running():
             wait_for(lambda: logs() == 1)
             load.during("usual", lambda: wait_for(lambda: logs() > 1))
-            load.during("a fold", lambda: wait_for(lambda: logs() == 1))
-        report(load.compare("a fold"))
+            load.during("a compaction", lambda: wait_for(lambda: logs() == 1))
+        report(load.compare("a compaction"))
 
 
 def test_delta(home: Path, report: Report) -> None:

@@ -66,9 +66,9 @@ cdef class Link:
         """On a server, this is what the client named in its hello, or 0."""
         return self.owned.get().channel
 
-    def send(self, uint16_t op, bytes body not None, *, uint64_t table=0, uint64_t ticket=0):
+    def send(self, uint16_t op, bytes body not None, *, uint64_t table=0, uint64_t tag=0):
         """Sends a request whose reply is of no interest."""
-        self.owned.get().post_copy(Frame(len(body), op, 0, 0, table, ticket), body)
+        self.owned.get().post_copy(Frame(len(body), op, 0, 0, table, tag), body)
         self.owned.get().flush()
 
     def explain(self):

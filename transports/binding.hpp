@@ -62,45 +62,45 @@ inline bool accept(Error* error, Acceptor* acceptor, size_t open_connections, Ow
 }
 
 inline bool open_connection(Error* error, OwnedLink* link, const std::string& token,
-                            int64_t deadline, std::unique_ptr<Connection>* made) {
+                            int64_t deadline, std::unique_ptr<MessageLink>* made) {
   return attempt(error,
                  [&] { *made = stepwire::open_connection(std::move(*link), token, deadline); });
 }
 inline bool adopt_link(Error* error, OwnedLink* link, uint32_t message_bytes,
-                       std::unique_ptr<Connection>* made) {
+                       std::unique_ptr<MessageLink>* made) {
   return attempt(error,
-                 [&] { *made = std::make_unique<Connection>(std::move(*link), message_bytes); });
+                 [&] { *made = std::make_unique<MessageLink>(std::move(*link), message_bytes); });
 }
-inline bool post(Error* error, Connection* connection, const iovec* buffers, size_t count,
+inline bool post(Error* error, MessageLink* connection, const iovec* buffers, size_t count,
                  uint64_t* end) {
   return attempt(error, [&] { *end = connection->post(buffers, count); });
 }
-inline bool posted_bytes(Error* error, Connection* connection, uint64_t* end) {
+inline bool posted_bytes(Error* error, MessageLink* connection, uint64_t* end) {
   return attempt(error, [&] { *end = connection->posted_bytes(); });
 }
-inline bool wait_until_sent(Error* error, Connection* connection, uint64_t end, int64_t deadline,
+inline bool wait_until_sent(Error* error, MessageLink* connection, uint64_t end, int64_t deadline,
                             int* is_sent) {
   return attempt(error, [&] { *is_sent = connection->wait_until_sent(end, deadline); });
 }
-inline bool wait_for_message(Error* error, Connection* connection, int64_t deadline, bool in_place,
+inline bool wait_for_message(Error* error, MessageLink* connection, int64_t deadline, bool in_place,
                              int64_t* size, const char** lent) {
   return attempt(error, [&] {
     *size = connection->wait_for_message(deadline, in_place);
     if (in_place && *size >= 0) *lent = connection->borrow();
   });
 }
-inline bool claim(Error* error, Connection* connection, size_t size, int64_t deadline,
+inline bool claim(Error* error, MessageLink* connection, size_t size, int64_t deadline,
                   char** room) {
   return attempt(error, [&] { *room = connection->claim(size, deadline); });
 }
-inline bool post_claimed(Error* error, Connection* connection, bool is_wanted, uint64_t* end) {
+inline bool post_claimed(Error* error, MessageLink* connection, bool is_wanted, uint64_t* end) {
   return attempt(error, [&] { *end = connection->post_claimed(is_wanted); });
 }
-inline bool receive_into(Error* error, Connection* connection, char* message, int64_t deadline,
+inline bool receive_into(Error* error, MessageLink* connection, char* message, int64_t deadline,
                          int* is_whole) {
   return attempt(error, [&] { *is_whole = connection->receive_into(message, deadline); });
 }
-inline bool watch(Error* error, Connection* connection, int* fd) {
+inline bool watch(Error* error, MessageLink* connection, int* fd) {
   return attempt(error, [&] { *fd = connection->fd(); });
 }
 

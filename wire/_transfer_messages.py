@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from stepwire.wire._messages import Count, Id, Name
 
-# A frame's ticket is the transfer's, and below it the position of a table in the transfer's list.
+# A frame's tag is the transfer's, and below it the position of a table in the transfer's list.
 TABLE_BITS = 16
 _NAME_BYTES_MAX = 200
 
@@ -76,7 +76,7 @@ class FollowedTable(Struct):
     settings: dict[str, Any] | None = None  # It has them if its parts are the whole table.
 
 
-class Batch(Struct):
+class ChangeSet(Struct):
     """What takes a follower to its leader's state at one moment. Its parts follow."""
 
     shard: Count
@@ -89,7 +89,7 @@ class Rewind(Struct):
     tables: list[Count]  # Positions among those that a save holds.
 
 
-class Held(Struct):
+class SnapshotTables(Struct):
     tables: list[TableState]
 
     def __post_init__(self) -> None:

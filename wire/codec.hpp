@@ -14,7 +14,7 @@ using Header = stepwire_header;
 struct Frame {
   uint32_t length;
   uint16_t op, status;
-  uint64_t request, table, ticket;
+  uint64_t request, table, tag;
 };
 
 // One table's rows in a frame of version 2. A directory is a u64 count, and then so many of these.

@@ -25,7 +25,7 @@ cdef extern from "wire/codec.hpp" nogil:
     ctypedef struct Frame "stepwire::Frame":
         uint32_t length
         uint16_t op, status
-        uint64_t request, table, ticket
+        uint64_t request, table, tag
 
     ctypedef struct Section "stepwire::Section":
         uint64_t table

@@ -14,7 +14,7 @@ Status ChunkCollector::add(const Header& header, Chunk* chunk,
         earlier->size == later->size && !std::memcmp(earlier->bytes(), later->bytes(), later->size);
     return is_same ? STEPWIRE_OK : STEPWIRE_CONFLICTING_RETRY;
   }
-  Held held = describe(header, *chunk);
+  BufferedChunk held = describe(header, *chunk);
   if (const Status status = measure(&held, header.dim, tables)) return status;
   held.tables = tables;
   if (!keep(header, held)) return STEPWIRE_OUT_OF_MEMORY;
@@ -24,11 +24,12 @@ Status ChunkCollector::add(const Header& header, Chunk* chunk,
 
 Status ChunkCollector::check(const Header& header, const Chunk& chunk,
                              std::span<Member* const> tables) noexcept {
-  Held held = describe(header, chunk);
+  BufferedChunk held = describe(header, chunk);
   return measure(&held, header.dim, tables);
 }
 
-ChunkCollector::Held ChunkCollector::describe(const Header& header, const Chunk& chunk) noexcept {
+ChunkCollector::BufferedChunk ChunkCollector::describe(const Header& header,
+                                                       const Chunk& chunk) noexcept {
   if (chunk.directory) {
     auto area = chunk.directory->places ? chunk.area->shared_from_this() : nullptr;
     return {chunk.payload, *chunk.directory, {}, 0, header.rank, 0, std::move(area)};
@@ -43,7 +44,8 @@ ChunkCollector::Held ChunkCollector::describe(const Header& header, const Chunk&
 }
 
 // `dim` is that of the first table.
-Status ChunkCollector::measure(Held* held, uint32_t dim, std::span<Member* const> tables) noexcept {
+Status ChunkCollector::measure(BufferedChunk* held, uint32_t dim,
+                               std::span<Member* const> tables) noexcept {
   const size_t count = held->directory.bytes_after_keys / sizeof(float);
   held->peak = kernels().peak(held->grads(), count);
   held->cost = held->payload->capacity + kOverheadBytes;
@@ -76,7 +78,7 @@ Status ChunkCollector::measure(Held* held, uint32_t dim, std::span<Member* const
 }
 
 bool ChunkCollector::take_early(Workspace* workspace, EarlyChunk* chunk) noexcept {
-  Held* const held = static_cast<Held*>(workspace->early_chunks.first());
+  BufferedChunk* const held = static_cast<BufferedChunk*>(workspace->early_chunks.first());
   if (!held) return false;
   held->in_early_chunks.leave();
   *chunk = {held->tables, held->sections(), held->directory.keys};
@@ -110,11 +112,11 @@ void ChunkCollector::drop(uint32_t rank) noexcept {
   ranks_.erase(found);
 }
 
-bool ChunkCollector::keep(const Header& header, Held held) noexcept {
+bool ChunkCollector::keep(const Header& header, BufferedChunk held) noexcept {
   try {
     Rank& progress = ranks_[header.rank];
     held.earlier = progress.latest;
-    Held& kept = chunks_.emplace(id(header.rank, header.chunk), held).first->second;
+    BufferedChunk& kept = chunks_.emplace(id(header.rank, header.chunk), held).first->second;
     kept.in_early_chunks.init(&kept);
     workspace_->early_chunks.append(&kept.in_early_chunks);
     progress = {header.chunks, progress.held + 1, header.chunk};
@@ -144,15 +146,15 @@ Status ChunkCollector::deal(uint32_t first, uint32_t end, std::span<TableStep> t
   for (uint32_t rank = first; rank < end; ++rank) {
     const uint32_t chunks = is_complete(rank) ? announced(rank) : 0;
     for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-      const Held* const held = ordered_[count++] = &chunks_.find(id(rank, chunk))->second;
+      const BufferedChunk* const held = ordered_[count++] = &chunks_.find(id(rank, chunk))->second;
       sections += held->directory.count;
     }
   }
   if (!dealt_.reserve(sections)) return STEPWIRE_OUT_OF_MEMORY;
-  const std::span<const Held* const> ordered(ordered_.data(), count);
+  const std::span<const BufferedChunk* const> ordered(ordered_.data(), count);
 
   // The first pass counts each table's sections in the size of its span.
-  for (const Held* held : ordered) {
+  for (const BufferedChunk* held : ordered) {
     for (const Section& section : held->sections()) {
       TableStep& step = tables[section.table];
       if (step.chunks.empty()) {
@@ -173,7 +175,7 @@ Status ChunkCollector::deal(uint32_t first, uint32_t end, std::span<TableStep> t
   for (TableStep& step : tables) {
     next += std::exchange(step.chunks, {next, size_t{0}}).size();
   }
-  for (const Held* held : ordered) {
+  for (const BufferedChunk* held : ordered) {
     const uint64_t* keys = held->directory.keys;
     const uint64_t* place = held->directory.places;
     float* grads = held->grads();

@@ -66,7 +66,7 @@ class ChunkCollector {
   // A table keeps the bookkeeping for so many chunks between steps, which is about 100 KiB.
   static constexpr size_t kKeptChunksMax = 1024;
 
-  struct Held {
+  struct BufferedChunk {
     Buffer* payload;
     Directory directory;
     Section only;  // It stands in for the directory of a payload of version 1.
@@ -93,17 +93,17 @@ class ChunkCollector {
     return uint64_t{rank} << 32 | chunk;
   }
 
-  static Held describe(const Header& header, const Chunk& chunk) noexcept;
-  Status measure(Held* held, uint32_t dim, std::span<Member* const> tables) noexcept;
-  bool keep(const Header& header, Held held) noexcept;
+  static BufferedChunk describe(const Header& header, const Chunk& chunk) noexcept;
+  Status measure(BufferedChunk* held, uint32_t dim, std::span<Member* const> tables) noexcept;
+  bool keep(const Header& header, BufferedChunk held) noexcept;
 
   Workspace* const workspace_;
   uint64_t refused_key_ = 0;
   const Member* refused_table_ = nullptr;
   std::pmr::unsynchronized_pool_resource nodes_;
-  std::pmr::unordered_map<uint64_t, Held> chunks_{&nodes_};
+  std::pmr::unordered_map<uint64_t, BufferedChunk> chunks_{&nodes_};
   std::pmr::unordered_map<uint32_t, Rank> ranks_{&nodes_};
-  Array<const Held*> ordered_;
+  Array<const BufferedChunk*> ordered_;
   Array<Rows> dealt_;
   uint32_t complete_ranks_ = 0;
   size_t bytes_ = 0;

@@ -55,7 +55,7 @@ bool Changes::make_room(size_t more, size_t more_removed) noexcept {
   const bool fits = size_ + removed_count_ <= most && changed_.reserve(size_ + more, size_) &&
                     removed_.reserve(removed_count_ + more_removed, removed_count_);
   count_bytes();
-  const bool is_over = watching_.bytes - watching_.aside_bytes > watching_.room();
+  const bool is_over = watching_.bytes - watching_.pre_image_bytes > watching_.room();
   if (!fits || (counted_bytes_ > before && is_over)) lose_track();
   return table_;
 }

@@ -16,7 +16,7 @@ Snapshot::Snapshot(Table* table, bool weights_only, Changes* since, bool empties
       row_floats_(dim_ + (weights_only ? 0 : table->slot_floats())),
       clock_(entries_.clock()),
       rows_(table->size()),
-      aside_(row_floats_, &table->storage()->watching) {
+      pre_images_(row_floats_, &table->storage()->watching) {
   const bool has_begun = since ? begin_delta(since, empties) : pending_.cover(entries_, true);
   has_failed_ |= !has_begun || !entries_.watch(this);
   counted_bytes_ = pending_.bytes() + listed_count_ * sizeof(Changes::Changed);
@@ -81,13 +81,13 @@ void Snapshot::will_change(std::span<const uint64_t> keys, const Id* ids) noexce
       const size_t i = next + at;
       // A later part of the base may yet say otherwise, until the reading has begun.
       if (wants(ids[i]) && !(has_begun_ && unchanged_.has(ids[i])))
-        put_aside(describe(keys[i], ids[i]));
+        keep_pre_image(describe(keys[i], ids[i]));
     }
   }
 }
 
-void Snapshot::put_aside(const Chosen& entry) noexcept {
-  Aside::Copy* const copy = aside_.push();
+void Snapshot::keep_pre_image(const Chosen& entry) noexcept {
+  PreImages::Copy* const copy = pre_images_.push();
   has_failed_ |= !copy;
   if (!copy) return;
   *copy = {entry.key, entry.count, entry.stamp};
@@ -108,7 +108,7 @@ void Snapshot::rewind() noexcept {
     pending_.take(id);
     rows_ += (row != nullptr) - (Entries::is_row(id) && wants(id));
     if (row || (count && !weights_only_)) {
-      put_aside({key, row, count, stamp});
+      keep_pre_image({key, row, count, stamp});
     } else if (is_delta_) {
       set_gone(key, true);
     }
@@ -126,7 +126,7 @@ void Snapshot::compare(const uint64_t* keys, const uint64_t* fingerprints, size_
     };
     with_prefetch(size, row_floats_, fetch, [&](size_t i) {
       const uint64_t key = keys[done + i], before = fingerprints[done + i];
-      // If the key has been copied aside, select() finds that it has not gone after all.
+      // If the key has a pre-image, select() finds that it has not gone after all.
       if (!pending_.has(ids[i]) || !wants(ids[i]))
         return set_gone(key, before != kDeletedFingerprint);
       const Chosen entry = describe(key, ids[i]);
@@ -161,11 +161,12 @@ void Snapshot::choose(const Chosen& entry, Part* part) noexcept {
 void Snapshot::select(size_t entries, Part* part) noexcept {
   part->rows = part->counters = part->deletions = 0;
   const auto room = [&] { return entries - part->rows - part->counters - part->deletions; };
-  if (is_listed_) entries = std::min(entries, listed_count_ + aside_.size() + kListedMax);
+  if (is_listed_) entries = std::min(entries, listed_count_ + pre_images_.size() + kListedMax);
   has_failed_ |= !chosen_rows_.reserve(entries) || !chosen_counters_.reserve(entries) ||
                  !deleted_.reserve(entries);
   if (!std::exchange(has_begun_, true) && gone_.segment_count())
-    aside_.visit(aside_.size(), [&](Aside::Copy* copy) { set_gone(copy->key, false); });
+    pre_images_.visit(pre_images_.size(),
+                      [&](PreImages::Copy* copy) { set_gone(copy->key, false); });
   if (has_failed_) return;
 
   uint64_t keys[kListedMax];
@@ -176,9 +177,10 @@ void Snapshot::select(size_t entries, Part* part) noexcept {
     for (const uint64_t key : std::span(keys, std::min(count, room())))
       gone_.erase(deleted_[part->deletions++] = key);
   }
-  aside_.visit(chosen_aside_ = std::min(aside_.size(), room()), [&](Aside::Copy* copy) {
-    choose({copy->key, copy->row(), copy->count, copy->stamp}, part);
-  });
+  pre_images_.visit(chosen_pre_images_ = std::min(pre_images_.size(), room()),
+                    [&](PreImages::Copy* copy) {
+                      choose({copy->key, copy->row(), copy->count, copy->stamp}, part);
+                    });
   for (size_t seen = 0; room() && !has_passed_end_ && seen < 4 * entries + kListedMax;) {
     if ((has_passed_end_ = next_ == (is_listed_ ? listed_count_ : entries_.segments()))) break;
     const size_t count = list_next(keys, ids);
@@ -214,7 +216,7 @@ void Snapshot::copy(const Part& part) noexcept {
     if (part.counter_touched) part.counter_touched[i] = touched(chosen_counters_[i].stamp);
   }
   std::copy_n(deleted_.data(), part.deletions, part.deleted);
-  aside_.pop(std::exchange(chosen_aside_, 0));
+  pre_images_.pop(std::exchange(chosen_pre_images_, 0));
   if (is_finished()) chosen_rows_.release(), chosen_counters_.release(), deleted_.release();
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "table/aside.hpp"
 #include "table/changes.hpp"
+#include "table/pre_images.hpp"
 
 namespace stepwire {
 
 // Goes once through a table's entries as they are now, a part at a time, while the table goes on
-// changing. An entry that has yet to be read is copied aside before its first change.
+// changing. An entry that has yet to be read leaves a pre-image before its first change.
 //
 // It is for the thread that owns the table, which must outlive it.
 class Snapshot final : Watcher {
@@ -19,9 +19,9 @@ class Snapshot final : Watcher {
 
   // Memory was short, and it is of no more use.
   bool has_failed() const noexcept { return has_failed_; }
-  bool is_finished() const noexcept { return is_scanned() && !aside_.size(); }
+  bool is_finished() const noexcept { return is_scanned() && !pre_images_.size(); }
   size_t rows() const noexcept { return rows_; }  // Those of the whole table.
-  size_t aside_bytes() const noexcept { return aside_.bytes(); }
+  size_t pre_image_bytes() const noexcept { return pre_images_.bytes(); }
 
   // Has the table as it was before its last step, which is undoable. Nothing may have changed it.
   void rewind() noexcept;
@@ -52,7 +52,7 @@ class Snapshot final : Watcher {
   bool wants(Id id) const noexcept;
   Chosen describe(uint64_t key, Id id) const noexcept;
   int64_t touched(uint32_t stamp) const noexcept;
-  void put_aside(const Chosen& entry) noexcept;
+  void keep_pre_image(const Chosen& entry) noexcept;
   void set_gone(uint64_t key, bool is_gone) noexcept;
   bool is_scanned() const noexcept;
   size_t list_next(uint64_t* keys, Id* ids) const noexcept;
@@ -68,7 +68,7 @@ class Snapshot final : Watcher {
 
   IdSet pending_;    // They are as they were, and have yet to be read.
   IdSet unchanged_;  // The base has them as they were.
-  Aside aside_;
+  PreImages pre_images_;
   Budget unlimited_;
   Index gone_{&unlimited_};  // Keys that the base has, and the snapshot does not.
 
@@ -79,7 +79,7 @@ class Snapshot final : Watcher {
   bool has_passed_end_ = false;
   Array<Chosen> chosen_rows_, chosen_counters_;
   Array<uint64_t> deleted_;
-  size_t chosen_aside_ = 0;
+  size_t chosen_pre_images_ = 0;
 };
 
 }  // namespace stepwire

@@ -11,7 +11,7 @@ namespace stepwire {
 // What all the watchers of one storage share. Helper threads add to it, for different tables.
 struct Watching {
   // Below this, a reader could hardly get through a table that is being trained.
-  static constexpr size_t kRoomMin = size_t{8} << 20, kAsideBytesMax = size_t{256} << 20;
+  static constexpr size_t kRoomMin = size_t{8} << 20, kPreImageBytesMax = size_t{256} << 20;
 
   // What the tables and the scratch leave of the limits, but at least kRoomMin.
   size_t room() const noexcept {
@@ -19,15 +19,15 @@ struct Watching {
         budget->limit, budget->total_limit - std::min(budget->total_limit, budget->scratch));
     return std::max(limit - std::min(limit, budget->used), kRoomMin);
   }
-  // The rows that were copied aside are over their bound, and writers should wait for the readers.
+  // The pre-images are over their bound, and writers should wait for the readers.
   bool is_full() const noexcept {
-    return aside_bytes > kRoomMin && (aside_bytes > kAsideBytesMax || bytes > room());
+    return pre_image_bytes > kRoomMin && (pre_image_bytes > kPreImageBytesMax || bytes > room());
   }
 
   const Budget* const budget;
-  std::atomic<size_t> bytes{0}, aside_bytes{0};  // The second is part of the first.
-  std::atomic<bool> has_news{false};             // The owner should look at its watchers.
-  uint64_t steps = 0;                            // It counts the steps on all tables.
+  std::atomic<size_t> bytes{0}, pre_image_bytes{0};  // The second is part of the first.
+  std::atomic<bool> has_news{false};                 // The owner should look at its watchers.
+  uint64_t steps = 0;                                // It counts the steps on all tables.
 };
 
 // Hears of every change to a table's entries, on the thread that makes it. An id is Entries::Id.

@@ -150,9 +150,9 @@ def test_a_name_is_never_a_path(servers, tmp_path, name):
     peer = RawPeer(url)
     servers.callback(peer.close)
     begin = {"shard": 0, "shards": 1, "group": client._cluster.group}
-    assert peer.ask(Op.SAVE, begin, ticket=1 << 16)[0] == 0
+    assert peer.ask(Op.SAVE, begin, tag=1 << 16)[0] == 0
     for op in (Op.WRITE_SHARE, Op.FIND_SHARE):
-        status, why = peer.ask(op, {"name": name, "id": "0" * 16, "clocks": [0]}, ticket=1 << 16)
+        status, why = peer.ask(op, {"name": name, "id": "0" * 16, "clocks": [0]}, tag=1 << 16)
         assert (status, b"not a path" in why) == (Code.BAD_REQUEST, True)
     assert sorted(tmp_path.rglob("*")) == before
 
@@ -291,7 +291,7 @@ def test_the_shards_of_an_asynchronous_table_may_differ(servers, tmp_path):
         session.commit([1], np.ones((1, 4)))
     ahead = RawPeer(client._cluster.urls[1])
     servers.callback(ahead.close)
-    seat = {"table": table._remote.ids[1], "ticket": 5}
+    seat = {"table": table._remote.ids[1], "tag": 5}
     terms = {"terms": {"world": 1, "mode": "async"}, "rank": 0, "client": 5}
     header = sw.wire.Header(
         session=json.loads(ahead.ask(Op.OPEN, terms, **seat)[1])["session"], dim=4

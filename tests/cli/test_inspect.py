@@ -130,7 +130,7 @@ def test_a_data_directorys_log_is_described_and_checked(stepwire):
 
 @pytest.mark.parametrize("data", [Path("data")])
 def test_a_folded_log_is_described_with_its_state(stepwire, running):
-    # The log grows before it has a limit, so that no write races with the fold and brings another.
+    # The log grows before it has a limit, so that no write races with a compaction.
     with running() as client:
         for _ in range(40):
             client.table("items", 5).assign(*sample(3000))

@@ -168,7 +168,7 @@ def a_reply_of_256_gib_that_is_not_read(server):
 
 def begin_save(server, peer, number):
     begin = {"shard": 0, "shards": 1, "group": server.client._cluster.group}
-    return peer.ask(Op.SAVE, begin, ticket=number << 16)
+    return peer.ask(Op.SAVE, begin, tag=number << 16)
 
 
 @trial(transfers=2)
@@ -182,7 +182,7 @@ def saves(server):
 
 def call_frames(count, size):
     body = json.dumps({"name": "wait"}).encode() + b"\n" + bytes(size)
-    return b"".join(frame(Op.CALL, body, number, ticket=number) for number in range(1, count + 1))
+    return b"".join(frame(Op.CALL, body, number, tag=number) for number in range(1, count + 1))
 
 
 @trial(calls=sw.Limits().calls)
@@ -233,15 +233,15 @@ def opens_that_wait_for_a_session(server):
     with rank_0_has_closed(make_table(client)):
         peer = server.peer()
         for number in range(1, 2**17 + 2):
-            peer.write(frame(Op.OPEN, body, number, table=table, ticket=number))
+            peer.write(frame(Op.OPEN, body, number, table=table, tag=number))
         assert_refused(peer, "131,072 opens are waiting")
         peer.close()
         until(lambda: open_waits(server.peer(), body, table))
 
 
 def open_waits(peer, body, table):
-    peer.write(frame(Op.OPEN, body, 1000, table=table, ticket=1))
-    peer.write(frame(Op.LEAVE, {"rank": 0}, 1001, table=table, ticket=1))
+    peer.write(frame(Op.OPEN, body, 1000, table=table, tag=1))
+    peer.write(frame(Op.LEAVE, {"rank": 0}, 1001, table=table, tag=1))
     return peer.reply()[0] == 1001
 
 
@@ -306,7 +306,7 @@ def test_a_rank_that_reconnects_to_a_full_server_keeps_trying():
         relay = site.enter_context(contextlib.closing(Relay(server.url)))
         session = make_table(site.enter_context(sw.connect(relay.url))).session(timeout=1)
         relay.cut_after("up", 0)
-        session._cluster.driver.start(session._seat.query(0))
+        session._cluster.driver.start(session._membership.query(0))
         rivals = []
 
         def take_the_place():

@@ -94,7 +94,7 @@ class Frame(NamedTuple):
     status: int
     request: int
     table: int
-    ticket: int
+    tag: int
     body: bytes
 
     @classmethod
@@ -148,7 +148,7 @@ class Identities:
     @staticmethod
     def _of(frame):
         """The frame's identities, in order. Request ids are apart, as they are small numbers."""
-        found = [("request", frame.request), ("id", frame.table), ("id", frame.ticket)]
+        found = [("request", frame.request), ("id", frame.table), ("id", frame.tag)]
         if (at := frame.id_offset()) is not None:
             return [*found, ("id", int.from_bytes(frame.body[at : at + 8], "little"))]
         values = [ast.literal_eval(value.decode()) for _, value in IDENTITY.findall(frame.body)]
@@ -164,7 +164,7 @@ class Identities:
     def translate(self, recorded):
         """The recorded frame with this run's identities, and every other byte as it was."""
         values = (self._now.setdefault(key, key[1]) for key in self._of(recorded))
-        request, table, ticket = next(values), next(values), next(values)
+        request, table, tag = next(values), next(values), next(values)
 
         def replace(match):
             value = next(values)
@@ -177,7 +177,7 @@ class Identities:
             body = recorded.body[:at] + next(values).to_bytes(8, "little") + recorded.body[at + 8 :]
         else:
             body = IDENTITY.sub(replace, recorded.body)
-        return recorded._replace(request=request, table=table, ticket=ticket, body=body)
+        return recorded._replace(request=request, table=table, tag=tag, body=body)
 
 
 def prove(nonce):

@@ -98,7 +98,7 @@ class AsyncRank(Rank):
             if all(other.is_gone for other in self.processes[:-1]):
                 if self.processes[1:]:
                     seated = session._session
-                    seated._received(seated._seat.query(0), float("inf"))
+                    seated._received(seated._membership.query(0), float("inf"))
                 if process is self.processes[-1]:
                     self.may_be_replaced = False
                     return True

@@ -29,10 +29,10 @@ class Faults:
         for shard in self._choose_shard("tear"):
             shard.tears = True
 
-    def fold(self):
+    def compact(self):
         """The server may crash in the middle of it."""
-        for shard in self._choose_shard("fold"):
-            shard.fold()
+        for shard in self._choose_shard("compaction"):
+            shard.compact()
             if self.world.chance(0.4):
                 self.world.soon(lambda shard=shard: shard.running and shard.crash(), slowness=10)
 
@@ -108,7 +108,7 @@ class Faults:
         if is_due and self.world.chance(0.3):
             self._ambushes -= 1
             self._note("fault in a repair")
-            self.world.rng.choice([self.death, self.takeover, self.crash, self.fold])()
+            self.world.rng.choice([self.death, self.takeover, self.crash, self.compact])()
 
     def _operate(self, use, *excused):
         def program(process):

@@ -39,7 +39,7 @@ class Job:
         return frame
 
     def run(self):
-        # In memory, because a fold syncs its files.
+        # In memory, because a compaction syncs its files.
         with (
             tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
             simulated(self.world, self.plan.chunk_bytes),

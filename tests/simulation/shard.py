@@ -93,7 +93,9 @@ class Shard:
         return {table.steps.name: table.steps.clock for table in self.catalog.tables}
 
     def is_frozen(self):
-        return self.running and any(table.steps.standing.frozen for table in self.catalog.tables)
+        return self.running and any(
+            table.steps.repair_state.frozen for table in self.catalog.tables
+        )
 
     def unclosed_ranks(self):
         tables = self.catalog.tables if self.running else ()
@@ -131,10 +133,10 @@ class Shard:
             if wire.socket.fileno() in ready:
                 wire.collect()
 
-    def fold(self):
-        if not self._durability._folding:
-            self.world.seen["fold"] += 1
-            self._durability.fold()
+    def compact(self):
+        if not self._durability._is_compacting:
+            self.world.seen["compaction"] += 1
+            self._durability.compact()
 
     def pause(self):
         """As a save does, for a round trip or at the bound of its copies."""
@@ -150,7 +152,9 @@ class Shard:
         self.world.soon(resume, slowness=5)
 
     def crash(self):
-        self.world.seen["crash while folding" if self._durability._folding else "crash"] += 1
+        self.world.seen[
+            "crash while compacting" if self._durability._is_compacting else "crash"
+        ] += 1
         self.catalog.end_recovery(Journal())  # This also fails a raw session, as a recovery must.
         self._state, self._was_undoable = self.state(), self._undoable()
         wires = self.wires.copy()

@@ -25,7 +25,7 @@ REACHED = {
     *MODES,
     *("dropped frame", "dropped reply", "doubled frame", "late frame", "reordered chunks"),
     *("takeover", "death", "leave", "restart", "resize", "abort", "overflow", "greed", "save"),
-    *("pause", "fold", "crash", "crash while folding", "torn record", "fault in a repair"),
+    *("pause", "compaction", "crash", "crash while compacting", "torn record", "fault in a repair"),
     *("fenced", "session_failed", "not_finite", "out_of_memory", "raw session failed"),
     *("undo", "send again", "partial steps"),
     *("follower's delta", "follower killed", "follower lost its leader", "follower at rest"),

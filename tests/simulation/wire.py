@@ -10,8 +10,8 @@ from stepwire.wire._codes import Code, Op
 FRAME = struct.Struct("<IHHQQQ")
 
 
-def frame(op, body, request, table, ticket, status=0):
-    return FRAME.pack(len(body), op, status, request, table, ticket) + body
+def frame(op, body, request, table, tag, status=0):
+    return FRAME.pack(len(body), op, status, request, table, tag) + body
 
 
 def _take_frames(received):

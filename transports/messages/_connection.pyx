@@ -24,7 +24,7 @@ from stepwire.transports._links import LINGER_SECONDS
 from stepwire.wire import _checks
 
 cdef extern from "transports/binding.hpp" namespace "stepwire" nogil:
-    cdef cppclass NativeConnection "stepwire::Connection":
+    cdef cppclass MessageLink "stepwire::MessageLink":
         Origin origin
         bint stops_for_signals
         void stop_borrowing() noexcept
@@ -32,34 +32,34 @@ cdef extern from "transports/binding.hpp" namespace "stepwire" nogil:
         void close(int64_t deadline) noexcept
         Error not_sent(double seconds) noexcept
 
-    const uint32_t kMessageBytesDefault "stepwire::Connection::kMessageBytesDefault"
-    Error not_received "stepwire::Connection::not_received" (double seconds) noexcept
+    const uint32_t kMessageBytesDefault "stepwire::MessageLink::kMessageBytesDefault"
+    Error not_received "stepwire::MessageLink::not_received" (double seconds) noexcept
     Error not_accepted(const string& url, double seconds) noexcept
     Error not_reached(const string& url, double seconds, const string& last_failure) noexcept
 
 cdef extern from "transports/binding.hpp" namespace "stepwire::binding" nogil:
-    ctypedef unique_ptr[NativeConnection] Owned "std::unique_ptr<stepwire::Connection>"
+    ctypedef unique_ptr[MessageLink] Owned "std::unique_ptr<stepwire::MessageLink>"
     bint open_connection(
         Error* error, native.OwnedLink* link, const string& token, int64_t deadline, Owned* made
     )
     bint adopt_link(Error* error, native.OwnedLink* link, uint32_t message_bytes, Owned* made)
-    bint post(Error* error, NativeConnection* to, const iovec* buffers, size_t count, uint64_t* end)
-    bint posted_bytes(Error* error, NativeConnection* connection, uint64_t* end)
+    bint post(Error* error, MessageLink* to, const iovec* buffers, size_t count, uint64_t* end)
+    bint posted_bytes(Error* error, MessageLink* connection, uint64_t* end)
     bint wait_until_sent(
-        Error* error, NativeConnection* connection, uint64_t end, int64_t deadline, int* is_sent
+        Error* error, MessageLink* connection, uint64_t end, int64_t deadline, int* is_sent
     )
     bint wait_for_message(
-        Error* error, NativeConnection* connection, int64_t deadline, bint in_place, int64_t* size,
+        Error* error, MessageLink* connection, int64_t deadline, bint in_place, int64_t* size,
         const char** lent,
     )
     bint claim(
-        Error* error, NativeConnection* connection, size_t size, int64_t deadline, char** room
+        Error* error, MessageLink* connection, size_t size, int64_t deadline, char** room
     )
-    bint post_claimed(Error* error, NativeConnection* connection, bint is_wanted, uint64_t* end)
+    bint post_claimed(Error* error, MessageLink* connection, bint is_wanted, uint64_t* end)
     bint receive_into(
-        Error* error, NativeConnection* connection, char* message, int64_t deadline, int* is_whole
+        Error* error, MessageLink* connection, char* message, int64_t deadline, int* is_whole
     )
-    bint watch(Error* error, NativeConnection* connection, int* fd)
+    bint watch(Error* error, MessageLink* connection, int* fd)
 
 cdef extern from "Python.h":
     int Py_MakePendingCalls() except -1
@@ -119,7 +119,7 @@ cdef class _Claim:
     cdef bytearray buffer  # It is used where the ring is not.
 
     def __enter__(self):
-        cdef NativeConnection* connection = self.connection.owned.get()
+        cdef MessageLink* connection = self.connection.owned.get()
         cdef int64_t deadline = deadline_after(self.seconds)
         cdef char* room = NULL
         cdef uint64_t end

@@ -16,7 +16,7 @@ struct stepwire_listener {
 };
 
 struct stepwire_connection {
-  std::unique_ptr<Connection> connection;
+  std::unique_ptr<MessageLink> connection;
   Array<char> message;
   std::mutex receiving;
 };
@@ -39,11 +39,11 @@ T& cleared(T* result, const char* name) {
   return *required(result, name) = T{};
 }
 
-Connection& connection_of(stepwire_connection* handle) {
+MessageLink& connection_of(stepwire_connection* handle) {
   return *required(handle, "connection")->connection;
 }
 
-Status finish_send(Connection& connection, uint64_t end, const Deadline& deadline, double seconds,
+Status finish_send(MessageLink& connection, uint64_t end, const Deadline& deadline, double seconds,
                    stepwire_error* error) {
   Error failure;
   bool is_sent = false;
@@ -58,7 +58,7 @@ Status receive(stepwire_connection* handle, double seconds, bool in_place, void*
                size_t* size, stepwire_error* error) {
   cleared(message, "message");
   cleared(size, "size");
-  Connection& connection = connection_of(handle);
+  MessageLink& connection = connection_of(handle);
   const Deadline deadline = Deadline::after(seconds);
   connection.origin.check("connection");
   const std::unique_lock only_receiver(handle->receiving, std::try_to_lock);
@@ -67,7 +67,7 @@ Status receive(stepwire_connection* handle, double seconds, bool in_place, void*
                 {"another thread is receiving on this connection; let one receive at a time"});
   }
   const int64_t length = connection.wait_for_message(deadline, in_place);
-  if (length < 0) return report(Connection::not_received(seconds), error);
+  if (length < 0) return report(MessageLink::not_received(seconds), error);
   char* found = in_place ? const_cast<char*>(connection.borrow()) : nullptr;
   if (!found) {
     // A message that is half received keeps its buffer, since its length is the same next time.
@@ -75,7 +75,7 @@ Status receive(stepwire_connection* handle, double seconds, bool in_place, void*
     if (buffer.capacity() > std::max<size_t>(kKeptMessageBytes, 4 * length)) buffer.release();
     if (!buffer.reserve(length)) throw std::bad_alloc();
     if (!connection.receive_into(found = buffer.data(), deadline))
-      return report(Connection::not_received(seconds), error);
+      return report(MessageLink::not_received(seconds), error);
   }
   *message = found;
   *size = length;
@@ -125,7 +125,7 @@ stepwire_status stepwire_accept(stepwire_listener* listener, double seconds,
       link = listener->acceptor->accept(0);
     } while (!link && now_ns() < deadline);
     if (!link) throw not_accepted(listener->streams->url, seconds);
-    auto made = std::make_unique<Connection>(std::move(link), listener->message_bytes_max);
+    auto made = std::make_unique<MessageLink>(std::move(link), listener->message_bytes_max);
     result = new stepwire_connection{std::move(made), {}, {}};
   });
 }
@@ -143,7 +143,7 @@ stepwire_status stepwire_dial(const char* url, const stepwire_dial_options* give
     const int64_t attempts_end = std::max(deadline, now_ns() + kDialNsMin);
     const std::string token = token_from(read_options(given).token);
     const std::unique_ptr<Endpoint> endpoint = find_endpoint(required(url, "url"));
-    std::unique_ptr<Connection> made;
+    std::unique_ptr<MessageLink> made;
     const auto dial_once = [&] {
       made = open_connection(std::make_unique<Link>(endpoint->dial({attempts_end})), token,
                              attempts_end);
@@ -162,7 +162,7 @@ stepwire_status stepwire_dial(const char* url, const stepwire_dial_options* give
 stepwire_status stepwire_send(stepwire_connection* handle, const iovec* buffers, size_t count,
                               double seconds, stepwire_error* error) {
   return c_call_or_status(error, [&]() -> Status {
-    Connection& connection = connection_of(handle);
+    MessageLink& connection = connection_of(handle);
     const Deadline deadline = Deadline::after(seconds);
     check_array(buffers, count, sizeof(iovec), alignof(iovec), "buffers");
     for (size_t i = 0; i < count; ++i)
@@ -183,7 +183,7 @@ stepwire_status stepwire_claim(stepwire_connection* handle, size_t size, double 
 stepwire_status stepwire_send_claimed(stepwire_connection* handle, double seconds,
                                       stepwire_error* error) {
   return c_call_or_status(error, [&]() -> Status {
-    Connection& connection = connection_of(handle);
+    MessageLink& connection = connection_of(handle);
     const Deadline deadline = Deadline::after(seconds);
     return finish_send(connection, connection.post_claimed(true), deadline, seconds, error);
   });
@@ -191,7 +191,7 @@ stepwire_status stepwire_send_claimed(stepwire_connection* handle, double second
 
 stepwire_status stepwire_flush(stepwire_connection* handle, double seconds, stepwire_error* error) {
   return c_call_or_status(error, [&]() -> Status {
-    Connection& connection = connection_of(handle);
+    MessageLink& connection = connection_of(handle);
     if (connection.wait_until_sent(connection.posted_bytes(), deadline_after(seconds)))
       return STEPWIRE_OK;
     return report(connection.not_sent(seconds), error);

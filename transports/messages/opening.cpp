@@ -8,15 +8,15 @@ AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes) 
                 {"message_bytes must be from ", grouped(kFrameBytesMin), " to ",
                  grouped(UINT32_MAX), ", not ", grouped(message_bytes)});
   }
-  const uint32_t limit = message_bytes ? message_bytes : Connection::kMessageBytesDefault;
+  const uint32_t limit = message_bytes ? message_bytes : MessageLink::kMessageBytesDefault;
   return {Service::kMessages, std::move(token), {}, {"", limit, limit}};
 }
 
-std::unique_ptr<Connection> open_connection(std::unique_ptr<Link> link, std::string_view token,
-                                            int64_t deadline) {
+std::unique_ptr<MessageLink> open_connection(std::unique_ptr<Link> link, std::string_view token,
+                                             int64_t deadline) {
   const Welcome welcome = say_hello(link.get(), Service::kMessages, token, 0, deadline);
   link->stream->allow_slow_reader();
-  return std::make_unique<Connection>(std::move(link), welcome.frame_bytes);
+  return std::make_unique<MessageLink>(std::move(link), welcome.frame_bytes);
 }
 
 Error not_accepted(std::string_view url, double seconds) {

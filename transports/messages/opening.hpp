@@ -2,7 +2,7 @@
 #pragma once
 
 #include "transports/hello/acceptor.hpp"
-#include "transports/messages/connection.hpp"
+#include "transports/messages/message_link.hpp"
 
 namespace stepwire {
 
@@ -10,8 +10,8 @@ namespace stepwire {
 AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes);
 
 // Says hello on a link that has been dialled. Throws an os_error() where trying again may help.
-std::unique_ptr<Connection> open_connection(std::unique_ptr<Link> link, std::string_view token,
-                                            int64_t deadline);
+std::unique_ptr<MessageLink> open_connection(std::unique_ptr<Link> link, std::string_view token,
+                                             int64_t deadline);
 
 Error not_accepted(std::string_view url, double seconds);
 Error not_reached(std::string_view url, double seconds, std::string_view last_failure);

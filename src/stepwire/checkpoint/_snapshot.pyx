@@ -81,8 +81,8 @@ cdef class Snapshot:
         return self.checked().rows()
 
     @property
-    def aside_bytes(self):
-        return self.snapshot.aside_bytes() if self.snapshot else 0
+    def pre_image_bytes(self):
+        return self.snapshot.pre_image_bytes() if self.snapshot else 0
 
     @property
     def is_finished(self):

@@ -237,7 +237,7 @@ class Client:
         bodies: list[bytes | None] = [None] * len(cluster.urls)
         message = HandlerCall(_checks.label("the handler's name", name))
         bodies[shard] = self._within_limit(encode_with(message, as_bytes(body)), shard)
-        call = call_with_bytes(Op.CALL, bodies, ticket=1 + secrets.randbits(63))
+        call = call_with_bytes(Op.CALL, bodies, tag=1 + secrets.randbits(63))
         return cluster.finish(call, f"the call of {name!r}").reply(shard)
 
     def exchange(self, table: str, payload: "Buffer") -> int:

@@ -32,7 +32,7 @@ _BY_ROW = (_settings.RowwiseAdagrad, _settings.GroupAdagrad, _settings.GroupAdam
 _UPLOAD_POLL_SECONDS = 0.05
 
 
-class Cutting:
+class DenseLayout:
     """Turns an array into rows, with zeros after its end, and back."""
 
     def __init__(self, shape: tuple[int, ...], dim: int) -> None:
@@ -58,8 +58,8 @@ class Cutting:
 class DenseSession:
     """As `Session`, with the whole array in place of keys and rows."""
 
-    def __init__(self, session: Session, cutting: Cutting) -> None:
-        self._session, self._cutting = session, cutting
+    def __init__(self, session: Session, layout: DenseLayout) -> None:
+        self._session, self._layout = session, layout
 
     @property
     def step(self) -> int:
@@ -70,13 +70,13 @@ class DenseSession:
         return self._session.partial_steps
 
     def pull(self) -> NDArray[np.float32]:
-        return self._cutting.join(self._session.pull(self._cutting.keys))
+        return self._layout.join(self._session.pull(self._layout.keys))
 
     def commit(self, grad: ArrayLike, lr: float | None = None) -> int:
-        return self._session.commit(self._cutting.keys, self._cutting.cut("grad", grad), lr)
+        return self._session.commit(self._layout.keys, self._layout.cut("grad", grad), lr)
 
     def submit(self, grad: ArrayLike, lr: float | None = None) -> PendingStep:
-        return self._session.submit(self._cutting.keys, self._cutting.cut("grad", grad), lr)
+        return self._session.submit(self._layout.keys, self._layout.cut("grad", grad), lr)
 
     def flush(self) -> None:
         self._session.flush()
@@ -102,8 +102,8 @@ class DenseSession:
 class Dense:
     """A float32 array on the servers. Get one from `Client.dense()`. It works as a `Table` does."""
 
-    def __init__(self, remote: RemoteTable, cutting: Cutting, client: "Client") -> None:
-        self._table, self._cutting = Table(remote, client), cutting
+    def __init__(self, remote: RemoteTable, layout: DenseLayout, client: "Client") -> None:
+        self._table, self._layout = Table(remote, client), layout
 
     @property
     def client(self) -> "Client":
@@ -115,7 +115,7 @@ class Dense:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._cutting.shape
+        return self._layout.shape
 
     @property
     def optimizer(self) -> Optimizer:
@@ -148,13 +148,13 @@ class Dense:
             timeout=timeout,
             rank_timeout=rank_timeout,
         )
-        return DenseSession(session, self._cutting)
+        return DenseSession(session, self._layout)
 
     def pull(self) -> NDArray[np.float32]:
-        return self._cutting.join(self._table.pull(self._cutting.keys))
+        return self._layout.join(self._table.pull(self._layout.keys))
 
     def assign(self, values: ArrayLike) -> None:
-        self._table.assign(self._cutting.keys, self._cutting.cut("values", values))
+        self._table.assign(self._layout.keys, self._layout.cut("values", values))
 
     def digest(self) -> str:
         return self._table.digest()
@@ -180,7 +180,7 @@ def _row_length(shape: tuple[int, ...], optimizer: Optimizer | None) -> int:
 
 def create_dense(
     cluster: Cluster, name: str, initial: ArrayLike, optimizer: Optimizer | None
-) -> tuple[RemoteTable, Cutting]:
+) -> tuple[RemoteTable, DenseLayout]:
     array = as_floats(initial)
     if not array.size:
         raise ValueError(f"a dense parameter needs some values, but its shape is {array.shape}")
@@ -193,27 +193,27 @@ def create_dense(
         partition="mod",
         shape=array.shape,
     )
-    cutting = Cutting(array.shape, settings.dim)
+    layout = DenseLayout(array.shape, settings.dim)
     deadline = cluster.deadline()
     remote = RemoteTable.find(cluster, name, settings, deadline)
-    if _contents.count_rows(remote, deadline) < cutting.pieces:
+    if _contents.count_rows(remote, deadline) < layout.pieces:
         # Never over a row that is there: a rank that starts late must not undo the others' steps.
-        _contents.assign(remote, cutting.keys, cutting.cut("initial", array), False, deadline)
-    return remote, cutting
+        _contents.assign(remote, layout.keys, layout.cut("initial", array), False, deadline)
+    return remote, layout
 
 
-def attach_dense(cluster: Cluster, name: str) -> tuple[RemoteTable, Cutting]:
+def attach_dense(cluster: Cluster, name: str) -> tuple[RemoteTable, DenseLayout]:
     deadline = cluster.deadline()
     remote = RemoteTable.find(cluster, name, None, deadline)
     if remote.settings.shape is None:
         raise error(Code.CONFIG_MISMATCH, f"{name!r} is not dense; use client.table({name!r})")
-    cutting = Cutting(remote.settings.shape, remote.settings.dim)
-    while (rows := _contents.count_rows(remote, deadline.with_overtime())) < cutting.pieces:
+    layout = DenseLayout(remote.settings.shape, remote.settings.dim)
+    while (rows := _contents.count_rows(remote, deadline.with_overtime())) < layout.pieces:
         if deadline.has_passed:
             raise error(
                 Code.TIMEOUT,
-                f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {cutting.pieces:,} "
+                f"after {cluster.timeout:g} s, {name!r} has {rows:,} of its {layout.pieces:,} "
                 "pieces, so its creator has stopped half-way; give the initial array to finish it",
             )
         time.sleep(_UPLOAD_POLL_SECONDS)
-    return remote, cutting
+    return remote, layout

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.client._dense import Cutting, Dense, attach_dense
+from stepwire.client._dense import Dense, DenseLayout, attach_dense
 from stepwire.client._table import Table
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._remote_table import RemoteTable
@@ -25,29 +25,29 @@ Rates = float | Mapping[str, float] | None
 class _DenseNames:
     """Puts the keys and rows of dense parameters in place of their whole arrays, and back."""
 
-    def __init__(self, cuttings: dict[str, Cutting]) -> None:
-        self._cuttings = cuttings
+    def __init__(self, layouts: dict[str, DenseLayout]) -> None:
+        self._layouts = layouts
 
     def keys(self, given: Any, out: Any) -> tuple[Any, Any]:
         """What to pull, and the `out` for that."""
         if not (dense := self._among(given)):
             return given, out
-        for name, cutting in dense.items():
+        for name, layout in dense.items():
             if given[name] is not None:
                 raise ValueError(f"{name!r} is dense, and is pulled whole; give None for its keys")
             target = out.get(name) if isinstance(out, Mapping) else None
-            if target is not None and not _can_hold(target, cutting.shape):
+            if target is not None and not _can_hold(target, layout.shape):
                 raise ValueError(
-                    f"out[{name!r}] must be a writable float32 array of shape {cutting.shape}"
+                    f"out[{name!r}] must be a writable float32 array of shape {layout.shape}"
                 )
         if isinstance(out, Mapping):
             out = {name: array for name, array in out.items() if name not in dense}
-        return {**given, **{name: cutting.keys for name, cutting in dense.items()}}, out
+        return {**given, **{name: layout.keys for name, layout in dense.items()}}, out
 
     def rows(self, pulled: Rows, out: Mapping[str, Any] | None) -> Rows:
         if not (dense := self._among(pulled)):
             return pulled
-        whole = {name: cutting.join(pulled[name]) for name, cutting in dense.items()}
+        whole = {name: layout.join(pulled[name]) for name, layout in dense.items()}
         for name in whole:
             if out and (target := out.get(name)) is not None:
                 np.copyto(target := np.asarray(target), whole[name])
@@ -56,20 +56,20 @@ class _DenseNames:
 
     def batches(self, given: Any) -> Any:
         cut = {}
-        for name, cutting in self._among(given).items():
+        for name, layout in self._among(given).items():
             try:
-                if _is_a_pair(given[name], cutting.shape):
+                if _is_a_pair(given[name], layout.shape):
                     raise TypeError("it is dense, so give its gradient alone, with no keys")
-                cut[name] = cutting.keys, cutting.cut("grad", given[name])
+                cut[name] = layout.keys, layout.cut("grad", given[name])
             except (TypeError, ValueError) as fault:
                 name_table(fault, name)
                 raise
         return {**given, **cut} if cut else given
 
-    def _among(self, given: Any) -> dict[str, Cutting]:
-        if not self._cuttings or not isinstance(given, Mapping):
+    def _among(self, given: Any) -> dict[str, DenseLayout]:
+        if not self._layouts or not isinstance(given, Mapping):
             return {}
-        return {name: self._cuttings[name] for name in given if name in self._cuttings}
+        return {name: self._layouts[name] for name in given if name in self._layouts}
 
 
 def _is_a_pair(given: Any, shape: tuple[int, ...]) -> bool:
@@ -109,7 +109,7 @@ class ModelSession:
     It works as a `Session` does, with a dict by table name in place of each array.
     """
 
-    def __init__(self, session: Session, dense: dict[str, Cutting]) -> None:
+    def __init__(self, session: Session, dense: dict[str, DenseLayout]) -> None:
         self._session: Any = session  # Its calls take and give mappings.
         self._dense = _DenseNames(dense)
 
@@ -182,7 +182,7 @@ class ModelSession:
 
 def members_of(
     cluster: Cluster, tables: Iterable[Table | Dense]
-) -> tuple[list[RemoteTable], dict[str, Cutting]]:
+) -> tuple[list[RemoteTable], dict[str, DenseLayout]]:
     """Checks what `Client.session()` was given."""
     if isinstance(tables, str | Mapping) or not isinstance(tables, Iterable):
         raise TypeError(f"tables must be a list of tables and dense parameters, not {tables!r}")
@@ -193,7 +193,7 @@ def members_of(
                 f"a session is on what client.table() and client.dense() return, not {each!r}"
             )
         if isinstance(each, Dense):
-            dense[each.name] = each._cutting
+            dense[each.name] = each._layout
         remotes.append(remote := (each._table if isinstance(each, Dense) else each)._remote)
         if remote.cluster is not cluster:
             raise ValueError(f"table {each.name!r} came from another client; get it from this one")
@@ -252,9 +252,9 @@ class Reader:
                 )
                 if tables[name].settings.shape is not None:
                     attach_dense(cluster, name)  # Its creator may still be sending its values.
-        cuttings = {
-            name: Cutting(table.settings.shape, table.settings.dim)
+        layouts = {
+            name: DenseLayout(table.settings.shape, table.settings.dim)
             for name, table in tables.items()
             if table.settings.shape is not None
         }
-        return tables, Route(list(tables.values()), cluster.welcomes, True), _DenseNames(cuttings)
+        return tables, Route(list(tables.values()), cluster.welcomes, True), _DenseNames(layouts)

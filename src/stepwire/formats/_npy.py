@@ -12,9 +12,9 @@ import stepwire as sw
 from stepwire.formats._rows import (
     BATCH_BYTES,
     BadFile,
-    Batch,
     Choice,
     Incoming,
+    RowBlock,
     as_float32,
     check_dim,
 )
@@ -36,7 +36,7 @@ def read(path: Path, choice: Choice) -> Incoming:
         key_bytes, has_words = column.itemsize, column.dtype.kind in "SU"
         origin = f"by the keys in {choice.keys}"
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         at_once = max(BATCH_BYTES // (key_bytes + 8 + 4 * dim), 1)
         # Each batch has a mapping of its own, so that the pages of the others are given back.
         for start in range(0, count, at_once):
@@ -46,7 +46,7 @@ def read(path: Path, choice: Choice) -> Incoming:
             keys = (
                 np.array(_mapped(Path(choice.keys), choice.keys)[part]) if choice.keys else places
             )
-            yield Batch(sw.as_keys(keys), values, places)
+            yield RowBlock(sw.as_keys(keys), values, places)
 
     return Incoming(dim, count, batches, origin=origin, has_words=has_words)
 

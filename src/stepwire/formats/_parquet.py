@@ -14,10 +14,10 @@ from stepwire.formats._output import replacing
 from stepwire.formats._rows import (
     BATCH_BYTES,
     BadFile,
-    Batch,
     Choice,
     Incoming,
     Outgoing,
+    RowBlock,
     Values,
     as_float32,
     check_dim,
@@ -52,7 +52,7 @@ def read(path: Path, choice: Choice) -> Incoming:
     if count:
         check_dim(dim, "row 0: the dim is")
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         start, wanted = 0, names if key is None else [*names, key]
         with _opened(path) as file:
             for batch in file.iter_batches(BATCH_BYTES // (256 + 8 * dim), columns=wanted):
@@ -62,7 +62,7 @@ def read(path: Path, choice: Choice) -> Incoming:
                         row = places[batch[name].is_null().index(True).as_py()]
                         raise BadFile(f"row {row:,}: {name!r} is null; mend or remove that row")
                 keys = places if key is None else batch[key].to_numpy(zero_copy_only=False)
-                yield Batch(sw.as_keys(keys), _values(batch, names, dim, start), places)
+                yield RowBlock(sw.as_keys(keys), _values(batch, names, dim, start), places)
                 start += len(batch)
 
     which = repr(names[0]) + f" to {names[-1]!r}" * (len(names) > 1)

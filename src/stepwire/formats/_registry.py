@@ -17,7 +17,7 @@ from stepwire.formats import (
     _word_vectors,
 )
 from stepwire.formats._recognising import format_of_file
-from stepwire.formats._rows import PART_SHIFT, BadFile, Batch, Choice, Incoming, Outgoing, about
+from stepwire.formats._rows import PART_SHIFT, BadFile, Choice, Incoming, Outgoing, RowBlock, about
 
 
 def _parquet() -> ModuleType:
@@ -105,13 +105,13 @@ def _joined(files: list[Path], read: Callable[[Path], Incoming]) -> Incoming:
             parts.append(read(file))
     widest = max(parts, key=lambda each: each.dim)
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         for number, (file, part) in enumerate(zip(files, parts, strict=True)):
             with about(file.name):
                 if part.dim and (part.dim, part.has_words) != (widest.dim, widest.has_words):
                     raise BadFile("its dim or its kind of keys is not that of the other parts")
                 for keys, values, places in part.batches():
-                    yield Batch(keys, values, places + (number << PART_SHIFT))
+                    yield RowBlock(keys, values, places + (number << PART_SHIFT))
 
     counts = [each.count for each in parts if each.count is not None]
     doubts = [f"{f.name}: {p.warning}" for f, p in zip(files, parts, strict=True) if p.warning]

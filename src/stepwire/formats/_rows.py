@@ -22,7 +22,7 @@ class BadFile(ValueError):
     """What is wrong with a file. Whoever opened it adds its name."""
 
 
-class Batch(NamedTuple):
+class RowBlock(NamedTuple):
     keys: Keys
     values: Values
     places: NDArray[np.int64]
@@ -35,7 +35,7 @@ class Incoming:
 
     dim: int
     count: int | None  # Where the file says.
-    batches: Callable[[], Iterator[Batch]]
+    batches: Callable[[], Iterator[RowBlock]]
     place: str = "row"
     origin: str = ""  # Which of the file's tensors these are.
     warning: str = ""  # What may be wrong with a file that can still be read.

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from stepwire.formats._rows import (
     BATCH_BYTES,
     BadFile,
-    Batch,
     Choice,
     Incoming,
+    RowBlock,
     Values,
     as_float32,
     check_dim,
@@ -96,13 +96,13 @@ def rows_of(keys: Tensor | None, values: Tensor, origin: str = "") -> Incoming:
             raise BadFile(f"it has {keys.shape[0]:,} keys, but {count:,} rows of values")
         keys.check_extent()
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         rows = BATCH_BYTES // (16 + 4 * dim)
         key_pieces = repeat(None) if keys is None else keys.pieces(rows)
         for number, (piece, ids) in enumerate(zip(values.pieces(rows), key_pieces, strict=False)):
             places = np.arange(len(piece)) + number * rows
             ids = places if ids is None else ids
-            yield Batch(ids.astype(np.uint64), _as_float32(piece, values.dtype), places)
+            yield RowBlock(ids.astype(np.uint64), _as_float32(piece, values.dtype), places)
 
     return Incoming(dim, count, batches, origin=origin)
 

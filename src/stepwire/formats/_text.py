@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepwire.formats._rows import BadFile, Batch, Values
+from stepwire.formats._rows import BadFile, RowBlock, Values
 from stepwire.wire._codec import DIM_MAX
 
 LINE_CHARACTERS_MAX = 64 * DIM_MAX
@@ -52,7 +52,7 @@ def key_of_id(text: str, where: int, advice: str, place: str = "line") -> int:
     return key % 2**64
 
 
-def batches_of(rows: Iterable[Row], dim: int) -> Iterator[Batch]:
+def batches_of(rows: Iterable[Row], dim: int) -> Iterator[RowBlock]:
     waiting: list[Row] = []
     characters = 0
     for row in rows:
@@ -84,10 +84,10 @@ def doubt_about_the_end(path: Path) -> str:
     )
 
 
-def _batch(rows: list[Row], dim: int) -> Batch:
+def _batch(rows: list[Row], dim: int) -> RowBlock:
     numbers, keys, texts = zip(*rows, strict=True)
     if (values := parse(texts)) is not None and values.shape == (len(texts), dim):
-        return Batch(np.array(keys, np.uint64), values, np.array(numbers))
+        return RowBlock(np.array(keys, np.uint64), values, np.array(numbers))
     for number, _, text in rows:
         words = text.split()
         if parse([text]) is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 import stepwire as sw
 from stepwire.formats import _text
-from stepwire.formats._rows import BATCH_BYTES, BadFile, Batch, Choice, Incoming, check_dim
+from stepwire.formats._rows import BATCH_BYTES, BadFile, Choice, Incoming, RowBlock, check_dim
 
 _SAMPLE_ROWS = 1000
 _WORD_BYTES_MAX = 1 << 16
@@ -57,12 +57,12 @@ def read_binary(path: Path, choice: Choice) -> Incoming:
     has_words = _has_words(choice, (word for word, _ in entries()))
     key_of = _keying(has_words, "row")
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         rest, at_once = enumerate(entries()), BATCH_BYTES // (256 + 4 * dim)
         while rows := [(at, key_of(word, at), data) for at, (word, data) in islice(rest, at_once)]:
             places, keys, vectors = zip(*rows, strict=True)
             values = np.frombuffer(b"".join(vectors), "<f4").reshape(-1, dim)
-            yield Batch(np.array(keys, np.uint64), values, np.array(places))
+            yield RowBlock(np.array(keys, np.uint64), values, np.array(places))
 
     return Incoming(dim, count, batches, origin=_origin(has_words), has_words=has_words)
 
@@ -101,7 +101,7 @@ def _read_text(path: Path, choice: Choice, count: int | None, dim: int) -> Incom
     has_words = _has_words(choice, (word for _, word, _ in entries()))
     key_of = _keying(has_words, "line")
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[RowBlock]:
         return _text.batches_of(((n, key_of(word, n), text) for n, word, text in entries()), dim)
 
     warning = _text.doubt_about_the_end(path)

@@ -124,10 +124,10 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
 
     def close(self) -> None:
         """Ends this rank's session, once all its steps are applied. Training opens another."""
-        self._rows.seat.end(None)
+        self._rows.collector.end(None)
 
     def __enter__(self) -> Self:
-        self._rows.seat.expect()
+        self._rows.collector.expect()
         return self
 
     def __exit__(
@@ -136,7 +136,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         cause: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._rows.seat.end(cause)
+        self._rows.collector.end(cause)
 
     def get_config(self) -> dict[str, Any]:
         """The session's options belong to a run, and are left out."""

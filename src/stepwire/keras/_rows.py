@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import stepwire as sw
-from stepwire.keras._seat import Seat
+from stepwire.keras._step_collector import StepCollector
 
 Floats = NDArray[np.float32]
 LearningRate = float | Callable[[int], Any] | None
@@ -26,24 +26,24 @@ class Rows:
         self.table = table
         self.learning_rate: LearningRate = None
         self._mark = np.float32(0)  # What the layer's weight was when it was last seen.
-        self.seat = Seat([table], options)
+        self.collector = StepCollector([table], options)
         """The layer's own, unless it shares one with the other layers of a model."""
 
     def pull(self, keys: NDArray[Any], mark: np.float32, training: bool) -> Floats:
         if mark != self._mark:
             self._check_loaded(mark)
         if training:
-            return self.seat.pull(self.table.name, keys)
+            return self.collector.pull(self.table.name, keys)
         return self.table.pull(keys, missing="initial")
 
     def record(self, keys: NDArray[Any], gradients: Floats) -> np.float32:
         # The arrays are TensorFlow's, which uses their memory again.
-        self.seat.record(self.table.name, sw.as_keys(keys).copy(), gradients.copy())
+        self.collector.record(self.table.name, sw.as_keys(keys).copy(), gradients.copy())
         return np.float32(0)
 
     def commit(self) -> np.float32:
         """Returns the weight's new value. That is 0 outside `Sync`, where it would tell nothing."""
-        step = self.seat.apply(self.table, self._rate)
+        step = self.collector.apply(self.table, self._rate)
         self._mark = np.float32(0) if step is None else _mark_of(step)
         return self._mark
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from stepwire.keras._embedding import Embedding
-from stepwire.keras._seat import Seat
+from stepwire.keras._step_collector import StepCollector
 
 
 @contextlib.contextmanager
@@ -21,17 +21,17 @@ def session(model: keras.layers.Layer, **session_options: Any) -> Iterator[None]
     if not layers:
         raise ValueError("the model has no table; use stepwire.keras.Embedding in it")
     all_rows = [layer._rows for layer in layers]
-    own_seats = [rows.seat for rows in all_rows]
-    for layer, own in zip(layers, own_seats, strict=True):
+    own_collectors = [rows.collector for rows in all_rows]
+    for layer, own in zip(layers, own_collectors, strict=True):
         if own.options or own.is_open:
             raise ValueError(
                 f"layer {layer.name!r} has a session of its own; give the options to session() "
                 "alone, and close() a layer that has trained"
             )
-    shared = Seat([rows.table for rows in all_rows], session_options)
+    shared = StepCollector([rows.table for rows in all_rows], session_options)
     try:
         for rows in all_rows:
-            rows.seat = shared
+            rows.collector = shared
         yield
     except BaseException as cause:
         shared.end(cause)
@@ -39,5 +39,5 @@ def session(model: keras.layers.Layer, **session_options: Any) -> Iterator[None]
     else:
         shared.end(None)
     finally:
-        for rows, own in zip(all_rows, own_seats, strict=True):
-            rows.seat = own
+        for rows, own in zip(all_rows, own_collectors, strict=True):
+            rows.collector = own

@@ -102,7 +102,7 @@ class Server:
         # Undone in reverse: first no new connections, then the loop, then the work it handed out.
         with StopStack() as running:
             last = running.enter_context(contextlib.ExitStack())
-            # One more than the transfers, so that a fold waits for none of them.
+            # One more than the transfers, so that a compaction waits for none of them.
             pool = ThreadPoolExecutor(limits.transfers + 1, "stepwire-worker")
             workers = running.enter_context(pool)
             listeners = []

@@ -138,7 +138,7 @@ cdef class NativeStorage(Storage):
         return self.shared.watching.steps
 
     @property
-    def is_full_of_copies(self):
+    def is_full_of_pre_images(self):
         """Whether the rows that snapshots have copied aside are over their bound."""
         return self.shared.watching.is_full()
 

@@ -29,9 +29,9 @@ def sleep_on(wanted: dict[Link, bool], seconds: float) -> None:
         stream.woke()
 
 
-def frame(op: int, body: object = b"", request: int = 1, table: int = 0, ticket: int = 0) -> bytes:
+def frame(op: int, body: object = b"", request: int = 1, table: int = 0, tag: int = 0) -> bytes:
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return FRAME.pack(len(body), op, 0, request, table, ticket) + body
+    return FRAME.pack(len(body), op, 0, request, table, tag) + body
 
 
 class RawPeer:

@@ -80,7 +80,7 @@ def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
         (Op.PULL_SESSION, header + bytes(8), {}, Code.UNKNOWN_SESSION),
         (Op.COMMIT, bytes(56), {}, Code.BAD_HEADER),
         (Op.COMMIT, header + b"x", {}, Code.BAD_SIZE),
-        (Op.COMMIT, header, {"ticket": 1}, Code.UNKNOWN_SESSION),
+        (Op.COMMIT, header, {"tag": 1}, Code.UNKNOWN_SESSION),
         (Op.EXCHANGE, b"", {}, Code.TRUNCATED),
         (Op.EXCHANGE, pack(Header(session=5, dim=4), [1], [[1.0] * 4]), {}, Code.CONFIG_MISMATCH),
         (Op.EXCHANGE, pack(Header(session=5, dim=5), [1], [[np.nan] * 5]), {}, Code.NOT_FINITE),
@@ -91,9 +91,9 @@ def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
         (Op.TABLE, {"name": "new", "settings": {"dim": 0}}, {}, Code.BAD_REQUEST),
         (Op.TABLE, {"name": "new", "settings": {"dim": 1, "colour": 1}}, {}, Code.BAD_REQUEST),
         (Op.OPEN, open_with, {}, Code.BAD_REQUEST),
-        (Op.OPEN, open_with | {"rank": 2}, {"ticket": 1}, Code.BAD_REQUEST),
-        (Op.OPEN, open_with | {"terms": {"world": 2**40}}, {"ticket": 1}, Code.BAD_REQUEST),
-        (Op.OPEN, open_with | {"step": 9}, {"ticket": 1}, Code.STEP_MISMATCH),
+        (Op.OPEN, open_with | {"rank": 2}, {"tag": 1}, Code.BAD_REQUEST),
+        (Op.OPEN, open_with | {"terms": {"world": 2**40}}, {"tag": 1}, Code.BAD_REQUEST),
+        (Op.OPEN, open_with | {"step": 9}, {"tag": 1}, Code.STEP_MISMATCH),
         (Op.STATUS, {}, {"table": 0}, Code.BAD_REQUEST),
     ]:
         status, message = peer.ask(op, body, **{"table": peer.table} | fields)
@@ -105,19 +105,19 @@ def test_random_frames_are_all_answered(peer: RawPeer) -> None:
     ops = [Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77]
     for _ in range(sized(1000, 100)):
         op = int(rng.choice(ops))
-        assert peer.ask(op, rng.bytes(int(rng.integers(200))), table=peer.table, ticket=1)[0] != 0
+        assert peer.ask(op, rng.bytes(int(rng.integers(200))), table=peer.table, tag=1)[0] != 0
 
 
 def test_a_refused_step_gets_one_reply_and_fails_the_session(peer: RawPeer) -> None:
     opening = {"terms": {"world": 1}, "rank": 0, "client": 1}
-    opened = json.loads(peer.ask(Op.OPEN, opening, table=peer.table, ticket=9)[1])
+    opened = json.loads(peer.ask(Op.OPEN, opening, table=peer.table, tag=9)[1])
     for chunk, value in enumerate([1.0, np.inf, 1.0]):
         header = Header(session=opened["session"], step=2, dim=5, chunk=chunk, chunks=3)
         peer.write(frame(Op.COMMIT, pack(header, [42], [[value] * 5]), 50, peer.table, 9))
     request, status, message = peer.reply()
     assert (request, status, b"key 42" in message) == (50, Code.NOT_FINITE, True)
     query = pack(Header(session=opened["session"], dim=5, kind=Kind.QUERY))
-    assert peer.ask(Op.COMMIT, query, table=peer.table, ticket=9)[0] == Code.SESSION_FAILED
+    assert peer.ask(Op.COMMIT, query, table=peer.table, tag=9)[0] == Code.SESSION_FAILED
 
 
 def test_a_frame_past_the_limit_is_refused_before_its_body(peer: RawPeer) -> None:

@@ -1,6 +1,6 @@
 """Writes two data directories and a checkpoint: `python -m tests.client.repairs.make_fixture DIR`.
 
-They have skipped steps, a repair, and a step that is folded on one shard and missing on the other.
+They have skipped steps, a repair, and a step that one shard has compacted and the other lacks.
 """
 
 import sys

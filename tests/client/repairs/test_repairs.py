@@ -19,10 +19,10 @@ def pair(tmp_path):
         yield made
 
 
-@pytest.mark.parametrize("between", ["nothing", "restart", "fold"])
+@pytest.mark.parametrize("between", ["nothing", "restart", "compaction"])
 def test_a_successors_other_batch_is_there_whole(pair, between):
     pair.die_between_shards(2)
-    if between == "fold":
+    if between == "compaction":
         pair.restart(0, limits=sw.Limits(log_bytes=1))
         other = pair.connect().table("z", 64)
         until(lambda: other.delete(np.arange(20_000)) or list(pair.folders[0].glob("state-*")))

@@ -1,6 +1,6 @@
 """Frames to a server with a log, on up to four connections. Then it must recover the same state.
 
-A piece is flags, op, status, request, table, a ticket's two parts (a byte each), and the body.
+A piece is flags, op, status, request, table, a tag's two parts (a byte each), and the body.
 Ids are random, so table n stands for the nth, and session 1 for the table's present one.
 
 No reply may be `internal`.
@@ -21,7 +21,7 @@ from tests.fuzz.server import Peer, serving
 from tests.simulation.wire import frame
 from tests.support.shares import parts_of
 
-CONNECTION, RAW, IN_HALVES, HANG_UP, WORKERS_WAIT, FOLD = 3, 4, 8, 16, 32, 64
+CONNECTION, RAW, IN_HALVES, HANG_UP, WORKERS_WAIT, COMPACT = 3, 4, 8, 16, 32, 64
 _IN_SESSION = Op.COMMIT, Op.PULL_SESSION, Op.STEP, Op.PULL_SESSION_TABLES
 _ONE = (1).to_bytes(8, "little")
 
@@ -57,8 +57,8 @@ def run(data, folder):
                     peer.send(part)
             if flags & HANG_UP:
                 peer.hang_up()
-            if flags & FOLD and not server.catalog.being_loaded:
-                server.fold()
+            if flags & COMPACT and not server.catalog.being_loaded:
+                server.compact()
             if not flags & WORKERS_WAIT:
                 server.finish_work()
         for peer in peers.values():
@@ -173,7 +173,7 @@ def conversations(settings):
         _session("sync"),
         _session("async", 1),
         _session("geo"),
-        [*_raw_session(), *_contents(FOLD)],
+        [*_raw_session(), *_contents(COMPACT)],
         _contents(HANG_UP),
         _transfer(1, load, (Op.PUT_PART, part_of(settings)), swap, end)
         + _transfer(2, save, (Op.COMPARE, _KEYS.tobytes()), (Op.GET_PART, b""), end)
@@ -189,7 +189,7 @@ def conversations(settings):
         + _transfer(2, (Op.FIND_SHARE, share), load, (Op.READ_SHARE, share), progress, swap, end),
     ):
         yield _joined(settings, place, conversation)
-    for flags in (FOLD, 0):
+    for flags in (COMPACT, 0):
         place = place | {"shards": 2}
         yield _joined(settings, place, _model_session(settings, place, flags))
 

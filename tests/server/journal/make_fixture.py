@@ -30,7 +30,7 @@ def main(target, scratch):
             "items", 3, optimizer=sw.Adam(), admission=sw.MinCount(2), evict_after=9
         )
         ranks = [items.session(rank, 2, job="fixture") for rank in range(2)]
-        while not (data / "log-0000000003").exists():  # The first fold finds no rows.
+        while not (data / "log-0000000003").exists():  # The first compaction finds no rows.
             ranks[0].submit(KEYS, grads(ranks[0].step, 3))
             ranks[1].commit(KEYS[:4] + ranks[1].step % 20, grads(1, 3)[:4])
         while len(list(data.glob("log-*"))) > 1:

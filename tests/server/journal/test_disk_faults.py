@@ -1,4 +1,4 @@
-"""A failed append stops the server before it answers. A failed fold loses nothing."""
+"""A failed append stops the server before it answers. A failed compaction loses nothing."""
 
 import contextlib
 import errno
@@ -50,7 +50,7 @@ class Faults:
         return real(*arguments)
 
 
-def test_each_write_sync_and_rename_of_a_fold_may_fail(running, data, caplog):
+def test_each_write_sync_and_rename_of_a_compaction_may_fail(running, data, caplog):
     want = jobs.undisturbed(partial(jobs.train, steps=70))
     with running() as client:
         jobs.train(client, 69)
@@ -78,7 +78,7 @@ def test_each_write_sync_and_rename_of_a_fold_may_fail(running, data, caplog):
     assert failing >= 8
 
 
-def test_a_crash_may_come_at_any_point_of_a_fold(running, data, tmp_path, monkeypatch):
+def test_a_crash_may_come_at_any_point_of_a_compaction(running, data, tmp_path, monkeypatch):
     moments = []
     with running() as client:
         jobs.train(client, 69)
@@ -96,7 +96,7 @@ def test_a_crash_may_come_at_any_point_of_a_fold(running, data, tmp_path, monkey
         assert not list(data.glob(".*"))
 
 
-def test_a_fold_goes_on_if_a_rename_fails_after_it_took_effect(running, data, monkeypatch):
+def test_a_compaction_goes_on_if_a_rename_fails_after_it_took_effect(running, data, monkeypatch):
     def replace_twice(source, target, real=os.replace):
         real(source, target)
         real(source, target)
@@ -117,7 +117,7 @@ def test_a_new_log_whose_rename_may_have_failed_is_not_left_behind(running, capl
     with running(log_bytes=1) as client, pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(_files, "rename", rename_and_fail)
         jobs.train(client, 70)
-    assert "a fold failed" in caplog.text
+    assert "a compaction failed" in caplog.text
     with running() as client:
         assert jobs.state(client) == jobs.undisturbed(partial(jobs.train, steps=70))
 

@@ -119,13 +119,13 @@ def test_a_restart_with_fsync_writes_only_the_last_record_again(disk):
     assert [int(size) for event, _, _, size in events if event == "write"] == [step_bytes]
 
 
-def test_a_fold_whose_sync_fails_keeps_its_log_bound_for_the_disk(disk, capfd):
+def test_a_compaction_whose_sync_fails_keeps_its_log_bound_for_the_disk(disk, capfd):
     with disk.serve("--limit=log_bytes=2000"):
         disk.fail_next_sync()
         steps = 0
         while not (disk.data / "log-0000000002").exists():
             steps, _ = disk.train(100)
-        until(lambda: "a fold failed" in capfd.readouterr().err)
+        until(lambda: "a compaction failed" in capfd.readouterr().err)
         assert disk.train(5) == (steps + 5, steps + 5)
     disk.drop_the_cache(power_cut=False)
     with disk.serve():

@@ -35,7 +35,7 @@ def state(client):
     return {name: (client.table(name).step, client.table(name).digest()) for name in names}
 
 
-@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["folded", "one log"])
+@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["compacted", "one log"])
 @pytest.mark.parametrize("cap", CAPS)
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_full_server_starts_again_and_loads_its_checkpoint(
@@ -77,7 +77,7 @@ def test_a_full_server_loads_its_deltas_and_trains_on(running, tmp_path):
                 session.commit(keys, np.ones((len(keys), 8), np.float32))
 
 
-@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["folded", "one log"])
+@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["compacted", "one log"])
 def test_a_lower_cap_is_still_refused(running, tmp_path, log_bytes):
     with running(log_bytes, max_memory=CAPS[-1]) as client:
         fill(client, TABLES["one table"], 0)

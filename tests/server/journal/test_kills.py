@@ -37,7 +37,7 @@ def rank_main(client, rank, stop_file, steps=None):
     return count
 
 
-def is_folding(data):
+def is_compacting(data):
     return sum(name.startswith("log-") for name in os.listdir(data)) > 1
 
 
@@ -60,18 +60,18 @@ def test_the_job_carries_on_to_the_same_digest(tmp_path, transport):
         for rank in ranks:
             stack.callback(rank.close)
 
-        kills = in_folds = 0
-        while kills < KILLS // 2 or not in_folds:
+        kills = in_compactions = 0
+        while kills < KILLS // 2 or not in_compactions:
             shard, deadline = chance.randrange(2), time.monotonic() + PATIENCE
             with servers[chance.randrange(2)].frozen():
                 time.sleep(chance.random() / 50)
             acknowledged = watched.step
             time.sleep(chance.random() / 10)
-            while kills % 3 == 2 and not is_folding(folders[shard]):
+            while kills % 3 == 2 and not is_compacting(folders[shard]):
                 assert time.monotonic() < deadline
                 time.sleep(0.001)
             servers[shard].kill(), servers[shard].wait()
-            kills, in_folds = kills + 1, in_folds + is_folding(folders[shard])
+            kills, in_compactions = kills + 1, in_compactions + is_compacting(folders[shard])
             servers[shard] = start(shard, urls[shard])
             assert watched.step >= acknowledged
         stop_file.touch()
@@ -82,4 +82,4 @@ def test_the_job_carries_on_to_the_same_digest(tmp_path, transport):
         for rank in [in_thread(rank_main, calm, rank, None, steps) for rank in range(WORLD)]:
             rank.result()
         assert found == jobs.state(calm)
-    print(f"{kills} kills, {in_folds} of them in a fold, over {steps} steps")
+    print(f"{kills} kills, {in_compactions} of them in a compaction, over {steps} steps")

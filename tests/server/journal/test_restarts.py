@@ -35,7 +35,7 @@ def test_steps_assigns_and_deletes_survive(running, options):
         assert jobs.state(client) == jobs.undisturbed(*work)
 
 
-def test_folding_keeps_the_directory_small(running, data):
+def test_compaction_keeps_the_directory_small(running, data):
     with running(log_bytes=1) as client:
         jobs.train(client, 300)
         until(lambda: len(names(data)) == 3)
@@ -45,7 +45,7 @@ def test_folding_keeps_the_directory_small(running, data):
     assert sum(path.stat().st_size for path in data.rglob("*")) < 4 << 20  # Of 9 MB logged.
 
 
-@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["folded", "not folded"])
+@pytest.mark.parametrize("log_bytes", [1, 1 << 30], ids=["compacted", "not compacted"])
 def test_a_load_survives_and_so_do_the_steps_after_it(running, data, tmp_path, log_bytes):
     with sw.connect("local://") as other:
         jobs.train(other, 7)

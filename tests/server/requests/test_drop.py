@@ -48,7 +48,7 @@ def test_a_session_on_any_shard_keeps_the_table_on_all(shards):
     session.close()
     peer = RawPeer(shards.urls[-1])
     opening = {"terms": {"world": 2}, "rank": 0, "client": 1}
-    assert peer.ask(Op.OPEN, opening, table=table._remote.ids[-1], ticket=1)[0] == 0
+    assert peer.ask(Op.OPEN, opening, table=table._remote.ids[-1], tag=1)[0] == 0
     peer.close()
     with raises("table_in_use"):
         client.drop("items")
@@ -130,10 +130,10 @@ def test_a_save_that_has_begun_keeps_its_rows(running):
         saver, writer = RawPeer(running.url), RawPeer(running.url)
         table = ask_for(writer, "items")
         writer.ask(Op.ASSIGN, ROW, table=table)
-        assert saver.ask(Op.SAVE, PLACE, ticket=1 << 16)[0] == 0
+        assert saver.ask(Op.SAVE, PLACE, tag=1 << 16)[0] == 0
         assert writer.ask(Op.DROP, {"table": table}) == (0, b"")
-        assert ROW[3:11] in saver.ask(Op.GET_PART, ticket=1 << 16)[1]
-        saver.ask(Op.END, {}, ticket=1 << 16)
+        assert ROW[3:11] in saver.ask(Op.GET_PART, tag=1 << 16)[1]
+        saver.ask(Op.END, {}, tag=1 << 16)
         assert writer.ask(Op.ASSIGN, ROW, table=table)[0] == Code.STATE_LOST
         saver.close(), writer.close()
     with running() as client:
@@ -145,7 +145,7 @@ def test_a_load_keeps_its_table(running):
         peer = RawPeer(running.url)
         table = ask_for(peer, "items")
         tables = [{"name": "items", "settings": {"dim": 1}, "clock": 0}]
-        assert peer.ask(Op.LOAD, PLACE | {"tables": tables}, ticket=1 << 16)[0] == 0
+        assert peer.ask(Op.LOAD, PLACE | {"tables": tables}, tag=1 << 16)[0] == 0
         assert peer.ask(Op.DROP, {"table": table})[0] == Code.TABLE_IN_USE
         peer.close()
 
@@ -164,7 +164,7 @@ def test_a_pull_that_has_begun_is_finished(running):
         reader.close(), dropper.close()
 
 
-@pytest.mark.parametrize("log_bytes", [1 << 30, 1], ids=["log", "folded"])
+@pytest.mark.parametrize("log_bytes", [1 << 30, 1], ids=["log", "compacted"])
 def test_drops_survive_a_kill(data, stepwire, log_bytes):
     url, flags = fresh_url("shm"), [f"--data-dir={data}", f"--limit=log_bytes={log_bytes}"]
     with ServerProcess(url, *flags) as server, sw.connect(url, PATIENCE) as client:

@@ -124,7 +124,7 @@ def test_a_late_edit_undoes_no_step(proxy, near, direct, op):
     assert items(direct).pull(7) == want
 
 
-@pytest.mark.parametrize("meanwhile", ["steps", "a restart", "a fold and a restart"])
+@pytest.mark.parametrize("meanwhile", ["steps", "a restart", "a compaction and a restart"])
 @pytest.mark.parametrize("op", EDITS, ids=lambda op: op.name)
 def test_an_edit_that_is_sent_again_is_applied_once(
     stack, server, proxy, near, direct, tmp_path, op, meanwhile

@@ -17,22 +17,22 @@ from stepwire.store._plugins import needs_native_table
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Digest
-from stepwire.wire._transfer_messages import Held, NextPart, Rewind, TableState
+from stepwire.wire._transfer_messages import NextPart, Rewind, SnapshotTables, TableState
 
 # The shards are held one after another, so a step, a new table or a load can come in between.
 PASSING = ("step_mismatch", "unknown_table", "half_loaded")
 
 
-class HeldTable(NamedTuple):
+class SnapshotTable(NamedTuple):
     position: int
     entry: TableEntry
     shards: tuple[TableState, ...]
 
 
-def hold(transfer: Transfer, wanted: set[str] | None, **options: Any) -> list[HeldTable]:
+def hold(transfer: Transfer, wanted: set[str] | None, **options: Any) -> list[SnapshotTable]:
     """Checks that the shards agree. Without an `id`, they may be at different steps."""
     begins = transfer.begins(only=wanted and sorted(wanted), **options)
-    held = transfer.cluster.replies(transfer.ask(Op.SAVE, begins), Held)
+    held = transfer.cluster.replies(transfer.ask(Op.SAVE, begins), SnapshotTables)
     names = [{table.name for table in each.tables} for each in held]
     if uneven := set.union(*names) - set.intersection(*names):
         raise error(
@@ -61,11 +61,11 @@ def hold(transfer: Transfer, wanted: set[str] | None, **options: Any) -> list[He
         settings = transfer.cluster.settings(0, states[0].settings)
         (clock, skipped), rows = highest_clock(states), sum(each.rows for each in states)
         entry = TableEntry(name, settings, clock, rows, skipped=skipped)
-        tables.append(HeldTable(position, entry, states))
+        tables.append(SnapshotTable(position, entry, states))
     return tables
 
 
-def _rewound(transfer: Transfer, held: list[Held]) -> list[Held]:
+def _rewound(transfer: Transfer, held: list[SnapshotTables]) -> list[SnapshotTables]:
     """Has each shard that is a step ahead give its tables as they were before that step."""
     if transfer.shards == 1 or transfer.cluster.frame_version < 2:
         return held
@@ -77,7 +77,9 @@ def _rewound(transfer: Transfer, held: list[Held]) -> list[Held]:
             if state.undoable and state.clock == common + 1:
                 ahead[shard].append(position)
     # The others are asked too, since that lets their steps go on.
-    rewound = transfer.cluster.replies(transfer.ask(Op.REWIND, list(map(Rewind, ahead))), Held)
+    rewound = transfer.cluster.replies(
+        transfer.ask(Op.REWIND, list(map(Rewind, ahead))), SnapshotTables
+    )
     for shard, each in enumerate(rewound):
         if len(each.tables) != len(held[shard].tables):
             raise transfer.cluster.bad_reply(shard, "the tables of a save have changed")

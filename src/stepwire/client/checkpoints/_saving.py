@@ -14,7 +14,7 @@ from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._share import read_ahead
-from stepwire.client.checkpoints._common_snapshot import PASSING, HeldTable, hold
+from stepwire.client.checkpoints._common_snapshot import PASSING, SnapshotTable, hold
 from stepwire.client.checkpoints._pending import PendingSave
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._call import Call
@@ -72,7 +72,7 @@ def _save(
 
 
 def _fill(
-    transfer: Transfer, draft: Draft, held: list[HeldTable], base: Checkpoint | None, title: str
+    transfer: Transfer, draft: Draft, held: list[SnapshotTable], base: Checkpoint | None, title: str
 ) -> None:
     below: dict[int, SavedTable] = {}  # What has to be compared, by position.
     for position, entry, shards in held:
@@ -114,7 +114,7 @@ def _table_in(base: Checkpoint | None, table: TableEntry) -> SavedTable | None:
 
 
 def _compare(
-    transfer: Transfer, table: HeldTable, saved: SavedTable, advance: Callable[[int], object]
+    transfer: Transfer, table: SnapshotTable, saved: SavedTable, advance: Callable[[int], object]
 ) -> None:
     """Tells each shard what the base has of its keys, unless it knows what has changed."""
     frame_bytes = min(welcome.frame_bytes for welcome in transfer.cluster.welcomes)
@@ -146,7 +146,7 @@ def _fetch(
 
     def take(shard: int, call: Call) -> None:
         if data := call.reply(shard):
-            if (table := tables.get(call.ticket(shard) if chooses else first)) is None:
+            if (table := tables.get(call.tag(shard) if chooses else first)) is None:
                 raise transfer.cluster.bad_reply(shard, "a part is for no table of the save")
             part = Part(Layout.of(table.settings), data)
             draft.add(table, part)

@@ -75,9 +75,9 @@ class Transfer:
         """Waits for the answers to this, and to all that was sent before."""
         self.drain()
         if messages is None:
-            call = call_with_bytes(op, [b""] * self.shards, ticket=self._transfer_id)
+            call = call_with_bytes(op, [b""] * self.shards, tag=self._transfer_id)
         else:
-            call = self.cluster.call(op, messages, ticket=self._transfer_id)
+            call = self.cluster.call(op, messages, tag=self._transfer_id)
         return self._finish(call)
 
     def conclude(self, op: Op) -> None:

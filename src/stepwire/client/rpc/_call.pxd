@@ -48,7 +48,7 @@ ctypedef struct ShardRequest:
     bint in_place  # It has gone out with the places of its floats, which are in the area.
     Magnitude peak  # Of a submit's gradients.
     uint16_t status
-    uint64_t epoch
+    uint64_t reply_tag
     char* reply
     size_t reply_bytes
 

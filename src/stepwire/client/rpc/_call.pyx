@@ -52,7 +52,7 @@ cdef class Call:
             request = &self.requests[shard]
             if request.stage != Stage.ANSWERED or request.status:
                 return False
-            if request.epoch != self.requests.epoch:
+            if request.reply_tag != self.requests.reply_tag:
                 return False
         return True
 
@@ -87,15 +87,15 @@ cdef class Call:
     def status(self, size_t shard):
         return self.requests[shard].status
 
-    def ticket(self, size_t shard):
+    def tag(self, size_t shard):
         """That of the reply."""
-        return self.requests[shard].epoch
+        return self.requests[shard].reply_tag
 
     def unanswered(self):
         return [s for s in range(self.count) if self.requests[<size_t>s].stage != Stage.ANSWERED]
 
 
-def call_with_bytes(uint16_t op, list bodies, tables=None, uint64_t ticket=0):
+def call_with_bytes(uint16_t op, list bodies, tables=None, uint64_t tag=0):
     """Sends each shard its body. A shard whose body is None is not asked."""
     cdef Call call = Call(len(bodies))
     cdef ShardRequest* request
@@ -107,7 +107,7 @@ def call_with_bytes(uint16_t op, list bodies, tables=None, uint64_t ticket=0):
             request.stage = Stage.ANSWERED
             continue
         request.shape, request.body, request.body_bytes = Shape.BYTES, <bytes?>body, len(body)
-        request.frame.op, request.frame.ticket = op, ticket
+        request.frame.op, request.frame.tag = op, tag
         request.frame.table = tables[shard] if tables else 0
     return call
 

@@ -313,7 +313,7 @@ cdef class Channel:
 
     cdef void conclude(self, ShardRequest* request) noexcept nogil:
         self.withdraw(request)
-        request.epoch = self.link.frame.ticket
+        request.reply_tag = self.link.frame.tag
         request.status, request.stage = self.link.frame.status, Stage.ANSWERED
 
     cdef void rewind(self) noexcept nogil:

@@ -26,7 +26,7 @@ _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
 _SILENT_SECONDS = 1.0
 
 
-class SeatHolder(Protocol):
+class Resumable(Protocol):
     def resume(self, shard: int, link: Link) -> None:
         """Tells the shard, on a new connection, that the seat is still in use."""
 
@@ -37,7 +37,7 @@ class Cluster:
         self.timeout, self._token = timeout, token
         self.id = 1 + secrets.randbits(62)
         # By their tickets.
-        self.seats: weakref.WeakValueDictionary[int, SeatHolder] = weakref.WeakValueDictionary()
+        self.seats: weakref.WeakValueDictionary[int, Resumable] = weakref.WeakValueDictionary()
         self._welcomes: dict[int, Welcome] = {}
         self._troubles: dict[int, str] = {}  # Why each broken shard is.
         self._silent_at: dict[int, float] = {}
@@ -116,7 +116,7 @@ class Cluster:
         op: Op,
         each: Sequence[Struct],
         tables: Sequence[int] | None,
-        ticket: int,
+        tag: int,
         until: float,
     ) -> bool:
         """Sends each shard its own call, so that a dead or refusing one keeps none from hearing.
@@ -125,7 +125,7 @@ class Cluster:
         client is next used.
         """
         calls = [
-            self.call_one(shard, op, message, tables, ticket) for shard, message in enumerate(each)
+            self.call_one(shard, op, message, tables, tag) for shard, message in enumerate(each)
         ]
         recently = time.monotonic() - _SILENT_SECONDS
         with contextlib.suppress(StepwireError):
@@ -142,11 +142,11 @@ class Cluster:
         op: Op,
         messages: Struct | Sequence[Struct | None],
         tables: Sequence[int] | None = None,
-        ticket: int = 0,
+        tag: int = 0,
     ) -> Call:
         """A call with one message for all shards, or one each (None: that shard is not asked)."""
         each = [messages] * len(self.urls) if isinstance(messages, Struct) else messages
-        return call_with_bytes(op, [None if m is None else encode(m) for m in each], tables, ticket)
+        return call_with_bytes(op, [None if m is None else encode(m) for m in each], tables, tag)
 
     def call_one(
         self,
@@ -154,12 +154,12 @@ class Cluster:
         op: Op,
         message: Struct,
         tables: Sequence[int] | None = None,
-        ticket: int = 0,
+        tag: int = 0,
     ) -> Call:
         """A call that asks one shard alone."""
         each: list[Struct | None] = [None] * len(self.urls)
         each[shard] = message
-        return self.call(op, each, tables, ticket)
+        return self.call(op, each, tables, tag)
 
     def replies(self, call: Call, kind: type[Message]) -> list[Message]:
         return [self.reply(call, shard, kind) for shard in range(len(self.urls))]

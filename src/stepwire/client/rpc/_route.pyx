@@ -236,7 +236,7 @@ cdef class Route:
         for shard in range(self.count):
             request = &call.requests[shard]
             request.shape, request.header = shape, self.header
-            request.frame.op, request.frame.ticket = op, self.ticket
+            request.frame.op, request.frame.tag = op, self.ticket
             request.frame.table = self.ids.data()[shard]
             request.header.session, request.header.step = self.shards.data()[shard].session, step
         if self.count == 1 and not own_keys:

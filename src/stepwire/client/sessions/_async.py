@@ -54,7 +54,7 @@ class AsyncSession(QueuedSession):
 
     def _await_slowest(self, step: int, deadline: float) -> int:
         """Returns the slowest open rank's step, once `step` is not too far ahead of it."""
-        call = self._seat.query(step)
+        call = self._membership.query(step)
         try:
             self._await(call, None, deadline, self._timeout, what=f"step {step}")
         finally:

@@ -33,11 +33,13 @@ class GeoSession(QueuedSession):
         self._trained = LocalSteps()
         super().__init__(joining)
         self._mode, self._world = mode, joining.terms.world
-        self._fresh_since = self._seat.first_step  # The copies expire when more steps are sent.
+        self._fresh_since = (
+            self._membership.first_step
+        )  # The copies expire when more steps are sent.
 
     @property
     def step(self) -> int:
-        return self._seat.first_step + self._trained.count
+        return self._membership.first_step + self._trained.count
 
     def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
         self._check()
@@ -122,7 +124,7 @@ class GeoSession(QueuedSession):
 
     def _send_if_due(self) -> None:
         unsent = self.step - self._outbox.next_step
-        if unsent >= self._mode.every or self.step in self._seat.shard_steps:
+        if unsent >= self._mode.every or self.step in self._membership.shard_steps:
             self._send()
 
     def _send(self) -> None:

@@ -40,7 +40,7 @@ class Joining(NamedTuple):
     timeout: float
 
 
-class Seat:
+class Membership:
     def __init__(self, joining: Joining) -> None:
         self._tables, by_name, terms, self._rank, step, self._timeout = joining
         self._cluster, self._ids = self._tables[0].cluster, self._tables[0].ids
@@ -147,7 +147,7 @@ class Seat:
 
     def resume(self, shard: int, link: Link) -> None:
         query = self.route.bare_payload(shard, Kind.QUERY, 0)
-        link.send(Op.COMMIT, query, table=self._ids[shard], ticket=self._ticket)
+        link.send(Op.COMMIT, query, table=self._ids[shard], tag=self._ticket)
 
     def query(self, step: int) -> Call:
         """A call that is answered once `step` is not too far ahead of the slowest rank."""

@@ -13,7 +13,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.sessions._local import Merger
-from stepwire.client.sessions._membership import Seat
+from stepwire.client.sessions._membership import Membership
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
@@ -40,12 +40,12 @@ class Outbox:
     def __init__(
         self,
         cluster: Cluster,
-        seat: Seat,
+        seat: Membership,
         merge: int,
         timeout: float,
         on_failure: Callable[[StepwireError], None],
     ) -> None:
-        self._cluster, self._seat, self._merge = cluster, seat, merge
+        self._cluster, self._membership, self._merge = cluster, seat, merge
         self._timeout, self._on_failure = max(timeout, _ATTEMPT_SECONDS_MIN), on_failure
         self._merger = Merger()
         self._changed = threading.Condition()
@@ -86,7 +86,7 @@ class Outbox:
     def overdue(self, timeout: float) -> StepwireError:
         """The error for a wait that has just run out."""
         deadline, what = Deadline(monotonic(), timeout), f"step {self.applied}"
-        return self._seat.awaited.overdue(self._call, what, deadline, lambda _: [], "")
+        return self._membership.awaited.overdue(self._call, what, deadline, lambda _: [], "")
 
     def stop(self) -> None:
         """Sends no more. Waiters return."""
@@ -145,7 +145,9 @@ class Outbox:
             self._taken = last + 1
             self._changed.notify_all()
         merged = self._sum([batch for outgoing in steps for batch in outgoing.batches])
-        call = self._seat.route.submit_tables(merged, last, steps[0].rates, last - self.applied)
+        call = self._membership.route.submit_tables(
+            merged, last, steps[0].rates, last - self.applied
+        )
         with self._changed:
             self._call = call
             return not self._stopped
@@ -163,7 +165,7 @@ class Outbox:
         return (
             len(steps) < self._merge
             and self._queue[0].rates == steps[0].rates
-            and steps[-1].last + 1 not in self._seat.shard_steps
+            and steps[-1].last + 1 not in self._membership.shard_steps
         )
 
     def _deliver(self) -> bool:
@@ -173,7 +175,7 @@ class Outbox:
             late = self.overdue(self._timeout)
             self._cluster.driver.wait(call, 0)  # The answer may have come meanwhile.
         if call.refused_by >= 0:
-            raise self._seat.refusal(call)
+            raise self._membership.refusal(call)
         with self._changed:
             if delivered := call.done and not call.unanswered():
                 self.applied, self._call = self._taken, None

@@ -36,7 +36,9 @@ class QueuedSession(Session):
     def __init__(self, joining: Joining, merge: int = 1) -> None:
         super().__init__(joining)
         self._unreported: StepwireError | None = None
-        self._outbox = Outbox(self._cluster, self._seat, merge, self._timeout, self._sender_failed)
+        self._outbox = Outbox(
+            self._cluster, self._membership, merge, self._timeout, self._sender_failed
+        )
 
     @property
     def step(self) -> int:

@@ -17,7 +17,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
-from stepwire.client.sessions._membership import Joining, Seat
+from stepwire.client.sessions._membership import Joining, Membership
 from stepwire.wire import _checks
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError, error
@@ -69,8 +69,8 @@ class Session(ABC):
     def __init__(self, joining: Joining) -> None:
         self._rank, self._timeout, self._by_name = joining.rank, joining.timeout, joining.by_name
         self._cluster = joining.tables[0].cluster
-        self._seat = Seat(joining)
-        self._route, self._title = self._seat.route, self._seat.title
+        self._membership = Membership(joining)
+        self._route, self._title = self._membership.route, self._membership.title
         self._default_rates = {each.name: each.settings.optimizer.lr for each in joining.tables}
         self._prefetches: deque[PendingPull] = deque()
         self._turn = threading.RLock()  # For steps, closing, and taking from `_prefetches`.
@@ -85,7 +85,7 @@ class Session(ABC):
     @property
     def partial_steps(self) -> range:
         """Outside `Sync`: this rank's steps that had reached only some shards when it opened."""
-        return self._seat.partial_steps
+        return self._membership.partial_steps
 
     @abstractmethod
     def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
@@ -111,7 +111,7 @@ class Session(ABC):
             if self._end is not None:
                 raise self._ended()
             self._receive_all(deadline)
-            self._seat.confirm(self._acknowledged(), Deadline(deadline, self._timeout))
+            self._membership.confirm(self._acknowledged(), Deadline(deadline, self._timeout))
 
     def finish_thread(self) -> None:  # noqa: B027
         """Says that this thread has no more batches, so that `HalfAsync` does not wait for it."""
@@ -131,7 +131,7 @@ class Session(ABC):
                 Code.CLOSED, f"the session is closed; {opener}.session() opens another"
             )
             try:
-                self._seat.close(self.step, Deadline(deadline, self._timeout))
+                self._membership.close(self.step, Deadline(deadline, self._timeout))
             except StepwireError as failure:
                 self._closing = isinstance(failure, StepTimeout)
                 raise
@@ -256,11 +256,11 @@ class Session(ABC):
         if not (
             self._cluster.wait(call, deadline, True)
             if until_sent
-            else self._seat.awaited.wait(call, what, deadline)
+            else self._membership.awaited.wait(call, what, deadline)
         ):
             self._raise_if_overdue(call, pending, Deadline(deadline, timeout), until_sent, what)
         if call.refused_by >= 0 and not (is_step and call.has_met_a_repair()):
-            raise self._refused(self._seat.refusal(call), is_step, deadline)
+            raise self._refused(self._membership.refusal(call), is_step, deadline)
         if self._end is not None and call.unanswered():
             raise self._ended()
 
@@ -272,7 +272,7 @@ class Session(ABC):
         until_sent: bool = False,
         what: str = "a pull",
     ) -> None:
-        overdue = self._seat.awaited.overdue
+        overdue = self._membership.awaited.overdue
         if isinstance(pending, PendingStep):
             failure = overdue(call, what, deadline, lambda at: at.awaited, "submit")
         else:
@@ -308,6 +308,6 @@ class Session(ABC):
         for pending in self._prefetches.copy():
             self._cluster.driver.cancel(pending._call)
         if reason is None:
-            self._seat.leave(deadline)
+            self._membership.leave(deadline)
         else:
-            self._seat.abort(reason, deadline, self._acknowledged())
+            self._membership.abort(reason, deadline, self._acknowledged())

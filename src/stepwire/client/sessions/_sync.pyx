@@ -86,7 +86,7 @@ cdef class SyncCalls:
 
     def __init__(self, joining):
         Session.__init__(self, joining)
-        self.step = self._seat.first_step
+        self.step = self._membership.first_step
         self.driver = self._cluster.driver
         self.driver_wait = self.driver.wait
         self.resending = threading.Lock()
@@ -227,7 +227,7 @@ cdef class SyncCalls:
             if pending.call is not call:
                 return
             try:
-                self._seat.await_repair(deadline, pending.step)
+                self._membership.await_repair(deadline, pending.step)
             except StepTimeout as timeout:
                 raise self._stays_pending(timeout, pending) from None
             except StepwireError as refusal:

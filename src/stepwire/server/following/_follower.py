@@ -12,7 +12,7 @@ from stepwire.server.following._replica import Replica
 from stepwire.server.net._loop import Loop
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._transfer_messages import TABLE_BITS, Batch, Follow, NextPart
+from stepwire.wire._transfer_messages import TABLE_BITS, ChangeSet, Follow, NextPart
 
 log = logging.getLogger("stepwire")
 
@@ -31,18 +31,23 @@ class Subscription:
     ) -> None:
         cluster.require_version_2("following")
         self._cluster, self._replica, self._on_loop = cluster, replica, on_loop
-        self._ticket, self._is_first = (1 + secrets.randbits(63 - TABLE_BITS)) << TABLE_BITS, True
+        self._transfer_id, self._is_first = (
+            (1 + secrets.randbits(63 - TABLE_BITS)) << TABLE_BITS,
+            True,
+        )
 
     def take_batch(self, wait_seconds: float) -> None:
         cluster, replica, what = self._cluster, self._replica, "a follower's request"
-        asked = cluster.call(Op.FOLLOW, Follow(self._is_first, wait_seconds), ticket=self._ticket)
-        batch = cluster.reply(cluster.finish(asked, what), 0, Batch)
+        asked = cluster.call(Op.FOLLOW, Follow(self._is_first, wait_seconds), tag=self._transfer_id)
+        batch = cluster.reply(cluster.finish(asked, what), 0, ChangeSet)
         self._on_loop(partial(replica.begin, batch))
         while batch.tables:
-            call = cluster.finish(cluster.call(Op.NEXT_PART, NextPart(), ticket=self._ticket), what)
+            call = cluster.finish(
+                cluster.call(Op.NEXT_PART, NextPart(), tag=self._transfer_id), what
+            )
             if not (data := call.reply(0)):
                 break
-            self._on_loop(partial(replica.add, call.ticket(0), data))
+            self._on_loop(partial(replica.add, call.tag(0), data))
         self._on_loop(partial(replica.commit, self._is_first))
         self._is_first = False
 

@@ -18,7 +18,7 @@ from stepwire.server.shard._served_table import ServedTable
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import DEFAULT_OPTIMIZER, TableSettings
 from stepwire.wire._stats_messages import Following
-from stepwire.wire._transfer_messages import Batch, FollowedTable
+from stepwire.wire._transfer_messages import ChangeSet, FollowedTable
 
 
 class Replica:
@@ -27,7 +27,7 @@ class Replica:
     def __init__(self, catalog: Catalog, storage: NativeStorage) -> None:
         self._catalog, self._storage = catalog, storage
         catalog.is_copy = True
-        self._batch = Batch(0, 1, [], [])
+        self._batch = ChangeSet(0, 1, [], [])
         self._whole: dict[int, StoredTable] = {}  # These two are by position in the batch.
         self._changed: dict[int, list[Part]] = {}
         self._lag_steps, self._began_at, self._current_at = 0, 0.0, time.monotonic()
@@ -35,7 +35,7 @@ class Replica:
     def lag(self, leader: str) -> Following:
         return Following(leader, self._lag_steps, time.monotonic() - self._current_at)
 
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: ChangeSet) -> None:
         self.abandon()
         self._batch, self._began_at, self._lag_steps = batch, time.monotonic(), 0
         for position, table in enumerate(batch.tables):

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.coordinator._events import Event, Standing, Started
+from stepwire.coordinator._events import Event, RepairState, Started
 from stepwire.coordinator._replay import redo_step, restore, summarize
 from stepwire.coordinator._steps import Steps
 from stepwire.log._notes import Created, Frozen, Happened, Note, Settled
@@ -129,7 +129,7 @@ class SavedStates(StoreJournal):
                 if steps.clock > state.clock and state.next_step:
                     redo_step(steps, *state.next_step)
                 for each in (steps, *steps.others):
-                    each.set_standing(replace(each.standing, uneven=True))
+                    each.set_repair_state(replace(each.repair_state, uneven=True))
             # A crash can come between two tables of a step. Those that lack it get it again.
             steps.realign(False)
 
@@ -154,7 +154,7 @@ def _caught_up(steps: Steps, state: _State) -> list[Event]:
 def _after_steps(event: Event, count: int) -> Event:
     if isinstance(event, Started):
         return replace(event, committed=event.committed + count)
-    return replace(event, uneven=False) if isinstance(event, Standing) else event
+    return replace(event, uneven=False) if isinstance(event, RepairState) else event
 
 
 def _decode(name: str, data: bytes) -> _State:

@@ -1,4 +1,4 @@
-"""Keeps a server's log: recovers from it, goes on with it, and folds it as it grows."""
+"""Keeps a server's log: recovers from it, goes on with it, and compacts it as it grows."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ from stepwire.wire._messages import encode
 
 log = logging.getLogger("stepwire")
 
-# A fold writes the tables once, so at this ratio it adds a quarter to what the log writes.
+# A compaction writes the tables once, so at this ratio it adds a quarter to what the log writes.
 _LOG_TO_TABLES_RATIO = 4
 
 
@@ -43,13 +43,13 @@ class WriteAheadLog:
         self.failure: StepwireError | None = None
         self._context, self._catalog = context, context.catalog
         self._directory, self._fsync, self._log_bytes = DataDirectory(path), fsync, log_bytes
-        self._writer = LogWriter(partial(context.loop.post, self._fold_if_due), self._fail)
+        self._writer = LogWriter(partial(context.loop.post, self._compact_if_due), self._fail)
         if fsync:
             context.loop.hold_replies_for(self._writer)
         self._generation = 0
-        # Adding the writer's size to this gives the bytes logged since the last fold.
+        # Adding the writer's size to this gives the bytes logged since the last compaction.
         self._uncounted_bytes = 0
-        self._folding = self._has_stopped = False
+        self._is_compacting = self._has_stopped = False
         self._log, self._locked = contextlib.ExitStack(), contextlib.ExitStack()
 
     def open(self) -> None:
@@ -67,12 +67,12 @@ class WriteAheadLog:
             else:
                 self._begin_next_log()
         self._catalog.end_recovery(LogJournal(self._writer))
-        self._catalog.after_load_or_drop = self._fold_if_due
+        self._catalog.after_load_or_drop = self._compact_if_due
         for load in found.unended_loads if found else ():
             self._catalog.journal.record(LoadEnded(load, None))
         if self.failure is not None:
             raise self.failure
-        # With this limit, the first append has the loop work out when a fold is due.
+        # With this limit, the first append has the loop work out when a compaction is due.
         self._writer.full_bytes = 0
 
     def stop(self) -> None:
@@ -82,11 +82,11 @@ class WriteAheadLog:
             self._catalog.journal.record(Stopped())
 
     def close(self) -> None:
-        """Lets the next server in. No fold may be running."""
+        """Lets the next server in. No compaction may be running."""
         self._log.close()
         self._locked.close()
 
-    def fold(self) -> None:
+    def compact(self) -> None:
         """Starts the next log, and writes a snapshot as the state that it follows."""
         self._writer.sync()
         if self.failure is not None:
@@ -95,21 +95,21 @@ class WriteAheadLog:
         try:
             self._begin_next_log()
         except (OSError, MemoryError) as cause:
-            self._end_fold(cause)
+            self._end_compaction(cause)
             return
-        self._uncounted_bytes, self._folding = -self._writer.size, True
+        self._uncounted_bytes, self._is_compacting = -self._writer.size, True
         outcome = self._context.tasks.start(self._write_state())
-        outcome.add_done_callback(lambda _: self._end_fold(outcome.exception()))
+        outcome.add_done_callback(lambda _: self._end_compaction(outcome.exception()))
 
-    def _fold_if_due(self) -> None:
-        # A load's parts are in this log alone until it ends. The end of a load, or of a fold,
+    def _compact_if_due(self) -> None:
+        # A load's parts are in this log alone until it ends. The end of a load, or of a compaction,
         # calls this again.
-        if self._folding or self._catalog.being_loaded or self.failure or self._has_stopped:
+        if self._is_compacting or self._catalog.being_loaded or self.failure or self._has_stopped:
             return
         table_bytes = sum(native_store(table).bytes for table in self._catalog.tables)
         due_bytes = max(self._log_bytes, _LOG_TO_TABLES_RATIO * table_bytes) - self._uncounted_bytes
         if self._writer.size > due_bytes:
-            self.fold()
+            self.compact()
         else:
             self._writer.full_bytes = due_bytes
 
@@ -144,12 +144,12 @@ class WriteAheadLog:
                 raise
         _files.sync_directory(self._directory.path)
 
-    def _end_fold(self, cause: BaseException | None) -> None:
+    def _end_compaction(self, cause: BaseException | None) -> None:
         if cause is not None:
             where = str(self._directory.path)
-            log.warning("the log in %r goes on growing, as a fold failed: %s", where, cause)
-        self._folding = False
-        self._fold_if_due()
+            log.warning("the log in %r goes on growing, as a compaction failed: %s", where, cause)
+        self._is_compacting = False
+        self._compact_if_due()
 
     def _go_on(self, found: Recovered) -> None:
         self.server, self._generation = found.server, found.generation
@@ -196,7 +196,7 @@ class WriteAheadLog:
             first.attach(file, 0, self._fsync)
             first.append_note(encode(start))
             for table in self._catalog.tables:
-                if table.steps.undo_session and not table.steps.standing.undo_is_skip:
+                if table.steps.undo_session and not table.steps.repair_state.undo_is_skip:
                     for part in undo_parts(native_store(table)):
                         first.append_note(encode(UndoPart(table.id)), part.data)
             if failures:

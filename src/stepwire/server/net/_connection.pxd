@@ -34,7 +34,7 @@ ctypedef struct PendingRequest:
     size_t located
 
 
-cdef class Connection:
+cdef class ClientConnection:
     cdef Link owner
     cdef native.Link* link
     cdef Workspace workspace

@@ -2,7 +2,7 @@ from stepwire.coordinator._steps import Workspace
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.transports._links import Link
 
-class Connection:
+class ClientConnection:
     number: int
     channel: int
     seats: dict[tuple[ServedTable, int], int]
@@ -13,4 +13,4 @@ class Connection:
     ) -> None: ...
     read_only: str | None
     def accept_area(self) -> bool: ...
-    def reply(self, op: int, request: int, status: int, body: bytes, ticket: int = 0) -> None: ...
+    def reply(self, op: int, request: int, status: int, body: bytes, tag: int = 0) -> None: ...

@@ -15,7 +15,7 @@ cdef enum:
     SPARE_BACKLOG_BYTES = 4 << 20
 
 
-cdef class Connection:
+cdef class ClientConnection:
     """Only the loop's thread may use it. `seats` maps a table and a rank to the ticket held."""
 
     def __cinit__(
@@ -41,9 +41,9 @@ cdef class Connection:
         return self.link.stream.area.get() != NULL
 
     def reply(
-        self, uint16_t op, uint64_t request, uint16_t status, bytes body not None, uint64_t ticket=0
+        self, uint16_t op, uint64_t request, uint16_t status, bytes body not None, uint64_t tag=0
     ):
-        self.send(Frame(len(body), op, status, request, 0, ticket), body)
+        self.send(Frame(len(body), op, status, request, 0, tag), body)
 
     cdef void wake(self) noexcept nogil:
         """Has the loop serve this connection in its next round."""
@@ -67,12 +67,12 @@ cdef class Connection:
 
     cdef void answer(self, Frame frame, int64_t committed, uint64_t epoch) noexcept nogil:
         frame.length, frame.status = sizeof(committed), 0
-        frame.ticket = epoch if frame.op == <uint16_t>Op.STEP else 0
+        frame.tag = epoch if frame.op == <uint16_t>Op.STEP else 0
         self.send(frame, <const char*>&committed)
 
     cdef void refuse(self, Frame frame, Code code, str message) noexcept:
         cdef bytes body = message.encode(errors="backslashreplace")
-        frame.length, frame.status, frame.ticket = len(body), <uint16_t>code, 0
+        frame.length, frame.status, frame.tag = len(body), <uint16_t>code, 0
         if <Op>frame.op in (Op.COMMIT, Op.STEP) and frame.request == self.link.frame.request:
             self.refused_commit = frame.request
         self.send(frame, body)
@@ -131,7 +131,9 @@ cdef class Connection:
         self.incoming = NULL
 
 
-cdef void refuse_to_keep(Connection connection, const Frame* frame, size_t size) noexcept with gil:
+cdef void refuse_to_keep(
+    ClientConnection connection, const Frame* frame, size_t size
+) noexcept with gil:
     if connection.backlog_bytes + size <= connection.backlog_bytes_max:
         connection.refuse(
             frame[0],

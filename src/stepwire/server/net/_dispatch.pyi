@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.shard._scratch import Scratch
 from stepwire.server.shard._served_table import ServedTable
 
@@ -10,7 +10,7 @@ class Dispatcher:
     def __init__(
         self,
         tables: list[ServedTable | None],
-        control: Callable[[Connection, int, int, ServedTable | None, int, bytes], None],
+        control: Callable[[ClientConnection, int, int, ServedTable | None, int, bytes], None],
         scratch: Scratch,
         frame_bytes_max: int,
         gone: str,

@@ -5,7 +5,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint16_t, uint64_t
 
 from csrc.base cimport Buffer
-from stepwire.server.net._connection cimport Connection, PendingRequest
+from stepwire.server.net._connection cimport ClientConnection, PendingRequest
 from stepwire.server.shard._pulls cimport keep_pull, send_piece, start_pull
 from stepwire.server.shard._scratch cimport Scratch
 from stepwire.server.shard._served_table cimport ServedTable, read_pull
@@ -31,7 +31,7 @@ TABLE_POSITION_BITS = POSITION_BITS
 
 
 cdef class Dispatcher:
-    """`control(connection, op, request, table, ticket, body)` takes what is off the data path.
+    """`control(connection, op, request, table, tag, body)` takes what is off the data path.
 
     `gone` is the message for a request whose table is not there.
     """
@@ -46,7 +46,7 @@ cdef class Dispatcher:
         self.gone = gone
         self.frame_bytes_max = frame_bytes_max
 
-    cdef void serve(self, Connection connection) noexcept nogil:
+    cdef void serve(self, ClientConnection connection) noexcept nogil:
         cdef uint64_t end = connection.link.moved_bytes + TURN_BYTES
         cdef PendingRequest* request
         cdef int frames = 0
@@ -60,7 +60,7 @@ cdef class Dispatcher:
                 busy = True
             connection.link.flush()
 
-    cdef bint receive(self, Connection connection) noexcept nogil:
+    cdef bint receive(self, ClientConnection connection) noexcept nogil:
         """True if a whole frame has been dealt with."""
         cdef Frame* frame = &connection.link.frame
         if not connection.link.receive_header():
@@ -82,7 +82,7 @@ cdef class Dispatcher:
         connection.incoming = NULL
         return True
 
-    cdef void refuse_frame(self, Connection connection, Frame* frame) noexcept with gil:
+    cdef void refuse_frame(self, ClientConnection connection, Frame* frame) noexcept with gil:
         cdef Code code = Code.OUT_OF_MEMORY
         cause = "it has run out of memory; send less at a time"
         if frame.length > self.frame_bytes_max:
@@ -91,7 +91,9 @@ cdef class Dispatcher:
         connection.refuse(frame[0], code, fault)
         connection.break_off(fault)
 
-    cdef void dispatch(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
+    cdef void dispatch(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil:
         cdef Op op = <Op>frame.op
         cdef PyObject* table = self.find_table(frame.table)
         if op in (Op.COMMIT, Op.STEP) and frame.request:
@@ -114,7 +116,9 @@ cdef class Dispatcher:
             with gil:
                 connection.refuse(frame[0], Code.STATE_LOST, self.gone)
 
-    cdef void take_pull(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
+    cdef void take_pull(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil:
         """Takes a pull of several tables that is no session's."""
         cdef Directory directory
         cdef PendingRequest* pull = NULL
@@ -145,7 +149,7 @@ cdef class Dispatcher:
         return table if table != Py_None and (<ServedTable>table).id == id else NULL
 
     cdef void call_control(
-        self, Connection connection, Frame* frame, PyObject* table, Buffer* body
+        self, ClientConnection connection, Frame* frame, PyObject* table, Buffer* body
     ) noexcept nogil:
         with gil:
             self.control(
@@ -153,7 +157,7 @@ cdef class Dispatcher:
                 frame.op,
                 frame.request,
                 <object>table if table else None,
-                frame.ticket,
+                frame.tag,
                 body.bytes()[:body.size] if body else connection.long_body,
             )
             connection.long_body = None
@@ -174,7 +178,7 @@ cdef inline bint is_control(const Frame* frame) noexcept nogil:
     return frame.op >= <uint16_t>Op.TABLE
 
 
-cdef void make_room(Connection connection, const Frame* frame) noexcept nogil:
+cdef void make_room(ClientConnection connection, const Frame* frame) noexcept nogil:
     """Sets the connection's destination, unless memory is short."""
     if is_control(frame) and frame.length >= LONG_BODY_BYTES:
         make_long_body(connection, frame.length)
@@ -184,7 +188,7 @@ cdef void make_room(Connection connection, const Frame* frame) noexcept nogil:
         connection.destination = connection.incoming.bytes()
 
 
-cdef void make_long_body(Connection connection, size_t length) noexcept with gil:
+cdef void make_long_body(ClientConnection connection, size_t length) noexcept with gil:
     try:
         connection.long_body = PyBytes_FromStringAndSize(NULL, length)
     except MemoryError:

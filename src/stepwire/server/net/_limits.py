@@ -21,7 +21,7 @@ class Limits:
     backlog_bytes: int = 1 << 30
     """Each queue: a connection's requests, its replies, handlers' calls, and postponed changes."""
     log_bytes: int = 256 << 20
-    """The log is folded when it passes both this and four times the tables."""
+    """The log is compacted when it passes both this and four times the tables."""
     stall_seconds: int = 300
     """How long a peer may stop in the middle of a frame, or leave its replies unread."""
     hello_seconds: int = 5

@@ -6,7 +6,7 @@ from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 from csrc.base cimport Node, Profile, Spinner
 from csrc.system cimport now_ns
 from stepwire.log._writer cimport LogWriter
-from stepwire.server.net._connection cimport Connection
+from stepwire.server.net._connection cimport ClientConnection
 from stepwire.server.net._dispatch cimport Dispatcher
 from stepwire.server.shard._scratch cimport Scratch
 from stepwire.server.shard._early_lookups cimport look_up_next
@@ -133,7 +133,7 @@ cdef class Loop:
         """Stops, and sends nothing more, even for the request in hand. For the loop's thread."""
         self.stopping = True
         for connection in self.connections:
-            (<Connection>connection).link.failure = ECONNABORTED
+            (<ClientConnection>connection).link.failure = ECONNABORTED
 
     def count_connections(self):
         """With those that admit() has yet to hand over."""
@@ -155,12 +155,12 @@ cdef class Loop:
 
     def adopt(self, Link link not None):
         """Serves a link whose hello has succeeded. For the loop's thread."""
-        cdef Connection replaced = self.by_channel.get(link.channel)
+        cdef ClientConnection replaced = self.by_channel.get(link.channel)
         if replaced is not None:
             # The client sends again what had no answer there, so any copy still to come is late.
             replaced.break_off(None)
         self.last_number += 1
-        cdef Connection connection = Connection(
+        cdef ClientConnection connection = ClientConnection(
             link, self.last_number, self.scratch.workspace, self.limits.backlog_bytes
         )
         self.connections.add(connection)
@@ -201,7 +201,7 @@ cdef class Loop:
 
     def close(self):
         for connection in list(self.connections):
-            (<Connection>connection).link.flush()
+            (<ClientConnection>connection).link.flush()
             self.drop(<void*>connection)
         self.dispatcher = self.on_drop = self.on_news = self.timers = None
         self.timers_due_ns = INT64_MAX
@@ -292,15 +292,15 @@ cdef class Loop:
         cdef bint busy = False
         while node.owner:
             connection = node.owner
-            busy |= self.serve(<Connection>connection, now)
+            busy |= self.serve(<ClientConnection>connection, now)
             node = node.next
-            if (<Connection>connection).link.failure:
+            if (<ClientConnection>connection).link.failure:
                 self.drop(connection)
-            elif is_quiet(<Connection>connection, now):
-                self.rest(<Connection>connection)
+            elif is_quiet(<ClientConnection>connection, now):
+                self.rest(<ClientConnection>connection)
         return busy
 
-    cdef bint serve(self, Connection connection, int64_t now) noexcept nogil:
+    cdef bint serve(self, ClientConnection connection, int64_t now) noexcept nogil:
         cdef uint64_t before = connection.link.moved_bytes
         self.dispatcher.serve(connection)
         if connection.link.moved_bytes == before:
@@ -308,7 +308,7 @@ cdef class Loop:
         connection.active_ns = now
         return True
 
-    cdef void rest(self, Connection connection) noexcept nogil:
+    cdef void rest(self, ClientConnection connection) noexcept nogil:
         """Leaves a connection to epoll, unless it turns out to have work."""
         if not connection.streaming.alone() and not connection.link.unsent_bytes():
             return
@@ -328,15 +328,15 @@ cdef class Loop:
         while node.owner:
             connection = node.owner
             node = node.next
-            self.rest(<Connection>connection)
+            self.rest(<ClientConnection>connection)
 
     cdef void poll(self, int timeout_ms) noexcept nogil:
         cdef epoll_event events[EVENTS_MAX]
         cdef int i
         for i in range(epoll_wait(self.epoll_fd, events, EVENTS_MAX, timeout_ms)):
             if events[i].data.ptr:
-                (<Connection>events[i].data.ptr).wake()
-                (<Connection>events[i].data.ptr).link.stream.wake(True)
+                (<ClientConnection>events[i].data.ptr).wake()
+                (<ClientConnection>events[i].data.ptr).link.stream.wake(True)
             else:
                 self.run_posted()
 
@@ -350,16 +350,16 @@ cdef class Loop:
         self.scratch.give_back(self.dropped_since_tick)
         self.dropped_since_tick = False
         while node.owner:
-            if count_stall(<Connection>node.owner) > self.stall_ticks_max:
+            if count_stall(<ClientConnection>node.owner) > self.stall_ticks_max:
                 with gil:
-                    (<Connection>node.owner).break_off(
+                    (<ClientConnection>node.owner).break_off(
                         f"it stopped in mid-frame, or read nothing, for {self.stall_ticks_max} s "
                         "(the limit stall_seconds)"
                     )
             node = node.next
 
     cdef void drop(self, void* borrowed) noexcept with gil:
-        cdef Connection connection = <Connection>borrowed
+        cdef ClientConnection connection = <ClientConnection>borrowed
         connection.dropped = self.dropped_since_tick = True
         connection.link.is_held = NULL
         connection.in_all.leave()
@@ -378,12 +378,12 @@ cdef class Loop:
             log.warning("dropped connection %d: %s", connection.number, connection.fault)
 
 
-cdef inline bint is_quiet(Connection connection, int64_t now) noexcept nogil:
+cdef inline bint is_quiet(ClientConnection connection, int64_t now) noexcept nogil:
     # One epoll_wait asks about every socket, so none of them is worth polling by itself.
     return not connection.link.stream.in_memory or now - connection.active_ns > QUIET_NS
 
 
-cdef int64_t count_stall(Connection connection) noexcept nogil:
+cdef int64_t count_stall(ClientConnection connection) noexcept nogil:
     """For how many ticks the connection has owed bytes, or room for them, and given none."""
     cdef bint owes = connection.link.is_mid_frame() or connection.link.unsent_bytes()
     if owes and connection.link.moved_bytes == connection.moved_at_tick:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from stepwire.log._notes import RequestId
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error, status_of
@@ -17,24 +17,24 @@ from stepwire.wire._messages import encode
 log = logging.getLogger("stepwire")
 
 
-class Ticketed(NamedTuple):
-    """A reply that has a number in its frame's ticket."""
+class Tagged(NamedTuple):
+    """A reply that has a number in its frame's tag."""
 
-    ticket: int
+    tag: int
     body: bytes
 
 
-Reply = Struct | bytes | Ticketed | None
+Reply = Struct | bytes | Tagged | None
 """None: the reply will be sent later."""
 
 
 @dataclass(eq=False)
 class Request:
-    connection: Connection
+    connection: ClientConnection
     op: int
     id: int
     named_table: ServedTable | None
-    ticket: int
+    tag: int
     body: bytes
 
     @property
@@ -63,8 +63,8 @@ class Request:
             log.exception("operation %d failed", self.op)
             self._refuse(Code.INTERNAL, f"the server met a fault of its own: {fault!r}")
         else:
-            if isinstance(reply, Ticketed):
-                self.connection.reply(self.op, self.id, Code.OK, reply.body, reply.ticket)
+            if isinstance(reply, Tagged):
+                self.connection.reply(self.op, self.id, Code.OK, reply.body, reply.tag)
             elif reply is not None:
                 body = reply if isinstance(reply, bytes) else encode(reply)
                 self.connection.reply(self.op, self.id, Code.OK, body)

@@ -9,13 +9,13 @@ from stepwire.server.net._request import Reply, Request
 from stepwire.server.net._tasks import outcome_of
 from stepwire.server.requests._row_requests import as_stored
 from stepwire.server.requests._save_transfer import next_part_of
-from stepwire.server.requests._served_transfer import ServerContext, Transfer
+from stepwire.server.requests._served_transfer import ServedTransfer, ServerContext
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.server.snapshots._reader import Entry
 from stepwire.store._native import NativeStore
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
-from stepwire.wire._transfer_messages import Batch, Follow, FollowedTable
+from stepwire.wire._transfer_messages import ChangeSet, Follow, FollowedTable
 
 # Under heavy training a follower rests longer than a save does. Changes coalesce meanwhile.
 _REST_FACTOR = 24
@@ -31,7 +31,7 @@ class _Sent(NamedTuple):
     changes: Changes
 
 
-class Feeding(Transfer):
+class ChangeFeed(ServedTransfer):
     def __init__(self, context: ServerContext, request: Request) -> None:
         super().__init__(context, request)
         self._sent: dict[ServedTable, _Sent] = {}
@@ -68,7 +68,7 @@ class Feeding(Transfer):
             snapshots.on_news.pop(wake, None)
         self._view.check_open()
         self._view.close()
-        self._is_asked, batch = False, Batch(*catalog.place, [], [])
+        self._is_asked, batch = False, ChangeSet(*catalog.place, [], [])
         for table in [each for each in self._sent if each.dropped]:
             self._sent.pop(table).changes.close()
             batch.dropped.append(table.id)
@@ -91,7 +91,7 @@ class Feeding(Transfer):
             None if sent is None or sent.store is not table.store or sent.changes.is_lost else sent
         )
 
-    def _enter(self, table: ServedTable, batch: Batch) -> Entry:
+    def _enter(self, table: ServedTable, batch: ChangeSet) -> Entry:
         stored = as_stored(table)
         described = FollowedTable(table.id, stored.name, stored.clock, stored.skipped, table.load)
         if (sent := self._continued(table)) is not None:

@@ -35,7 +35,7 @@ def check_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
 
 
 class Handlers:
-    """A call is known by its id, the ticket in its frame."""
+    """A call is known by its id, the tag in its frame."""
 
     def __init__(self, functions: dict[str, Handler], loop: Loop, limits: Limits) -> None:
         self._functions, self._loop, self._limits = functions, loop, limits
@@ -51,14 +51,14 @@ class Handlers:
 
     def call(self, request: Request) -> Reply:
         message, argument = decode_with(request.body, HandlerCall)
-        call_id = request.ticket
+        call_id = request.tag
         if message.name not in self._functions:
             raise error(
                 Code.UNSUPPORTED,
                 f"the server has no handler {message.name!r}; it has {sorted(self._functions)}",
             )
         if not call_id:
-            raise error(Code.BAD_REQUEST, "a call needs a ticket in its frame")
+            raise error(Code.BAD_REQUEST, "a call needs a tag in its frame")
         if call_id in self._finished:
             return self._outcome(call_id)
         if call_id not in self._running:

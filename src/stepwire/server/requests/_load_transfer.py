@@ -13,8 +13,8 @@ from stepwire.log._notes import LoadBegan, LoadEnded, LoadPart
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._row_requests import native_store
 from stepwire.server.requests._served_transfer import (
+    ServedTransfer,
     ServerContext,
-    Transfer,
     position_in,
     read_begin,
 )
@@ -45,12 +45,12 @@ def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
     )
 
 
-class Loading(Transfer):
+class LoadTransfer(ServedTransfer):
     """Whatever could refuse the swap is checked at the start, and opens wait from then on."""
 
     def __init__(self, context: ServerContext, request: Request, storage: NativeStorage) -> None:
         super().__init__(context, request)
-        self.begin, self._id = read_begin(context, request), request.ticket
+        self.begin, self._id = read_begin(context, request), request.tag
         self._discarded_ids: dict[str, int] = {}
         self._files: deque[tuple[int, PartFile]] = deque()
         self._tables: list[StoredTable] = []

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from stepwire.server.metrics._stats import take_stats
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._handlers import Handlers
 from stepwire.server.requests._repair_requests import Repairs
@@ -57,17 +57,17 @@ class Control:
 
     def handle(
         self,
-        connection: Connection,
+        connection: ClientConnection,
         op: int,
         request_id: int,
         table: ServedTable | None,
-        ticket: int,
+        tag: int,
         body: bytes,
     ) -> None:
-        request = Request(connection, op, request_id, table, ticket, body)
+        request = Request(connection, op, request_id, table, tag, body)
         request.respond(lambda: self._operations.get(op, self._unknown)(request))
 
-    def dropped(self, connection: Connection) -> None:
+    def dropped(self, connection: ClientConnection) -> None:
         log.debug("connection %d has ended", connection.number)
         self._sessions.dropped(connection)
         self._transfers.dropped(connection)

@@ -23,11 +23,11 @@ class Repairs:
     def freeze(self, request: Request) -> Reply:
         wanted, catalog, steps = decode(request.body, Freeze), self._catalog, request.table.steps
         if wanted.session:
-            steps.check_seat(wanted.session, wanted.rank, request.ticket, request.connection.number)
+            steps.check_seat(wanted.session, wanted.rank, request.tag, request.connection.number)
         tables = [catalog.named(name) for name in dict.fromkeys(wanted.tables) if catalog.has(name)]
         if wanted.epoch:
             tables = _repairs.with_companions(catalog, tables)
-        granted = all(table.steps.standing.epoch < wanted.epoch for table in tables)
+        granted = all(table.steps.repair_state.epoch < wanted.epoch for table in tables)
         if granted:
             _repairs.freeze(tables, wanted.epoch)
             catalog.journal.record(Frozen([table.steps.name for table in tables], wanted.epoch))
@@ -38,10 +38,12 @@ class Repairs:
     def settle(self, request: Request) -> Reply:
         order, catalog = decode(request.body, Settle), self._catalog
         found = {each.name: each for each in order.targets if catalog.has(each.name)}
-        if any(catalog.steps_of(name).standing.epoch != order.epoch for name in found):
+        if any(catalog.steps_of(name).repair_state.epoch != order.epoch for name in found):
             raise error(Code.SEND_AGAIN, "a later repair has taken this one's place")
         # A repeat finds them thawed, and so does nothing.
-        targets = [each for each in found.values() if catalog.steps_of(each.name).standing.frozen]
+        targets = [
+            each for each in found.values() if catalog.steps_of(each.name).repair_state.frozen
+        ]
         moved = [
             table
             for target in targets

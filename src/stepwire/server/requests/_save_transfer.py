@@ -10,12 +10,12 @@ import numpy as np
 
 from stepwire.checkpoint._manifest import Manifest
 from stepwire.checkpoint._snapshot import Changes, Snapshot
-from stepwire.server.net._request import Reply, Request, Ticketed
+from stepwire.server.net._request import Reply, Request, Tagged
 from stepwire.server.net._tasks import outcome_of
 from stepwire.server.requests._row_requests import as_stored, count_rows
 from stepwire.server.requests._served_transfer import (
+    ServedTransfer,
     ServerContext,
-    Transfer,
     position_in,
     read_begin,
 )
@@ -25,7 +25,13 @@ from stepwire.store._native import NativeStore
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
-from stepwire.wire._transfer_messages import Held, NextPart, Rewind, ShareRequest, TableState
+from stepwire.wire._transfer_messages import (
+    NextPart,
+    Rewind,
+    ShareRequest,
+    SnapshotTables,
+    TableState,
+)
 
 # A shard holds its steps until the client has heard from all the others, or for this long.
 _HOLD_SECONDS = 1.0
@@ -39,7 +45,7 @@ class _Verdict(enum.Enum):
     DISCARD = enum.auto()
 
 
-class Saving(Transfer):
+class SaveTransfer(ServedTransfer):
     def __init__(self, context: ServerContext, request: Request) -> None:
         super().__init__(context, request)
         self.begin = begin = read_begin(context, request)
@@ -51,7 +57,7 @@ class Saving(Transfer):
         served.sort(key=lambda table: table.steps.name)
         for table in served:
             context.catalog.check_group(table, begin.group)
-        self.held = Held([])
+        self.held = SnapshotTables([])
         self._changes: dict[int, Changes] = {}
         is_trusted = request.connection.read_only is None
         entries = [self._enter(table, is_trusted) for table in served]
@@ -178,7 +184,7 @@ class Saving(Transfer):
 
     def _rewind(self, position: int) -> None:
         (served, stored, snapshot), state = self._view.entries[position], self.held.tables[position]
-        standing = served.steps.standing
+        standing = served.steps.repair_state
         is_same = served.store is stored.store and served.steps.clock == stored.clock
         if not standing.undo_session or not is_same or not self._holding:
             raise error(Code.INTERRUPTED, "a table was changed as the save began; try again")
@@ -220,7 +226,7 @@ class Saving(Transfer):
 
 async def next_part_of(view: View) -> Reply:
     found = await view.next_part()
-    return Ticketed(found[0], found[1].data) if found else b""
+    return Tagged(found[0], found[1].data) if found else b""
 
 
 def _track(store: NativeStore, checkpoint_id: str, base: str | None) -> Changes:

@@ -53,7 +53,7 @@ class ServerContext:
         self.tasks.start(work).add_done_callback(lambda outcome: request.respond(outcome.result))
 
 
-class Transfer:
+class ServedTransfer:
     """It belongs to one connection, and ends with it. Only the loop's thread may use it."""
 
     is_patient = False
@@ -115,7 +115,7 @@ def read_begin(context: ServerContext, request: Request) -> Begin:
 
 
 def position_in(tables: Sequence[object], request: Request) -> int:
-    position = request.ticket % (1 << TABLE_BITS)
+    position = request.tag % (1 << TABLE_BITS)
     if position >= len(tables):
         raise error(Code.BAD_REQUEST, f"the transfer has no table {position}")
     return position

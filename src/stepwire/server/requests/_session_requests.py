@@ -7,7 +7,7 @@ from functools import partial
 from stepwire.coordinator._events import Confirmed
 from stepwire.coordinator._steps import Steps
 from stepwire.log._notes import Happened
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.net._loop import Loop
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._waiting_opens import WaitingOpens
@@ -30,7 +30,7 @@ class Sessions:
 
     def open(self, request: Request) -> Reply:
         wanted, table, connection = decode(request.body, Open), request.table, request.connection
-        if not request.ticket:
+        if not request.tag:
             raise error(Code.BAD_REQUEST, "an open needs a ticket in its frame")
         if wanted.terms.mode not in _MODES:
             raise error(Code.UNSUPPORTED, f"this server has no mode {wanted.terms.mode!r}")
@@ -48,13 +48,13 @@ class Sessions:
         others = tuple(each.steps for each in tables[1:])
         unused_id = 1 + secrets.randbits(62)
         try:
-            opened = table.opens.open(wanted, others, request.ticket, connection.number, unused_id)
+            opened = table.opens.open(wanted, others, request.tag, connection.number, unused_id)
             if isinstance(opened, Steps):
                 return self._wait(request, self._catalog.named(opened.name))
         finally:
             for lead in earlier_leads.keys() - {table}:
                 lead.send_ready_replies()
-        connection.seats[table, wanted.rank] = request.ticket
+        connection.seats[table, wanted.rank] = request.tag
         log.info(
             "%s: rank %d opened on connection %d, with %s",
             f"table {table.steps.name!r}" + f" and {len(others):,} more" * bool(others),
@@ -66,13 +66,13 @@ class Sessions:
 
     def leave(self, request: Request) -> Reply:
         rank = decode(request.body, Leave).rank
-        self._waiting_opens.cancel(request.connection, request.ticket)
-        self._leave(request.table, rank, request.ticket, request.connection)
+        self._waiting_opens.cancel(request.connection, request.tag)
+        self._leave(request.table, rank, request.tag, request.connection)
         return b""
 
     def confirm(self, request: Request) -> Reply:
         wanted, table = decode(request.body, Confirm), request.table
-        if table.steps.has_seat(wanted.rank, request.ticket):
+        if table.steps.has_seat(wanted.rank, request.tag):
             table.steps.confirm(wanted.step)
             self._catalog.journal.record(Happened(table.id, Confirmed(wanted.step)))
         return b""
@@ -82,14 +82,14 @@ class Sessions:
         steps, session = lead.steps, lead.steps.session
         if abort.rank is None:
             steps.abort(abort.session % 2**64, abort.reason)
-        elif steps.has_seat(abort.rank, request.ticket):
+        elif steps.has_seat(abort.rank, request.tag):
             steps.abort(abort.session % 2**64, f"rank {abort.rank} aborted it: {abort.reason}")
         if steps.session != session:
             log.info("table %r: its session was aborted: %r", steps.name, abort.reason)
             lead.send_ready_replies()
         return b""
 
-    def dropped(self, connection: Connection) -> None:
+    def dropped(self, connection: ClientConnection) -> None:
         self._waiting_opens.cancel_all(connection)
         for (table, rank), ticket in connection.seats.items():
             self._leave(table, rank, ticket, connection)
@@ -121,7 +121,9 @@ class Sessions:
         self._waiting_opens.add(request, awaited, try_again)
         return None
 
-    def _leave(self, table: ServedTable, rank: int, ticket: int, connection: Connection) -> None:
+    def _leave(
+        self, table: ServedTable, rank: int, ticket: int, connection: ClientConnection
+    ) -> None:
         steps = table.steps
         if steps.has_seat(rank, ticket) and steps.seat(rank).connected:
             steps.leave(rank, ticket, connection.number)

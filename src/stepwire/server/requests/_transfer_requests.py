@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.net._limits import Limits
 from stepwire.server.net._request import Reply, Request
-from stepwire.server.requests._change_feed import Feeding
-from stepwire.server.requests._load_transfer import Loading, find_share
-from stepwire.server.requests._save_transfer import Saving
-from stepwire.server.requests._served_transfer import ServerContext, Transfer
+from stepwire.server.requests._change_feed import ChangeFeed
+from stepwire.server.requests._load_transfer import LoadTransfer, find_share
+from stepwire.server.requests._save_transfer import SaveTransfer
+from stepwire.server.requests._served_transfer import ServedTransfer, ServerContext
 from stepwire.store._native import NativeStorage
 from stepwire.store._plugins import needs_native_table
 from stepwire.wire._codes import Code, Op
@@ -22,7 +22,7 @@ from stepwire.wire._transfer_messages import TABLE_BITS, End, Follow, ShareReque
 
 _REMEMBERED_MAX = 1024
 
-Kind = TypeVar("Kind", bound=Transfer)
+Kind = TypeVar("Kind", bound=ServedTransfer)
 
 
 class Transfers:
@@ -33,58 +33,58 @@ class Transfers:
     def __init__(self, context: ServerContext, limits: Limits) -> None:
         self._context, self._silence_seconds_max = context, limits.stall_seconds
         self._running_max = limits.transfers
-        self._running: dict[int, Transfer] = {}
+        self._running: dict[int, ServedTransfer] = {}
         self._completed: deque[int] = deque(maxlen=_REMEMBERED_MAX)
         self.operations: dict[int, Callable[[Request], Reply]] = {
             Op.SAVE: self._save,
-            Op.REWIND: lambda request: self._find(request, Saving).rewind(request),
-            Op.COMPARE: lambda request: self._find(request, Saving).compare(request),
-            Op.GET_PART: lambda request: self._find(request, Saving).get_part(request),
+            Op.REWIND: lambda request: self._find(request, SaveTransfer).rewind(request),
+            Op.COMPARE: lambda request: self._find(request, SaveTransfer).compare(request),
+            Op.GET_PART: lambda request: self._find(request, SaveTransfer).get_part(request),
             Op.NEXT_PART: self._next_part,
-            Op.DIGEST_SNAPSHOT: lambda request: self._find(request, Saving).digest(request),
+            Op.DIGEST_SNAPSHOT: lambda request: self._find(request, SaveTransfer).digest(request),
             Op.FOLLOW: self._follow,
-            Op.DISCARD: lambda request: self._find(request, Loading).discard_old(request),
-            Op.WRITE_SHARE: lambda request: self._find(request, Saving).write_share(request),
+            Op.DISCARD: lambda request: self._find(request, LoadTransfer).discard_old(request),
+            Op.WRITE_SHARE: lambda request: self._find(request, SaveTransfer).write_share(request),
             Op.PUBLISH: self._publish,
             Op.LOAD: self._load,
-            Op.PUT_PART: lambda request: self._find(request, Loading).put_part(request),
+            Op.PUT_PART: lambda request: self._find(request, LoadTransfer).put_part(request),
             Op.FIND_SHARE: self._find_share,
-            Op.READ_SHARE: lambda request: self._find(request, Loading).read_share(request),
+            Op.READ_SHARE: lambda request: self._find(request, LoadTransfer).read_share(request),
             Op.SWAP: self._swap,
-            Op.PROGRESS: lambda request: self._find(request, Transfer).progress(request),
+            Op.PROGRESS: lambda request: self._find(request, ServedTransfer).progress(request),
             Op.END: self._end,
         }
 
-    def dropped(self, connection: Connection) -> None:
+    def dropped(self, connection: ClientConnection) -> None:
         for number, transfer in list(self._running.items()):
             if transfer.connection is not connection or transfer.ended:
                 continue
-            if isinstance(transfer, Saving) and transfer.begin.is_listing:
+            if isinstance(transfer, SaveTransfer) and transfer.begin.is_listing:
                 transfer.heard = time.monotonic()
             else:
                 self._stop(number)
 
     def _save(self, request: Request) -> Reply:
         self._make_way(request)
-        saving = Saving(self._context, request)
+        saving = SaveTransfer(self._context, request)
         self._enrol(_number(request), saving)
         return saving.held
 
     def _follow(self, request: Request) -> Reply:
         if (wanted := decode(request.body, Follow)).is_first:
             self._make_way(request)
-            self._enrol(_number(request), Feeding(self._context, request))
-        return self._find(request, Feeding).follow(request, wanted)
+            self._enrol(_number(request), ChangeFeed(self._context, request))
+        return self._find(request, ChangeFeed).follow(request, wanted)
 
     def _next_part(self, request: Request) -> Reply:
-        transfer = self._find(request, Transfer)
-        if not isinstance(transfer, Saving | Feeding):
+        transfer = self._find(request, ServedTransfer)
+        if not isinstance(transfer, SaveTransfer | ChangeFeed):
             raise error(Code.BAD_REQUEST, "a load has no parts to give")
         return transfer.next_part(request)
 
     def _load(self, request: Request) -> Reply:
         storage = self._make_way(request)
-        self._enrol(_number(request), Loading(self._context, request, storage))
+        self._enrol(_number(request), LoadTransfer(self._context, request, storage))
         return b""
 
     def _find_share(self, request: Request) -> Reply:
@@ -98,7 +98,9 @@ class Transfers:
     def _publish(self, request: Request) -> Reply:
         if (number := _number(request)) in self._completed:
             return b""
-        return self._find(request, Saving).publish(request, lambda: self._completed.append(number))
+        return self._find(request, SaveTransfer).publish(
+            request, lambda: self._completed.append(number)
+        )
 
     def _swap(self, request: Request) -> Reply:
         if (number := _number(request)) in self._completed:
@@ -108,7 +110,7 @@ class Transfers:
             each.load >> TABLE_BITS == number for each in self._context.catalog.tables
         ):
             return b""
-        reply = self._find(request, Loading).swap(request)
+        reply = self._find(request, LoadTransfer).swap(request)
         self._completed.append(number)
         return reply
 
@@ -123,7 +125,7 @@ class Transfers:
         if self._context.storage is None:
             raise needs_native_table("every table of this server")
         if not (number := _number(request)):
-            raise error(Code.BAD_REQUEST, "a save or a load needs a ticket in its frame")
+            raise error(Code.BAD_REQUEST, "a save or a load needs a tag in its frame")
         if number in self._running:
             raise self._interrupted()
         if len(self._running) >= self._running_max:
@@ -156,7 +158,7 @@ class Transfers:
             f"was silent for {self._silence_seconds_max:g} s (its limit stall_seconds); try again",
         )
 
-    def _enrol(self, number: int, transfer: Transfer) -> None:
+    def _enrol(self, number: int, transfer: ServedTransfer) -> None:
         self._running[number] = transfer
         self._watch(number)
 
@@ -185,4 +187,4 @@ class Transfers:
 
 
 def _number(request: Request) -> int:
-    return request.ticket >> TABLE_BITS
+    return request.tag >> TABLE_BITS

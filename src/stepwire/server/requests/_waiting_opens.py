@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stepwire.server.net._connection import Connection
+from stepwire.server.net._connection import ClientConnection
 from stepwire.server.net._request import Request
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.wire._codes import Code
@@ -13,12 +13,14 @@ _WAITING_OPENS_MAX = 1 << 17  # Two for each rank of the largest world.
 
 class WaitingOpens:
     def __init__(self) -> None:
-        self._by_ticket: dict[Connection, dict[int, tuple[ServedTable, Callable[[], None]]]] = {}
+        self._by_ticket: dict[
+            ClientConnection, dict[int, tuple[ServedTable, Callable[[], None]]]
+        ] = {}
         self._count = 0
 
     def add(self, request: Request, table: ServedTable, try_again: Callable[[], object]) -> None:
         """Calls `try_again` once, when the table's session next changes."""
-        connection, ticket = request.connection, request.ticket
+        connection, ticket = request.connection, request.tag
 
         def wake() -> None:
             self.cancel(connection, ticket)
@@ -35,13 +37,13 @@ class WaitingOpens:
         self._count += 1
         table.watch(wake)
 
-    def cancel(self, connection: Connection, ticket: int) -> None:
+    def cancel(self, connection: ClientConnection, ticket: int) -> None:
         if waiting := self._by_ticket.get(connection, {}).pop(ticket, None):
             table, wake = waiting
             table.unwatch(wake)
             self._count -= 1
 
-    def cancel_all(self, connection: Connection) -> None:
+    def cancel_all(self, connection: ClientConnection) -> None:
         for ticket in list(self._by_ticket.get(connection, ())):
             self.cancel(connection, ticket)
         self._by_ticket.pop(connection, None)

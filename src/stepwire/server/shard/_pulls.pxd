@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t
 
 from csrc.base cimport Array, Buffer, Node
 from csrc.table cimport TableChange
-from stepwire.server.net._connection cimport Connection, PendingRequest
+from stepwire.server.net._connection cimport ClientConnection, PendingRequest
 from stepwire.store._store cimport Store
 from stepwire.wire.native cimport Directory, Frame
 
@@ -23,7 +23,7 @@ cdef class ServedRows:
 
 
 cdef PendingRequest* keep_pull(
-    Connection connection, const Frame* frame, Buffer** body, const Directory* directory
+    ClientConnection connection, const Frame* frame, Buffer** body, const Directory* directory
 ) noexcept nogil
-cdef void start_pull(Connection connection, PendingRequest* pull) noexcept nogil
-cdef bint send_piece(Connection connection, PendingRequest* pull) noexcept nogil
+cdef void start_pull(ClientConnection connection, PendingRequest* pull) noexcept nogil
+cdef bint send_piece(ClientConnection connection, PendingRequest* pull) noexcept nogil

@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from csrc.base cimport Buffer, span
 from csrc.ring cimport PeerArea
 from csrc.table cimport TablePull, gather, locate
-from stepwire.server.net._connection cimport Connection, PendingRequest, PullSection
+from stepwire.server.net._connection cimport ClientConnection, PendingRequest, PullSection
 from stepwire.store._store cimport Store
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport Directory, Frame
@@ -43,7 +43,7 @@ cdef class ServedRows:
             rows = directory.sections[position].rows
         if not rows:
             return True
-        cdef PeerArea* area = (<Connection>pull.connection).link.stream.area.get()
+        cdef PeerArea* area = (<ClientConnection>pull.connection).link.stream.area.get()
         cdef PullSection* section = pull.sections_end
         section.out = NULL
         if directory.places:
@@ -61,11 +61,11 @@ cdef class ServedRows:
         cdef PendingRequest* pull
         while not self.streaming.alone():
             pull = <PendingRequest*>self.streaming.first()
-            finish_pull(<Connection>pull.connection, pull)
+            finish_pull(<ClientConnection>pull.connection, pull)
 
 
 cdef PendingRequest* keep_pull(
-    Connection connection, const Frame* frame, Buffer** body, const Directory* directory
+    ClientConnection connection, const Frame* frame, Buffer** body, const Directory* directory
 ) noexcept nogil:
     """Takes a pull, for each table's add_to(). NULL: it has been refused instead."""
     cdef size_t room = directory.count * sizeof(PullSection)
@@ -77,7 +77,7 @@ cdef PendingRequest* keep_pull(
     return pull
 
 
-cdef void start_pull(Connection connection, PendingRequest* pull) noexcept nogil:
+cdef void start_pull(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     cdef PullSection* section = pull.section
     while section != pull.sections_end:
         (<ServedRows>section.rows).streaming.append(&section.by_table)
@@ -87,7 +87,7 @@ cdef void start_pull(Connection connection, PendingRequest* pull) noexcept nogil
     connection.wake()
 
 
-cdef bint send_piece(Connection connection, PendingRequest* pull) noexcept nogil:
+cdef bint send_piece(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     """Sends one frame of rows. True if that ends the pull, which is then released."""
     if pull.bytes_left and pull.section.out:
         return write_in_place(connection, pull)
@@ -111,7 +111,7 @@ cdef bint send_piece(Connection connection, PendingRequest* pull) noexcept nogil
     return True
 
 
-cdef bint write_in_place(Connection connection, PendingRequest* pull) noexcept nogil:
+cdef bint write_in_place(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     """As send_piece(), into the client's area. An empty frame follows the last row."""
     cdef size_t size = whole_rows(pull, IN_PLACE_PIECE_BYTES)
     if not connection.link.failure:
@@ -141,7 +141,9 @@ cdef size_t whole_rows(const PendingRequest* pull, size_t piece_bytes) noexcept 
         section += 1
 
 
-cdef bint fill(Connection connection, PendingRequest* pull, char* out, size_t size) noexcept nogil:
+cdef bint fill(
+    ClientConnection connection, PendingRequest* pull, char* out, size_t size
+) noexcept nogil:
     """Without `out`, rows go to their sections' places. False if the pull has been refused."""
     cdef Op op = <Op>pull.frame.op
     cdef bint initial = pull.frame.status != 0 if op == Op.PULL_TABLES else op != Op.PULL
@@ -204,7 +206,7 @@ cdef size_t gather_located(
 
 
 cdef size_t ask_plugin(
-    Connection connection, PendingRequest* pull, bint initial, char* out, size_t size
+    ClientConnection connection, PendingRequest* pull, bint initial, char* out, size_t size
 ) noexcept nogil:
     """Returns how many bytes of one table it has written, or 0 if the store has failed."""
     cdef size_t row_bytes = (<ServedRows>pull.section.rows).dim * sizeof(float)
@@ -230,7 +232,7 @@ cdef size_t pass_rows(PendingRequest* pull, size_t rows) noexcept nogil:
     return size
 
 
-cdef void finish_pull(Connection connection, PendingRequest* pull) noexcept nogil:
+cdef void finish_pull(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     connection.wake()
     cdef size_t backlog = connection.link.unsent_bytes() + pull.bytes_left
     if pull.section.out or backlog <= connection.backlog_bytes_max:

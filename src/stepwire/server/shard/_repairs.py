@@ -33,7 +33,7 @@ def _others(lead: ServedTable) -> tuple[Steps, ...]:
 
 def freeze(tables: Iterable[ServedTable], epoch: int) -> None:
     for table in tables:
-        table.steps.set_standing(replace(table.steps.standing, epoch=epoch, frozen=True))
+        table.steps.set_repair_state(replace(table.steps.repair_state, epoch=epoch, frozen=True))
         table.follow_repair(False)
 
 
@@ -52,7 +52,7 @@ def settle(catalog: Catalog, order: Settle) -> list[ServedTable]:
             _move(table, target, target.keep)
     # This comes second, so that a store that fails leaves every table frozen for the next repair.
     for table in tables:
-        table.steps.set_standing(replace(table.steps.standing, frozen=False))
+        table.steps.set_repair_state(replace(table.steps.repair_state, frozen=False))
         table.follow_repair(order.resend)
     return tables
 
@@ -73,17 +73,17 @@ def _move(table: ServedTable, target: Target, keep: int) -> None:
         table.finish_pulls()
     if _undoes(table, target):
         assert isinstance(store, NativeStore)
-        was_skipped = steps.standing.undo_is_skip
+        was_skipped = steps.repair_state.undo_is_skip
         if not was_skipped:
             store.undo_step()
         steps.set_clock(keep, steps.skipped - was_skipped)
-        steps.set_standing(replace(steps.standing, stamp=0, undo_session=0))
+        steps.set_repair_state(replace(steps.repair_state, stamp=0, undo_session=0))
     if steps.clock <= keep:  # Every shard has these steps.
-        steps.set_standing(replace(steps.standing, undo_session=0))
+        steps.set_repair_state(replace(steps.repair_state, undo_session=0))
     if _missing_steps(table, target) <= 0 and steps.clock >= target.level:
         return
     # The other shards may not hear of this, and must then be brought up by the next repair.
-    steps.set_standing(replace(steps.standing, uneven=True, stamp=0, undo_session=0))
+    steps.set_repair_state(replace(steps.repair_state, uneven=True, stamp=0, undo_session=0))
     applied = steps.clock - steps.skipped
     for _ in range(_missing_steps(table, target)):
         store.apply_empty_step(applied, steps.dim)

@@ -4,7 +4,7 @@ from csrc.base cimport Buffer, Node
 from stepwire.coordinator._steps cimport Steps
 from stepwire.server.shard._journal cimport Journal
 from stepwire.server.shard._stopwatch cimport Stopwatch
-from stepwire.server.net._connection cimport Connection, PendingRequest
+from stepwire.server.net._connection cimport ClientConnection, PendingRequest
 from stepwire.server.shard._pulls cimport ServedRows
 from stepwire.wire.native cimport Directory, Frame, WireHeader
 
@@ -27,25 +27,29 @@ cdef class ServedTable:
     cdef bint watched
     cdef bint has_led  # It has had a live session that leaves something to tidy.
 
-    cdef void take_payload(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil
-    cdef void take_pull(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil
+    cdef void take_payload(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil
+    cdef void take_pull(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil
     cdef void take_session_pull(
-        self, Connection connection, Frame* frame, Buffer** body
+        self, ClientConnection connection, Frame* frame, Buffer** body
     ) noexcept nogil
     cdef bint list_sections(self, PendingRequest* pull, const Directory* directory) noexcept nogil
     cdef void resume_seat(
-        self, Connection connection, Frame* frame, WireHeader* header
+        self, ClientConnection connection, Frame* frame, WireHeader* header
     ) noexcept nogil
-    cdef void park(self, Connection connection, PendingRequest* request) noexcept nogil
-    cdef void review(self, Connection connection, PendingRequest* request) noexcept nogil
+    cdef void park(self, ClientConnection connection, PendingRequest* request) noexcept nogil
+    cdef void review(self, ClientConnection connection, PendingRequest* request) noexcept nogil
     cdef void review_parked(self) noexcept nogil
     cdef void tidy_after_session(self) noexcept with gil
     cdef void call_watchers(self) noexcept with gil
     cdef void refuse(
-        self, Connection connection, Frame* frame, int status, WireHeader* header
+        self, ClientConnection connection, Frame* frame, int status, WireHeader* header
     ) noexcept nogil
 
 
 cdef bint read_pull(
-    Connection connection, const Frame* frame, Buffer* body, size_t prefix, Directory* directory
+    ClientConnection connection, const Frame* frame, Buffer* body, size_t prefix, Directory* directory
 ) noexcept nogil

@@ -8,7 +8,7 @@ from stepwire.coordinator._steps cimport Steps
 from stepwire.coordinator.native cimport Chunk, Member, Members, Sender, Sink
 from stepwire.server.shard._journal cimport Journal
 from stepwire.server.shard._stopwatch cimport Stopwatch, Timing
-from stepwire.server.net._connection cimport Connection, PendingRequest
+from stepwire.server.net._connection cimport ClientConnection, PendingRequest
 from stepwire.server.shard._pulls cimport ServedRows, keep_pull, start_pull
 from stepwire.server.shard._step_writer cimport apply_step
 from stepwire.wire._codes cimport Code, Op
@@ -19,7 +19,7 @@ from stepwire.wire.native cimport (
 
 from functools import partial
 
-from stepwire.coordinator._events import Standing
+from stepwire.coordinator._events import RepairState
 from stepwire.coordinator._opens import Opens
 from stepwire.log._notes import Happened
 from stepwire.store._native import NativeStore
@@ -86,8 +86,8 @@ cdef class ServedTable:
         self.settings, self.group = settings, group
         self.store = self.rows.store = store
         self.steps.set_clock(store.first_clock + store.first_skipped, store.first_skipped)
-        before = self.steps.standing
-        self.steps.set_standing(Standing(epoch=before.epoch, generation=before.generation))
+        before = self.steps.repair_state
+        self.steps.set_repair_state(RepairState(epoch=before.epoch, generation=before.generation))
         lead.send_ready_replies()
 
     def release_undo(self):
@@ -122,7 +122,9 @@ cdef class ServedTable:
     def wake_watchers(self):
         self.call_watchers()
 
-    cdef void take_payload(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
+    cdef void take_payload(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil:
         cdef coordinator.Steps* steps = self.steps.core
         cdef WireHeader header
         cdef Directory directory
@@ -157,7 +159,9 @@ cdef class ServedTable:
             connection.answer(frame[0], committed, steps.own.epoch)
         self.review_parked()
 
-    cdef void take_pull(self, Connection connection, Frame* frame, Buffer** body) noexcept nogil:
+    cdef void take_pull(
+        self, ClientConnection connection, Frame* frame, Buffer** body
+    ) noexcept nogil:
         cdef Directory directory
         cdef PendingRequest* pull = NULL
         if read_pull(connection, frame, body[0], 0, &directory):
@@ -167,7 +171,7 @@ cdef class ServedTable:
             start_pull(connection, pull)
 
     cdef void take_session_pull(
-        self, Connection connection, Frame* frame, Buffer** body
+        self, ClientConnection connection, Frame* frame, Buffer** body
     ) noexcept nogil:
         cdef WireHeader header
         cdef Directory directory
@@ -208,17 +212,17 @@ cdef class ServedTable:
         return True
 
     cdef void resume_seat(
-        self, Connection connection, Frame* frame, WireHeader* header
+        self, ClientConnection connection, Frame* frame, WireHeader* header
     ) noexcept nogil:
         if coordinator.resume_seat(self.steps.core, header[0], sender_of(connection, frame)):
             with gil:
-                connection.seats[self, header.rank] = frame.ticket
+                connection.seats[self, header.rank] = frame.tag
 
-    cdef void park(self, Connection connection, PendingRequest* request) noexcept nogil:
+    cdef void park(self, ClientConnection connection, PendingRequest* request) noexcept nogil:
         self.parked.append(&request.by_session)
         connection.parked.append(&request.by_connection)
 
-    cdef void review(self, Connection connection, PendingRequest* request) noexcept nogil:
+    cdef void review(self, ClientConnection connection, PendingRequest* request) noexcept nogil:
         cdef Sender sender = sender_of(connection, &request.frame)
         cdef bint is_pull = request.section != NULL
         cdef int64_t committed = -1
@@ -257,7 +261,7 @@ cdef class ServedTable:
         while node.owner:
             request = <PendingRequest*>node.owner
             node = node.next
-            self.review(<Connection>request.connection, request)
+            self.review(<ClientConnection>request.connection, request)
         if self.watched:
             self.call_watchers()
 
@@ -273,18 +277,18 @@ cdef class ServedTable:
             callback()
 
     cdef void refuse(
-        self, Connection connection, Frame* frame, int status, WireHeader* header
+        self, ClientConnection connection, Frame* frame, int status, WireHeader* header
     ) noexcept nogil:
         with gil:
             connection.refuse(frame[0], <Code>status, self.steps.explain(status, header[0]))
 
 
-cdef inline Sender sender_of(Connection connection, const Frame* frame) noexcept nogil:
-    return Sender(frame.ticket, connection.number, frame.status)
+cdef inline Sender sender_of(ClientConnection connection, const Frame* frame) noexcept nogil:
+    return Sender(frame.tag, connection.number, frame.status)
 
 
 cdef bint read_payload(
-    Connection connection, const Frame* frame, Buffer* body, WireHeader* header,
+    ClientConnection connection, const Frame* frame, Buffer* body, WireHeader* header,
     Directory* directory,
 ) noexcept nogil:
     """False if it has been refused. Only a step of frames version 2 has a directory."""
@@ -304,7 +308,7 @@ cdef bint read_payload(
 
 
 cdef bint read_pull(
-    Connection connection, const Frame* frame, Buffer* body, size_t prefix, Directory* directory
+    ClientConnection connection, const Frame* frame, Buffer* body, size_t prefix, Directory* directory
 ) noexcept nogil:
     """False if it has been refused. A pull of version 1 gets a directory with no `sections`."""
     cdef ErrorText text

@@ -63,8 +63,8 @@ class View:
         self._why_ended: str | None = None
 
     @property
-    def aside_bytes(self) -> int:
-        return sum(self.entries[position].snapshot.aside_bytes for position in self._unread)
+    def pre_image_bytes(self) -> int:
+        return sum(self.entries[position].snapshot.pre_image_bytes for position in self._unread)
 
     @property
     def is_read(self) -> bool:
@@ -155,8 +155,8 @@ class View:
     def _most_urgent(self) -> int:
         if not self._owner.is_pressed and self._owner.storage.snapshot_bytes < _URGENT_BYTES:
             return next(iter(self._unread))
-        fullest = max(self._unread, key=lambda each: self.entries[each].snapshot.aside_bytes)
-        is_urgent = self.entries[fullest].snapshot.aside_bytes >= _URGENT_BYTES
+        fullest = max(self._unread, key=lambda each: self.entries[each].snapshot.pre_image_bytes)
+        is_urgent = self.entries[fullest].snapshot.pre_image_bytes >= _URGENT_BYTES
         return fullest if is_urgent or self._owner.is_pressed else next(iter(self._unread))
 
     def _read(self, position: int) -> Part | None:
@@ -225,17 +225,19 @@ class Snapshots:
                 self._blocked and now - max(view.read_at, self._blocked_at) >= PATIENCE_SECONDS
             )
             may_go = has_stopped or not view.holds_writers
-            if may_go and self.storage.is_full_of_copies and view.aside_bytes:
+            if may_go and self.storage.is_full_of_pre_images and view.pre_image_bytes:
                 log.warning("gave up a snapshot whose reader did not keep up with training")
                 view.close(
                     "the server gave this snapshot up, as too many rows changed while it was not "
                     "being read; read it faster, or give the server more max_memory"
                 )
-        if not self.storage.is_full_of_copies:
+        if not self.storage.is_full_of_pre_images:
             blocked, self._blocked = self._blocked, []
             self._barrier.unblock(blocked)
             return
-        held = {e.served for view in self._views for e in view.entries if e.snapshot.aside_bytes}
+        held = {
+            e.served for view in self._views for e in view.entries if e.snapshot.pre_image_bytes
+        }
         if not self._blocked:
             self._blocked_at = now
             self._loop.call_later(PATIENCE_SECONDS / 4, self._keep_watch)

@@ -10,7 +10,7 @@ import stepwire as sw
 
 
 @dataclass
-class Batch:
+class Submission:
     """What one session gets."""
 
     session: sw.ModelSession
@@ -28,7 +28,7 @@ class Step:
 
     def __init__(
         self,
-        batches: Iterable[Batch],
+        batches: Iterable[Submission],
         queued: bool,
         local: Iterable[Callable[[], object]],
         meanwhile: Iterable[Callable[[], object]],
@@ -66,7 +66,7 @@ class Step:
         while self._local:
             self._local.popleft()()
 
-    def _send(self, batch: Batch) -> None:
+    def _send(self, batch: Submission) -> None:
         session = batch.session
         if batch.step in (None, session.step):
             batch.step = session.step

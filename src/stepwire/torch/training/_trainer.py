@@ -13,7 +13,7 @@ from stepwire.torch.modules._weight import Weight
 from stepwire.torch.training._groups import Groups
 from stepwire.torch.training._parameters import ServerParameters
 from stepwire.torch.training._seats import Seats
-from stepwire.torch.training._step import Batch, Step
+from stepwire.torch.training._step import Step, Submission
 
 _SKIP_ALONE = "call zero_grad() to go on with the next batch"
 _SKIP_TOGETHER = (
@@ -129,17 +129,17 @@ class Trainer:
                 self._check_finite(arrays)
             raise
 
-    def _batches(self, arrays: dict[str, Any]) -> list[Batch]:
+    def _batches(self, arrays: dict[str, Any]) -> list[Submission]:
         rates = self._groups.rates()
         if self._seats.has_one_client:
-            return [Batch(self.session(self._parts[0].table), arrays, rates)]
+            return [Submission(self.session(self._parts[0].table), arrays, rates)]
         self._check_finite(arrays)  # Or one client's tables would take the step alone.
         batches = []
         for client in dict.fromkeys(table.client for table in self.tables):
             own = {table.name: table for table in self.tables if table.client is client}
             lr = {name: rates[name] for name in own} if isinstance(rates, dict) else rates
             given = {name: arrays[name] for name in own if name in arrays}
-            batches.append(Batch(self.session(next(iter(own.values()))), given, lr))
+            batches.append(Submission(self.session(next(iter(own.values()))), given, lr))
         return batches
 
     def _check_finite(self, arrays: dict[str, Any]) -> None:

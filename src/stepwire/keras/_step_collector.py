@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 import stepwire as sw
 
-Batch = tuple[NDArray[np.uint64], NDArray[np.float32]]
+KeyedGradients = tuple[NDArray[np.uint64], NDArray[np.float32]]
 
 
-class Seat:
+class StepCollector:
     """A step goes out once the optimizer has come to every layer that has gradients."""
 
     def __init__(self, tables: Sequence[sw.Table], options: dict[str, Any]) -> None:
@@ -24,8 +24,8 @@ class Seat:
             raise ValueError("HalfAsync counts threads, which TensorFlow chooses; use Async")
         self.options, self._tables = options, tables
         self._session: sw.ModelSession | None = None
-        self._recorded: dict[str, list[Batch]] = {}
-        self._applied: dict[str, tuple[Batch, Callable[[int], float]]] = {}
+        self._recorded: dict[str, list[KeyedGradients]] = {}
+        self._applied: dict[str, tuple[KeyedGradients, Callable[[int], float]]] = {}
         self._lock = threading.RLock()
         self.expect()
 

@@ -1,4 +1,4 @@
-#include "transports/messages/connection.hpp"
+#include "transports/messages/message_link.hpp"
 
 #include <cerrno>
 #include <climits>
@@ -20,17 +20,17 @@ constexpr size_t kReadAheadBytesMax = 1 << 10;
 
 }  // namespace
 
-Connection::Connection(std::unique_ptr<Link> link, uint32_t message_bytes_max)
+MessageLink::MessageLink(std::unique_ptr<Link> link, uint32_t message_bytes_max)
     : link_(std::move(link)), message_bytes_max_(message_bytes_max) {}
 
-Connection::Lock Connection::lock_open() {
+MessageLink::Lock MessageLink::lock_open() {
   origin.check("connection");  // A thread that the child lacks may hold the mutex.
   Lock lock(mutex_);
   if (closed_) throw ended();
   return lock;
 }
 
-Error Connection::ended() const {
+Error MessageLink::ended() const {
   if (closed_)
     return {STEPWIRE_CLOSED, {"this connection has been closed; dial again for a new one"}};
   if (fault_.status) return fault_;
@@ -43,12 +43,12 @@ Error Connection::ended() const {
 }
 
 // A loop that watches fd() learns of the end too, whichever call has found it.
-Error Connection::ended_for_all() {
+Error MessageLink::ended_for_all() {
   show_ready(true);
   return ended();
 }
 
-uint64_t Connection::post(const iovec* buffers, size_t count) {
+uint64_t MessageLink::post(const iovec* buffers, size_t count) {
   const Lock lock = lock_open();
   size_t size = 0;
   for (size_t i = 0; i < count; ++i) {
@@ -65,7 +65,7 @@ uint64_t Connection::post(const iovec* buffers, size_t count) {
   return count_posted(size);
 }
 
-void Connection::check_can_post(size_t size) {
+void MessageLink::check_can_post(size_t size) {
   if (claim_ != Claim::kNone) {
     throw Error(STEPWIRE_UNSUPPORTED,
                 {"a message is being written in place on this connection; send that one first"});
@@ -88,7 +88,7 @@ void Connection::check_can_post(size_t size) {
   }
 }
 
-char* Connection::claim(size_t size, const Deadline& deadline) {
+char* MessageLink::claim(size_t size, const Deadline& deadline) {
   Lock lock = lock_open();
   check_can_post(size);
   claimed_bytes_ = size;
@@ -115,7 +115,7 @@ char* Connection::claim(size_t size, const Deadline& deadline) {
   return link_->claim(size);
 }
 
-uint64_t Connection::post_claimed(bool is_wanted) {
+uint64_t MessageLink::post_claimed(bool is_wanted) {
   const Lock lock = lock_open();
   if (claim_ != Claim::kInStream && claim_ != Claim::kInBuffer)
     throw Error(STEPWIRE_BAD_ARGUMENT, {"no message has been claimed on this connection"});
@@ -130,7 +130,7 @@ uint64_t Connection::post_claimed(bool is_wanted) {
   return count_posted(claimed_bytes_);
 }
 
-uint64_t Connection::count_posted(size_t size) {
+uint64_t MessageLink::count_posted(size_t size) {
   if (link_->failure) throw ended_for_all();
   posted_bytes_ += kFrameBytes + size;
   sent_bytes_ = posted_bytes_ - link_->unsent_bytes();
@@ -139,24 +139,24 @@ uint64_t Connection::count_posted(size_t size) {
   return 0;
 }
 
-bool Connection::wait_until_sent(uint64_t end, const Deadline& deadline) {
+bool MessageLink::wait_until_sent(uint64_t end, const Deadline& deadline) {
   if (!end) return true;
   Lock lock = lock_open();
   return wait(lock, deadline, [&] { return sent_bytes_ >= end; });
 }
 
-void Connection::stop_borrowing() {
+void MessageLink::stop_borrowing() {
   if (origin.is_inherited()) return;
   const Lock lock(mutex_);
   link_->stop_borrowing();
 }
 
-uint64_t Connection::posted_bytes() {
+uint64_t MessageLink::posted_bytes() {
   const Lock lock = lock_open();
   return posted_bytes_;
 }
 
-int64_t Connection::wait_for_message(const Deadline& deadline, bool in_place) {
+int64_t MessageLink::wait_for_message(const Deadline& deadline, bool in_place) {
   Lock lock = lock_open();
   link_->stream->give_back();
   // Reading ahead only pays where it saves a system call, or a small message's second read.
@@ -168,7 +168,7 @@ int64_t Connection::wait_for_message(const Deadline& deadline, bool in_place) {
   return link_->frame.length;
 }
 
-void Connection::check_frame() {
+void MessageLink::check_frame() {
   const Frame& frame = link_->frame;
   if (frame.op == kMessageOp && !frame.status && frame.length <= message_bytes_max_) return;
   fault_ = {STEPWIRE_BAD_FRAME,
@@ -179,13 +179,13 @@ void Connection::check_frame() {
   throw fault_;
 }
 
-bool Connection::receive_into(char* message, const Deadline& deadline) {
+bool MessageLink::receive_into(char* message, const Deadline& deadline) {
   Lock lock = lock_open();
   watch_is_stale_ = true;
   return wait(lock, deadline, [&] { return link_->receive_body(message); });
 }
 
-const char* Connection::borrow() {
+const char* MessageLink::borrow() {
   const Lock lock = lock_open();
   const char* const message = link_->lend_body();
   if (!message) return nullptr;
@@ -196,7 +196,7 @@ const char* Connection::borrow() {
 }
 
 template <class Done>
-bool Connection::wait(Lock& lock, const Deadline& deadline, Done done) {
+bool MessageLink::wait(Lock& lock, const Deadline& deadline, Done done) {
   // Each thread learns for itself how long spinning pays.
   thread_local Spinner spinner;
   bool is_done = false;
@@ -228,7 +228,7 @@ bool Connection::wait(Lock& lock, const Deadline& deadline, Done done) {
   return is_done;
 }
 
-void Connection::flush() {
+void MessageLink::flush() {
   const size_t before = link_->unsent_bytes();
   if (!before) return;
   link_->flush();
@@ -238,7 +238,7 @@ void Connection::flush() {
   watch_is_stale_ |= link_->unsent_bytes() || (watch_ && watch_->events != POLLIN);
 }
 
-bool Connection::sleep(Lock& lock, int64_t deadline) {
+bool MessageLink::sleep(Lock& lock, int64_t deadline) {
   deadline = std::min(deadline, now_ns() + kSleepNsMax);
   if (asleep_) {
     ++followers_;
@@ -280,7 +280,7 @@ bool Connection::sleep(Lock& lock, int64_t deadline) {
   return !is_signal;
 }
 
-void Connection::look_for_the_end(int64_t now) {
+void MessageLink::look_for_the_end(int64_t now) {
   if (asleep_ || !link_->stream->in_memory || now - looked_at_ < kLookForTheEndNs) return;
   looked_at_ = now;
   link_->stream->wake(true);
@@ -289,7 +289,7 @@ void Connection::look_for_the_end(int64_t now) {
   if (const ssize_t result = link_->stream->write(nullptr, 0); result < 0) link_->failure = -result;
 }
 
-int Connection::fd() {
+int MessageLink::fd() {
   const Lock lock = lock_open();
   if (!watch_) {
     auto watch = std::make_unique<Watch>();
@@ -303,7 +303,7 @@ int Connection::fd() {
 }
 
 // Leaves the stream as a sleeper would, since the host may sleep on fd() after any call.
-void Connection::update_watch() {
+void MessageLink::update_watch() {
   if (!watch_is_stale_) return;
   if (asleep_) return wakeup_.set();  // The sleeper does this, before it sleeps again or returns.
   watch_is_stale_ = false;
@@ -314,12 +314,12 @@ void Connection::update_watch() {
     watch_->epoll.modify(link_->stream->fd(), events);
 }
 
-void Connection::show_ready(bool is_ready) noexcept {
+void MessageLink::show_ready(bool is_ready) noexcept {
   if (!watch_ || std::exchange(watch_->is_ready, is_ready) == is_ready) return;
   is_ready ? watch_->ready.set() : watch_->ready.clear();
 }
 
-void Connection::close(int64_t deadline) {
+void MessageLink::close(int64_t deadline) {
   if (origin.is_inherited()) return;
   Error ignored;  // Whatever keeps the last messages from leaving, the connection still closes.
   attempt(&ignored, [&] {
@@ -338,7 +338,7 @@ void Connection::close(int64_t deadline) {
   link_->stream->close();
 }
 
-Error Connection::not_sent(double seconds) {
+Error MessageLink::not_sent(double seconds) {
   const Lock lock(mutex_);
   return {STEPWIRE_TIMEOUT,
           {"the peer has not taken the last ", grouped(link_->unsent_bytes()), " bytes within ",
@@ -347,7 +347,7 @@ Error Connection::not_sent(double seconds) {
            "flush, and do not send them again"}};
 }
 
-Error Connection::not_received(double seconds) {
+Error MessageLink::not_received(double seconds) {
   return {STEPWIRE_TIMEOUT,
           {"no whole message has come within ", seconds,
            " s; the peer is still connected, so receive again, or close the connection"}};

@@ -8,7 +8,7 @@
 namespace stepwire {
 
 // A queue of copies of entries, whose memory goes back as they are read.
-class Aside {
+class PreImages {
  public:
   struct Copy {
     uint64_t key;
@@ -18,12 +18,12 @@ class Aside {
     float* row() noexcept { return reinterpret_cast<float*>(this + 1); }
   };
 
-  Aside(size_t row_floats, Watching* watching) noexcept
+  PreImages(size_t row_floats, Watching* watching) noexcept
       : copy_bytes_(sizeof(Copy) + (row_floats + 1) / 2 * 2 * sizeof(float)),
         per_block_(std::max<size_t>((size_t{64} << 10) / copy_bytes_, 1)),
         watching_(*watching) {}
-  Aside(const Aside&) = delete;
-  ~Aside() { pop(size_); }
+  PreImages(const PreImages&) = delete;
+  ~PreImages() { pop(size_); }
 
   size_t size() const noexcept { return size_; }
   size_t bytes() const noexcept { return size_ * copy_bytes_; }
@@ -71,7 +71,9 @@ class Aside {
   Copy* at(Block* block, size_t place) const noexcept {
     return reinterpret_cast<Copy*>(reinterpret_cast<char*>(block + 1) + place * copy_bytes_);
   }
-  void count(size_t bytes) noexcept { watching_.bytes += bytes, watching_.aside_bytes += bytes; }
+  void count(size_t bytes) noexcept {
+    watching_.bytes += bytes, watching_.pre_image_bytes += bytes;
+  }
 
   const size_t copy_bytes_, per_block_;
   Watching& watching_;

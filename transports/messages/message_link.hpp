@@ -13,11 +13,11 @@ namespace stepwire {
 // at a time may receive. Calls throw STEPWIRE_CLOSED once the connection is over.
 //
 // Waiters spin for a while, and then one of them sleeps on the stream while the rest wait for it.
-class Connection {
+class MessageLink {
  public:
   static constexpr uint32_t kMessageBytesDefault = 256 << 20;
 
-  Connection(std::unique_ptr<Link> link, uint32_t message_bytes_max);
+  MessageLink(std::unique_ptr<Link> link, uint32_t message_bytes_max);
 
   // A send has three steps. post() borrows the buffers, and returns the place in the stream where
   // the message ends, or 0 if it has left already. Unless wait_until_sent() returns true,
