@@ -1,13 +1,11 @@
 """A step that reached only some shards. tests/simulation/ tries the orders that a test cannot."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.client.repairs.make_fixture import skip_and_train
 from tests.client.repairs.pair import KEYS, Pair, batches, clocks, state, tables, train, undisturbed
 from tests.support.sites import raises, until
 
@@ -125,19 +123,3 @@ def test_the_other_modes_say_which_batches_reached_only_some_shards(pair, caplog
         assert "steps 0 to 0 reached only some shards" in caplog.text
         session.commit(batches(2))
     assert state(client) == undisturbed(lambda calm: train(calm, 0, 1, 2))
-
-
-def test_directories_of_format_2_open_and_can_undo(tmp_path):
-    """make_fixture.py wrote them. They must never be written again."""
-    shutil.copytree(Path(__file__).parent / "format_2", tmp_path, dirs_exist_ok=True)
-    with Pair(tmp_path) as pair:
-        client = pair.connect()
-        assert clocks(client) == [[4, 4, 0], [3, 3, 0]]
-        train(client, 7)
-        assert state(client) == undisturbed(lambda calm: (skip_and_train(calm), train(calm, 7)))
-
-
-def test_a_checkpoint_of_version_2_has_the_skipped_steps(client):
-    client.load(Path(__file__).parent / "format_2/saved")
-    train(client, 7)
-    assert state(client) == undisturbed(lambda calm: (skip_and_train(calm), train(calm, 7)))

@@ -69,8 +69,8 @@ def run(data, folder):
 
 
 def seeds(folder):
-    saved = sorted(_TESTS.glob("checkpoint/version1/share*"))
-    for directory in [*saved, *_TESTS.glob("server/journal/format_1/state-*")]:
+    saved = sorted(_TESTS.glob("stored/checkpoint_1_44e2c46/share*"))
+    for directory in [*saved, *_TESTS.glob("stored/log_1_e34e811/state-*")]:
         manifest = msgspec.to_builtins(_manifest.read(directory))
         for table in manifest["tables"]:
             parts = []

@@ -21,7 +21,7 @@ from tests.fuzz.server import serving
 from tests.fuzz.targets import frame
 
 RAW, NEXT_LOG, AFTER_STATE = 1, 2, 4
-_FIXTURE = Path(__file__).parents[2] / "server/journal/format_1"
+_FIXTURE = Path(__file__).parents[2] / "stored/log_1_e34e811"
 _STATE_GENERATION = 3
 
 

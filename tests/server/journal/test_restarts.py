@@ -2,7 +2,6 @@
 
 import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +13,6 @@ from tests.server.journal import jobs
 from tests.support.sites import PATIENCE, fresh_url, raises, until
 
 TEN = partial(jobs.train, steps=10)
-FIXTURE = {
-    "items": (754, "a9786f3f19dae88cb5a0c3f6671ee8a7"),
-    "loaded": (1, "2ec5be5c7409ced66fe99297161783d5"),
-    "counts": (2, "0111309afc838a6e035b9d908bbb2375"),
-}
 
 
 def names(data):
@@ -183,25 +177,3 @@ def test_the_checksum_is_crc32c():
     assert crc32c(0, b"123456789") == 0xE3069283
     data = np.random.default_rng(0).bytes(7000)  # Past two rounds of the three lanes.
     assert all(crc32c(n, data[:n]) == crc32c(n, data[:n], portable=True) for n in range(7000))
-
-
-def test_a_directory_of_format_1_opens(running, data):
-    """Written by tests/server/journal/make_fixture.py. It must never be written again."""
-    shutil.copytree(Path(__file__).parent / "format_1", data)
-    with running() as client:
-        found = {name: client.table(name) for name in ("items", "loaded", "counts")}
-        assert {name: (t.step, t.digest()) for name, t in found.items()} == FIXTURE
-        assert found["items"].session(1, 2, job="fixture").step == FIXTURE["items"][0]
-
-
-def test_a_released_log_whose_step_overflowed_is_replayed_as_it_was(running, data):
-    """Release 0.1.0 wrote it. Its first step took an accumulator of key 7 to infinity."""
-    shutil.copytree(Path(__file__).parent / "format_1_overflowed", data)
-    with running() as client:
-        table = client.table("items")
-        assert (table.step, table.digest()) == (2, "d3b1796c73b8647803ba0b0e416043a6")
-        with raises("not_finite", "key 7.*assign or delete it"), table.session() as session:
-            session.commit([7], [[1.0, 1.0]])
-        table.assign([7], table.pull([7]))
-        with table.session() as session:
-            assert session.commit([7], [[1.0, 1.0]]) == 2

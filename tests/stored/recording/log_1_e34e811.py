@@ -1,6 +1,6 @@
-"""Writes a data directory with every kind of record: `python make_fixture.py DIRECTORY`.
+"""Run with commit e34e811: `python -m tests.stored.recording.log_1_e34e811 DIRECTORY`.
 
-Run it once for each new format, and commit the result beside the earlier ones.
+The script writes a data directory with every kind of record of format 1.
 """
 
 import shutil

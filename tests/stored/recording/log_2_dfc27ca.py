@@ -1,6 +1,7 @@
-"""Writes two data directories and a checkpoint: `python -m tests.client.repairs.make_fixture DIR`.
+"""Run with commit dfc27ca: `python -m tests.stored.recording.log_2_dfc27ca DIRECTORY`.
 
-They have skipped steps, a repair, and a step that one shard has compacted and the other lacks.
+The script writes two data directories and a checkpoint. They have skipped steps, a repair, and a
+step that one shard has compacted and the other lacks.
 """
 
 import sys
