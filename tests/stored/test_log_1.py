@@ -32,3 +32,10 @@ def test_a_released_log_whose_step_overflowed_is_replayed_as_it_was(running, dat
         table.assign([7], table.pull([7]))
         with table.session() as session:
             assert session.commit([7], [[1.0, 1.0]]) == 2
+
+
+def test_a_live_session_in_a_log_of_format_1_is_replayed_and_then_failed(running, data):
+    shutil.copytree(HERE / "log_1_e34e811", data)
+    with running() as client:
+        [items] = [each for each in client.stats()[0]["tables"] if each["name"] == "items"]
+        assert (items["clock"], items["session"]) == (FIXTURE["items"][0], None)
