@@ -82,12 +82,12 @@ bench: install-bench
 
 # These two build in .hardening/, with clang. See docs/internals/hardening.md.
 sanitize:
-	ci/hardening-build cryptography greenlet grpcio hypothesis pandas pyarrow pytest pytest-timeout \
-		pytest-xdist safetensors torch==2.13.0 trustme
+	ci/hardening-build cramjam cryptography greenlet grpcio hypothesis pandas pyarrow pytest \
+		pytest-timeout pytest-xdist safetensors torch==2.13.0 trustme
 	ci/sanitize $(DURATION) $(ARGS)
 
 fuzz:
-	ci/hardening-build atheris greenlet pyarrow pytest
+	ci/hardening-build atheris cramjam greenlet pyarrow pytest
 	ci/fuzz $(DURATION) $(ARGS)
 
 format: install-test

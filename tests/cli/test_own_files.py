@@ -4,6 +4,8 @@ import bz2
 import io
 import lzma
 import pickle
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from stepwire._disk._crc32c import crc32c
 from stepwire.formats import _npy, _parquet, _sorted_table
 from stepwire.formats._protobuf import take_varint, varint
 from tests.support.exports import by_key, sample
+from tests.support.sites import PATIENCE
 
 VALUES = np.arange(30.0).reshape(10, 3) / 4
 IDS, WORDS = np.arange(10) * -7, [f"é {number}" for number in range(10)]
@@ -187,6 +190,24 @@ def test_a_tensorflow_index_may_be_compressed_with_snappy(stepwire):
     for spoil in (lambda packed: packed[:-3], lambda packed: varint(2**32 - 1) + packed[1:]):
         index.write_bytes(with_snappy(plain, spoil))
         assert "its index is damaged" in stepwire.fails("inspect", "t.ckpt")
+
+
+def test_only_a_compressed_index_needs_the_extra(stepwire):
+    def import_without_cramjam():
+        script = "import sys; sys.modules['cramjam'] = None; import stepwire.__main__"
+        command = [sys.executable, "-c", script, "import", "items", "t.ckpt"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+
+    stepwire.fill("saved", IDS, VALUES)
+    stepwire("export", "saved", "t.ckpt")
+    plain = (index := Path("t.ckpt.index")).read_bytes()
+    index.write_bytes(with_snappy(plain))
+    refused = import_without_cramjam()
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert 'pip install "stepwire[snappy]"' in refused.stderr
+    index.write_bytes(plain)
+    assert import_without_cramjam().returncode == 0
+    assert stepwire.rows("items") == by_key(IDS, VALUES)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ import struct
 from collections.abc import Callable, Iterator
 from io import BytesIO
 
-import cramjam
-
 from stepwire._disk._crc32c import crc32c
 from stepwire.formats._protobuf import take, take_varint, varint
 from stepwire.formats._rows import BadFile
@@ -81,11 +79,7 @@ def _block(
         raise BadFile("its index does not match its checksum; copy it again")
     block = table[start:end]
     if compression == _SNAPPY:
-        try:
-            spend(cramjam.snappy.decompress_raw_len(block))
-            block = bytes(cramjam.snappy.decompress_raw(block))
-        except cramjam.DecompressionError:
-            raise BadFile(_DAMAGED) from None
+        block = _decompressed(block, spend)
     elif compression:
         raise BadFile(f"its index has compression {compression}, which TensorFlow does not write")
     length = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
@@ -95,3 +89,17 @@ def _block(
         key = key[:shared] + take(entries, own)
         spend(len(key))
         yield key, take(entries, value_bytes)
+
+
+def _decompressed(block: bytes, spend: Callable[[int], None]) -> bytes:
+    try:
+        import cramjam
+    except ImportError as missing:
+        raise BadFile(
+            f'its index is compressed, and needs `pip install "stepwire[snappy]"`: {missing}'
+        ) from None
+    try:
+        spend(cramjam.snappy.decompress_raw_len(block))
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError:
+        raise BadFile(_DAMAGED) from None
