@@ -1,4 +1,4 @@
-# For `make sanitize` and `make fuzz`. It is included last, so that its -O1 wins.
+# The options of `make sanitize` and `make fuzz`. This file is included last, so that its -O1 wins.
 
 get_directory_property(targets BUILDSYSTEM_TARGETS)
 foreach(target ${targets})
@@ -19,8 +19,8 @@ endforeach()
 set_source_files_properties(csrc/kernels/kernels.cpp PROPERTIES
   COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
 
-# The simulation's greenlets are switched inside these two, and ASan cannot follow its guards on a
-# stack that is copied away. Their heap is checked as usual.
+# The simulation's greenlets are switched inside these two modules, and ASan cannot follow its guards
+# on a stack that is copied away. Their heap is checked as usual.
 foreach(target stepwire.client.rpc._driver stepwire.client.sessions._sync)
   target_compile_options(${target} PRIVATE "SHELL:-mllvm -asan-stack=0")
 endforeach()

@@ -1,5 +1,5 @@
-// What most extension modules include. It is compiled once, since parsing it takes longer than
-// compiling a small module.
+// Most extension modules include these headers. They are compiled once, since parsing them takes
+// longer than compiling a small module.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN

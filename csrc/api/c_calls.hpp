@@ -15,8 +15,7 @@ Status c_call(stepwire_error* out, Body body) {
   return attempt(&failure, body) ? STEPWIRE_OK : report(failure, out);
 }
 
-// The same for a body that returns a status, since throwing is too slow for one that a loop
-// expects.
+// Runs a body that returns its status, since throwing is too slow for one that a loop expects.
 template <class Body>
 Status c_call_or_status(stepwire_error* out, Body body) {
   Status status = STEPWIRE_OK;

@@ -21,7 +21,7 @@ struct Error {
   int cause = 0;  // An errno, for a failure after which trying again may help.
 };
 
-// A failure after which trying again may help. Without a message, it has the errno's own.
+// Makes a failure after which trying again may help. The default message is the errno's own.
 Error os_error(int cause, Pieces message = {}) noexcept;
 // Returns `result`, or throws os_error(errno) if it is negative.
 int checked(int result);

@@ -30,13 +30,14 @@ size_t decode_character(std::string_view text, uint32_t* character) noexcept {
   return length;
 }
 
-// These are the control characters, line separators, and marks that reorder or hide text.
+// Control characters, line separators, and marks that reorder or hide text are unprintable.
 bool is_unprintable(uint32_t c) noexcept {
   return c < 0x20 || (c >= 0x7F && c <= 0xA0) || (c >= 0x2000 && c <= 0x200F) ||
          (c >= 0x2028 && c <= 0x202F) || (c >= 0x205F && c <= 0x206F) || c == 0x61C || c == 0xFEFF;
 }
 
-// It follows Python's repr(), so that a name reads alike in the messages of both languages.
+// The quoting follows Python's repr(), so that a name reads alike in the messages of both
+// languages.
 void append_quoted(std::string_view text, std::string* out) {
   const bool has_single = text.find('\'') != text.npos, has_double = text.find('"') != text.npos;
   const char quote = has_single && !has_double ? '"' : '\'';

@@ -13,7 +13,7 @@ inline constexpr size_t kCacheLineBytes = 64;
 constexpr size_t round_up(size_t n, size_t unit) noexcept { return (n + unit - 1) / unit * unit; }
 
 // Growable storage that reports failure instead of throwing, and leaves new items unset.
-// It starts on a cache line.
+// The items start on a cache line.
 template <class T>
 class Array {
   static_assert(std::is_trivially_copyable_v<T>);

@@ -9,10 +9,10 @@ namespace stepwire {
 struct Budget {
   size_t limit = SIZE_MAX;         // The tables grow no larger.
   size_t stored_limit = SIZE_MAX;  // Stored tables that need more than this are refused.
-  size_t total_limit = SIZE_MAX;   // For the tables and the scratch together.
+  size_t total_limit = SIZE_MAX;   // The tables and the scratch together stay within this.
 
-  size_t used = 0;     // By the tables.
-  size_t scratch = 0;  // By requests, and by the arrays that a step is worked out in.
+  size_t used = 0;     // The tables take so much.
+  size_t scratch = 0;  // Requests and the working arrays of steps take so much.
 
   // An index gets a new salt when its table is rebuilt, so the same keys may then take more room.
   // Stored tables are therefore judged by these two figures, which do not depend on the salt.

@@ -20,7 +20,7 @@ size_t shelf_of(size_t capacity) noexcept {
   return 4 * power + ((capacity >> (power - 2)) & 3);
 }
 
-// Or ASan would miss a read past a body's end, and the use of a buffer that has been given back.
+// The marks let ASan see a read past a body's end, and the use of a buffer that was given back.
 void mark_usable([[maybe_unused]] Buffer* buffer, [[maybe_unused]] size_t size) noexcept {
 #ifdef STEPWIRE_INSTRUMENT
   ASAN_POISON_MEMORY_REGION(buffer->bytes(), buffer->capacity);
@@ -78,7 +78,7 @@ Buffer* BufferPool::take(size_t size) noexcept {
   } else {
     buffer = allocate(capacity);
     if (!buffer) {
-      // Or the step that took the last of the memory would keep it from the tables for ever.
+      // The step that took the last of the memory must not keep it from the tables for ever.
       shed_bytes_ = kIdleBytesMax;
       if (!idle_bytes_) return nullptr;
       free_idle();

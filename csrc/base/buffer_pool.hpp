@@ -12,13 +12,13 @@ struct alignas(kCacheLineBytes) Buffer {
   size_t size;
   size_t capacity;
   Buffer* next_free;
-  bool stale;  // It has been idle since the last trim().
+  bool stale;  // The buffer has been idle since the last trim().
 
-  // Starts on a cache line, so a payload's keys and floats are read where they lie.
+  // The bytes start on a cache line, so a payload's keys and floats are read where they lie.
   char* bytes() noexcept { return reinterpret_cast<char*>(this + 1); }
 };
 
-// Recycles buffers, because fresh memory costs a page fault for every 4 KiB. For one thread.
+// Recycles buffers, because fresh memory costs a page fault for every 4 KiB. One thread uses it.
 class BufferPool {
  public:
   BufferPool() = default;
@@ -26,7 +26,7 @@ class BufferPool {
   BufferPool& operator=(const BufferPool&) = delete;
   ~BufferPool();
 
-  // Null when memory is short. The caller owns the buffer until it gives it back.
+  // The caller owns the buffer until it gives it back. Returns null when memory is short.
   Buffer* take(size_t size) noexcept;
   // Accepts null.
   void give(Buffer* buffer) noexcept;
@@ -37,7 +37,7 @@ class BufferPool {
   void trim() noexcept;
 
  private:
-  // Enough for the steps of real jobs; more would keep one outsized step's memory for ever.
+  // Real jobs' steps fit in this. More would keep one outsized step's memory for ever.
   static constexpr size_t kIdleBytesMax = size_t{512} << 20;
   // Shorter requests are taken even when the budget is full, so that a table can still be dropped.
   static constexpr size_t kAlwaysAllowedBytes = 4096;
@@ -47,7 +47,7 @@ class BufferPool {
   void free_idle() noexcept;
 
   Budget* budget_ = nullptr;
-  std::array<Buffer*, 4 * 64> free_{};  // Four sizes for each power of two.
+  std::array<Buffer*, 4 * 64> free_{};  // Each power of two has four sizes.
   size_t idle_bytes_ = 0;
   size_t shed_bytes_ = 0;  // So much of what comes back is freed, since memory ran out.
 };

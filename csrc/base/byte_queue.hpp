@@ -10,7 +10,7 @@ class ByteQueue {
   size_t size() const noexcept { return end_ - start_; }
   char* front() const noexcept { return bytes_.data() + start_; }
 
-  // Room for `count` bytes at the back, which push() then adds. Null when memory is short.
+  // Returns room at the back for bytes that push() then adds, or null when memory is short.
   char* claim(size_t count) noexcept {
     // Moving no more than was consumed keeps the cost of a byte constant.
     if (start_ && start_ >= size()) {

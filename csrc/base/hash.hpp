@@ -22,7 +22,7 @@ constexpr uint32_t mix32(uint32_t x) noexcept {
   return x ^ (x >> 16);
 }
 
-// Differs between objects and runs, so that no fixed set of keys piles up in a hash table.
+// A salt differs between objects and runs, so that no fixed set of keys piles up in a hash table.
 uint64_t fresh_salt() noexcept;
 
 }  // namespace stepwire

@@ -13,7 +13,7 @@ struct Node {
     next = previous = this;
     owner = object;
   }
-  // An empty list, or a node that is in none.
+  // An empty list is alone, and so is a node that is in no list.
   bool alone() const noexcept { return next == this; }
   void* first() const noexcept { return next->owner; }
   void leave() noexcept {

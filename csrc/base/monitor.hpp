@@ -22,7 +22,7 @@ class Monitor {
     held.release();
   }
 
-  // For a forked child, where the threads that held or awaited this one do not exist.
+  // A forked child calls this, since the threads that held or awaited the mutex do not exist there.
   void forget_other_threads() noexcept { new (this) Monitor; }
 
  private:

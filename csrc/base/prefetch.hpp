@@ -49,7 +49,7 @@ inline void with_prefetch(size_t count, size_t floats, Fetch fetch, Use use) noe
   constexpr size_t kInFlightFloats = 1024;
   const size_t ahead = std::min(std::clamp<size_t>(kInFlightFloats / floats, 2, 64), count);
   for (size_t i = 0; i < ahead; ++i) fetch(i);
-  // One loop, because GCC leaves a second copy of use() for the last rows half unvectorized.
+  // There is one loop, as GCC leaves a second copy of use() for the last rows half unvectorized.
   for (size_t i = 0; i < count; ++i) {
     if (i + ahead < count) [[likely]]
       fetch(i + ahead);

@@ -12,7 +12,7 @@ struct Profile {
   int64_t busy = 0;  // The loop was serving requests. The next five are parts of that.
   int64_t pulling = 0, merging = 0, finding = 0, writing = 0;
   int64_t shared = 0;                   // The loop was in a job that it shared with the helpers.
-  std::atomic<int64_t> shared_work{0};  // This is the time of all threads in those jobs.
+  std::atomic<int64_t> shared_work{0};  // All threads together spent so long in those jobs.
   uint64_t bytes_in_place = 0;
 };
 

@@ -9,7 +9,7 @@
 
 namespace stepwire {
 
-// The arrays of one owner. Declare it before them.
+// A Scratch keeps track of one owner's arrays, and must be declared before them.
 class Scratch {
  public:
   template <class T>
@@ -73,7 +73,7 @@ class Scratch {
   Bytes* first_ = nullptr;
 };
 
-// As Array.
+// An Array whose memory a Scratch counts and trims.
 template <class T>
 class Scratch::Of : Scratch::Bytes {
   static_assert(std::is_trivially_copyable_v<T>);

@@ -12,15 +12,15 @@ namespace stepwire {
 // Decides how long a waiter polls before it sleeps: longer while that pays, less when it does not.
 class Spinner {
  public:
-  // For a server's threads. The pauses within a large step are this long, and a core that has
-  // halted in one comes back late.
+  // A server's threads are patient: the pauses within a large step are this long, and a core that
+  // has halted in one comes back late.
   static Spinner patient() noexcept {
     Spinner spinner;
     spinner.budget_max_ns_ = 2'000'000;
     return spinner;
   }
 
-  // Call when there is nothing to do. True: poll again. False: sleep.
+  // Call when there is nothing to do. Returns true to poll again, and false to sleep.
   bool spin(int64_t now) noexcept {
     if (!since_ns_) since_ns_ = now;
     const int64_t waited_ns = now - since_ns_;

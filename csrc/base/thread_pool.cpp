@@ -14,8 +14,8 @@
 namespace stepwire {
 namespace {
 
-// Not std::atomic::notify_all, which counts sleepers in a table that each extension module has its
-// own copy of, and so would miss those in another.
+// std::atomic::notify_all counts sleepers in a table that each extension module has its own copy
+// of, and so would miss those in another.
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) noexcept {
   syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
 }
@@ -109,7 +109,7 @@ void ThreadPool::help() noexcept {
     }
   }
   const std::lock_guard lock(joining_);
-  first_helper_ = nullptr;  // All of them are leaving.
+  first_helper_ = nullptr;  // All the helpers are leaving.
   --helpers_;
 }
 

@@ -52,7 +52,7 @@ class ThreadPool {
     finish_task();
   }
 
-  // As parallel_for(), however few the pieces are. It needs can_share().
+  // Shares the work as parallel_for() does, however few the pieces are. can_share() must hold.
   template <class Work>
   void for_pieces(size_t count, size_t piece, const Work& work) noexcept {
     run({count, piece, &work, [](const void* context, size_t begin, size_t end) noexcept {
@@ -96,7 +96,7 @@ class ThreadPool {
   void* task_context_ = nullptr;
   Job job_{};
   bool is_running_ = false;          // A piece of a job does its own work alone.
-  std::atomic<int64_t> untaken_{0};  // May go below zero.
+  std::atomic<int64_t> untaken_{0};  // The count may go below zero.
   std::atomic<int64_t> unfinished_{0};
   std::atomic<uint32_t> round_{0};
   std::atomic<uint32_t> helpers_{0};

@@ -16,7 +16,7 @@ inline float draw(uint64_t stream, uint32_t n) noexcept {
   return static_cast<float>(static_cast<int32_t>(bits >> 8)) * 0x1p-24f;
 }
 
-// For x in (0, 1]. Splits x into 2^e * m with m near 1, then sums the series of 2 atanh.
+// Splits x, which is in (0, 1], into 2^e * m with m near 1, then sums the series of 2 atanh.
 inline float natural_log(float x) noexcept {
   constexpr int32_t kSqrtHalfBits = 0x3F3504F3;
   const int32_t bits = std::bit_cast<int32_t>(x);
@@ -28,7 +28,7 @@ inline float natural_log(float x) noexcept {
   return static_cast<float>(exponent) * 0.693147182f + 2.0f * s * series;
 }
 
-// For x in [-pi/2, pi/2], by its Taylor series.
+// Sums the Taylor series, for x in [-pi/2, pi/2].
 inline float sine(float x) noexcept {
   const float q = x * x;
   const float tail = 1.0f / 5040 - q * (1.0f / 362880 - q * (1.0f / 39916800));

@@ -9,14 +9,14 @@ namespace stepwire {
 // A gradient for a key that the step has carried before.
 struct Repeat {
   float* sum;
-  const float* so_far;  // It is `sum`, unless that has yet to be written.
+  const float* so_far;  // The sum so far is at `sum`, unless that has yet to be written.
   const float* term;
 };
 
 // The merged gradients of some rows. If another process can change them, `bound` is below
 // kInfinite. Each is then read once, and cut off at that size.
 struct Sums {
-  // That is done on the stack, for rows of up to this many floats.
+  // Rows of up to this many floats are cut off on the stack.
   static constexpr size_t kBoundedDimMax = 1024;
 
   const float* const* rows;
@@ -26,8 +26,8 @@ struct Sums {
 // One feature's ids, in bags.
 struct Bags {
   const uint32_t* places;  // Each id's row.
-  const int64_t* offsets;  // Where each bag starts, and the last ends. Null: each id is a bag.
-  const float* weights;    // For each id. It may be null.
+  const int64_t* offsets;  // Where each bag starts, and the last ends. Without, each id is a bag.
+  const float* weights;    // Each id has a weight, unless this is null.
   size_t count, dim;
   size_t stride;  // The floats from one bag's result to the next.
   bool is_mean;
@@ -55,10 +55,10 @@ struct Kernels {
   void (*unpool)(const Bags* bags, const float* gradient, float* sums) noexcept;
 };
 
-// The n-th set that this CPU can run, widest first. Null after the last.
+// Returns the n-th set that this CPU can run, widest first, or null after the last.
 const Kernels* supported_kernels(size_t n) noexcept;
 
-// The supported set that STEPWIRE_KERNELS names, or else the widest. Read once.
+// The supported set that STEPWIRE_KERNELS names, or else the widest. The choice is made once.
 const Kernels& kernels() noexcept;
 
 }  // namespace stepwire

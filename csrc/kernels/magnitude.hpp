@@ -31,7 +31,7 @@ inline size_t first_not_finite(const float* values, size_t count) noexcept {
   return at;
 }
 
-// As peak(), over many short rows. The lanes stay in a register, and are only joined at the end.
+// Finds the peak of many short rows. The lanes stay in a register, and are only joined at the end.
 class RunningPeak {
  public:
   void add(const float* row, size_t count) noexcept {

@@ -9,7 +9,7 @@ namespace stepwire::kernel {
 // Adding zero first turns a lone -0.0 into the +0.0 that a sum starting from zero gives.
 inline float mean_of(float sum, float divisor) noexcept { return (0.0f + sum) / divisor; }
 
-// By squaring, because pow() differs between versions of libm.
+// Raises by squaring, because pow() differs between versions of libm.
 inline double power(double base, uint64_t exponent) noexcept {
   double result = 1;
   for (; exponent; exponent >>= 1, base *= base) {
@@ -18,8 +18,8 @@ inline double power(double base, uint64_t exponent) noexcept {
   return result;
 }
 
-// In eight running sums, whatever the vector width, and in doubles, where no square of a float
-// overflows or vanishes.
+// There are eight running sums, whatever the vector width. They are doubles, in which no square of
+// a float overflows or vanishes.
 template <class Value>
 inline double sum_of_squares(size_t count, Value value) noexcept {
   constexpr size_t kLanes = 8;

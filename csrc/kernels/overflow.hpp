@@ -43,14 +43,14 @@ inline bool cannot_overflow(const Optimizer& how, const Step& step, Magnitude st
 inline Magnitude stored_after(const Optimizer& how, const Step& step, Magnitude stored,
                               Magnitude sums) noexcept {
   const float s = std::bit_cast<float>(stored), g = std::bit_cast<float>(sums);
-  // These are the rules' own operations on larger values, and rounding keeps the order.
+  // The bounds repeat the rules' own operations on larger values, and rounding keeps the order.
   if (step.adds) return how.measures_rows() ? magnitude_of(s + g) : stored;
   if (!has_moments(how.kind)) return stored;
   return magnitude_of(static_cast<float>(how.beta1) * s + static_cast<float>(1 - how.beta1) * g);
 }
 
 // Whether a row's slots are in the ranges that training keeps them in, as the proof above assumes.
-// Those of a checkpoint that another program wrote may not be.
+// The slots of a checkpoint that another program wrote may not be.
 inline bool slots_are_in_range(const Optimizer& how, const float* slots, size_t dim) noexcept {
   const size_t count = floats_per_row(how.kind, dim) - dim;
   const float* const squares = has_moments(how.kind) ? slots + dim : slots;

@@ -11,8 +11,8 @@ enum class InitializerKind { kConstant, kUniform, kNormal };
 struct Initializer {
   InitializerKind kind;
   uint64_t seed;
-  float low;    // Also the constant.
-  float high;   // Exclusive.
+  float low;    // A constant initializer keeps its value here.
+  float high;   // Every value is below this.
   float scale;  // The standard deviation.
 };
 
@@ -32,7 +32,7 @@ struct Optimizer {
   double l2;
   double l21;
   float weight_decay;
-  bool decouples_decay;  // As in AdamW. Otherwise the decay is added to the gradient.
+  bool decouples_decay;  // AdamW shrinks the weights. Other rules add the decay to the gradient.
 
   // Whether the rule finds the largest value that it writes, since nothing else bounds that.
   constexpr bool measures_rows() const noexcept {
@@ -45,7 +45,7 @@ struct Step {
   float learning_rate;
   uint32_t divisor;
   bool adds = false;  // The sums are changes to add to the weights, past the optimizer.
-  // It is applied even if it overflows, as a step from the log must be, having been acknowledged.
+  // The step is applied even if it overflows, as one from the log must be: it was acknowledged.
   bool unchecked = false;
   bool undoable = false;  // The table keeps what it needs to undo the step.
 };

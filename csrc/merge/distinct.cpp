@@ -27,7 +27,7 @@ void find_firsts(const uint64_t* keys, size_t count, uint64_t salt, uint32_t* fi
     }
     return left;
   };
-  // Not for the zeros: in order is the quickest way to bring the table into the cache.
+  // The zeros are not needed, but writing them is the quickest way to bring the table into cache.
   std::memset(slots, 0, sizeof(uint32_t) << std::bit_width(count | 1));
   size_t left = settle(count, [](size_t i) { return i; });
   while (left) left = settle(left, [unsettled](size_t i) { return unsettled[i]; });

@@ -140,7 +140,7 @@ void Merge::add_in_groups(Place place, Merged* result, ThreadPool* threads) noex
   result->peak_ = std::ranges::max(peaks);
 }
 
-// Each key's first row then points at its sum.
+// Leaves each key's first row pointing at its sum.
 void Merge::sum_repeats(Group* group, uint32_t dim) noexcept {
   const size_t count = group->count;
   float** const grads = &grads_[group->first];

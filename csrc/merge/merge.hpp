@@ -14,7 +14,7 @@ struct Rows {
   const uint64_t* keys;
   float* grads;
   size_t count;
-  Magnitude peak = kInfinite;  // No gradient is larger. Unless it is set, the step is slower.
+  Magnitude peak = kInfinite;  // No gradient is larger. The default makes the step slower.
   // The gradients are in a client's memory. They are not written to, and `peak` is only its word.
   bool is_shared = false;
 };
@@ -34,7 +34,7 @@ class Merged {
   // The chunks, and the row where each key first appears, counted over all of them.
   std::span<const Rows> chunks() const noexcept { return chunks_; }
   const uint32_t* origins() const noexcept { return origins_; }
-  // Not yet divided, and -0.0 may stand for +0.0.
+  // The sums are not yet divided, and -0.0 may stand for +0.0.
   const float* const* sums() const noexcept { return sums_; }
   // Some sums are in a client's memory, so they must be read with the bound that this gives.
   bool is_shared() const noexcept { return is_shared_; }
@@ -49,9 +49,9 @@ class Merged {
   void set_peak(Magnitude peak) noexcept { peak_ = peak; }
   // The merged gradients as one array, for a store that wants them so.
   void write_means(uint32_t divisor, float* out) const noexcept;
-  // The same in scratch memory. Null when memory is short.
+  // Returns the merged gradients in scratch memory, or null when memory is short.
   const float* means(uint32_t divisor) const noexcept;
-  // After kOverflow: a key whose sum is not finite.
+  // After kOverflow, returns a key whose sum is not finite.
   uint64_t overflowed_key() const noexcept;
 
  private:
@@ -76,8 +76,8 @@ class Merge : public Merged {
   Scratch scratch;
 
   MergeResult run(std::span<const Rows> chunks, uint32_t dim) noexcept;
-  // As run(), but a key's last row stands for its sum, and no row changes. False when memory is
-  // short.
+  // Merges with a key's last row in place of its sum, so no row changes. Returns false when memory
+  // is short.
   [[nodiscard]] bool keep_last(const uint64_t* keys, const float* rows, size_t count,
                                uint32_t dim) noexcept;
 
@@ -87,9 +87,9 @@ class Merge : public Merged {
   };
   // How many floats a table may need for the sums of keys that repeat.
   static size_t private_floats(std::span<const Rows> chunks, uint32_t dim) noexcept;
-  // For a step of several tables, given the place after the last. False when memory is short.
+  // Begins a step of several tables, which ends at `end`. Returns false when memory is short.
   [[nodiscard]] bool begin(Place end) noexcept;
-  // Merges one of them. Several threads may call it at once, or their owner may give `threads`.
+  // Merges one table. Several threads may call it at once, or their owner may give `threads`.
   MergeResult add(std::span<const Rows> chunks, uint32_t dim, Place place, Merged* result,
                   ThreadPool* threads = nullptr) noexcept;
 
@@ -100,8 +100,8 @@ class Merge : public Merged {
   // Some rows that no others share a key with. They are `count` of the arrays, from `first` on.
   struct Group {
     size_t first, count;
-    uint32_t* room;  // For the search. It then starts with the unique rows' positions in the group.
-    float* private_sums;  // It is null unless the gradients are shared.
+    uint32_t* room;       // The search works here, and then the unique rows' positions come first.
+    float* private_sums;  // Only shared gradients have private sums.
     size_t unique = 0;
     Magnitude peak = 0;
   };
@@ -114,14 +114,14 @@ class Merge : public Merged {
   void sum_repeats(Group* group, uint32_t dim) noexcept;
 
   uint64_t salt_ = fresh_salt();
-  // These three have the results.
+  // The next three arrays have the results.
   Scratch::Of<uint64_t> all_keys_{&scratch};
   Scratch::Of<const float*> all_sums_{&scratch};
   Scratch::Of<uint32_t> all_origins_{&scratch};
-  // These five have an item for each row, group by group.
+  // The next five arrays have an item for each row, group by group.
   Scratch::Of<uint64_t> keys_of_rows_{&scratch};
   Scratch::Of<float*> grads_{&scratch};
-  Scratch::Of<uint32_t> positions_{&scratch};  // They count over the table's chunks.
+  Scratch::Of<uint32_t> positions_{&scratch};  // Positions count over the table's chunks.
   Scratch::Of<uint32_t> firsts_{&scratch};     // The group's first row that has the same key.
   Scratch::Of<Repeat> repeats_{&scratch};
   Scratch::Of<uint32_t> search_{&scratch};

@@ -16,7 +16,7 @@ inline int64_t now_ns() noexcept {
   return now.tv_sec * kSecondNs + now.tv_nsec;
 }
 
-// The same clock as of the kernel's last tick, up to 10 ms ago, for a fraction of the cost.
+// Returns now_ns() as of the kernel's last tick, up to 10 ms ago, for a fraction of the cost.
 inline int64_t coarse_now_ns() noexcept {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
@@ -31,7 +31,7 @@ class Deadline {
  public:
   Deadline(int64_t ns) noexcept : ns_(ns) {}
   Deadline(const Deadline&) = delete;  // A copy would start by itself.
-  // The timeout may be infinite. Throws for a bad one.
+  // The timeout may be infinite. A negative one, or NaN, throws.
   static Deadline after(double seconds);
 
   operator int64_t() const noexcept {
@@ -46,7 +46,7 @@ class Deadline {
   mutable bool is_timeout_ = false;
 };
 
-// The same, running from now.
+// Returns a deadline that starts to run now.
 inline int64_t deadline_after(double seconds) { return Deadline::after(seconds); }
 
 }  // namespace stepwire

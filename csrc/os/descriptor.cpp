@@ -13,7 +13,7 @@ namespace {
 
 std::mutex owned_mutex;
 
-// Indexed by descriptor. It is never destroyed, since other threads outlive static destructors.
+// Each descriptor has a flag. The vector is never destroyed, as threads outlive static destructors.
 std::vector<bool>& owned() {
   static auto* const descriptors = new std::vector<bool>;
   return *descriptors;

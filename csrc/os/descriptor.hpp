@@ -17,7 +17,7 @@ class Origin {
   // Throws STEPWIRE_FORKED in a child. `what` names the object.
   void check(const char* what) const;
 
-  // It grows by one in each child, before any other thread exists there.
+  // The generation grows by one in each child, before any other thread exists there.
   static uint32_t current_generation;
 
  private:
@@ -38,7 +38,7 @@ class Descriptor {
   }
   ~Descriptor() { close(); }
 
-  // Gives -1 once it is closed, as it is in a forked child.
+  // Returns -1 once the descriptor is closed, as it is in a forked child.
   int get() const noexcept { return origin_.is_inherited() ? -1 : fd_; }
   explicit operator bool() const noexcept { return get() >= 0; }
 

@@ -7,8 +7,7 @@
 
 namespace stepwire {
 
-// Sleeps until a descriptor is ready, a signal comes or the deadline passes. True in the first
-// case.
+// Returns true once a descriptor is ready, or false when a signal comes or the deadline passes.
 bool poll_until(pollfd* descriptors, size_t count, int64_t deadline) noexcept;
 bool poll_until(int fd, int events, int64_t deadline) noexcept;
 

@@ -18,7 +18,7 @@ char* map_area(int fd) noexcept {
   void* const base =
       mmap(nullptr, kAreaBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
   if (base == MAP_FAILED) return nullptr;
-  madvise(base, kAreaBytes, MADV_DONTDUMP);  // Or a core dump would fill in every page.
+  madvise(base, kAreaBytes, MADV_DONTDUMP);  // A core dump would fill in every page.
   return static_cast<char*>(base);
 }
 

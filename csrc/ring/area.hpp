@@ -21,7 +21,7 @@ class OwnArea {
   OwnArea(const OwnArea&) = delete;
   ~OwnArea();
 
-  // These two return an errno, or 0. The second gives some whole pages their memory.
+  // create() and populate() return an errno, or 0. populate() gives some whole pages their memory.
   [[nodiscard]] int create() noexcept;
   [[nodiscard]] int populate(size_t offset, size_t bytes) noexcept;
   // Gives the memory of some whole pages back, and that of detached ones only on this side.
@@ -32,14 +32,14 @@ class OwnArea {
   // Whether the server sees these bytes.
   bool holds(const char* start, size_t bytes) const noexcept;
   // Puts private copies in the place of these bytes' pages, so that a server that is still using
-  // them cannot touch the array, nor see it change. False when memory is short.
+  // them cannot touch the array, nor see it change. Returns false when memory is short.
   [[nodiscard]] bool detach(const char* start, size_t bytes) noexcept;
 
  private:
   Descriptor file_;
   char* base_ = nullptr;
   size_t page_bytes_ = 0;
-  std::vector<bool> detached_;  // By page. It ends after the last one that is.
+  std::vector<bool> detached_;  // Each page has a flag, up to the last detached one.
 };
 
 // The server's side. The client can change any byte at any time.
@@ -50,7 +50,7 @@ class PeerArea : public std::enable_shared_from_this<PeerArea> {
   PeerArea(const PeerArea&) = delete;
   ~PeerArea();
 
-  // Null unless so many bytes of floats lie there.
+  // Returns null unless so many bytes of floats lie there.
   char* at(uint64_t offset, uint64_t bytes) const noexcept {
     const bool fits = offset <= kAreaBytes && bytes <= kAreaBytes - offset;
     return fits && offset % sizeof(float) == 0 ? base_ + offset : nullptr;

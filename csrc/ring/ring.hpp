@@ -11,7 +11,7 @@
 
 namespace stepwire {
 
-// The shared words of one ring. 128 bytes apart, because CPUs fetch cache lines in pairs.
+// The shared words of one ring lie 128 bytes apart, because CPUs fetch cache lines in pairs.
 struct RingControl {
   alignas(128) std::atomic<uint64_t> written;
   alignas(128) std::atomic<uint64_t> consumed;
@@ -51,7 +51,7 @@ class RingEnd {
 
   RingControl* control_ = nullptr;
   char* data_ = nullptr;
-  size_t capacity_ = 0;  // A power of two.
+  size_t capacity_ = 0;  // The capacity is a power of two.
   uint64_t position_ = 0;
   bool corrupt_ = false;
 };
@@ -67,7 +67,7 @@ class RingWriter : public RingEnd {
     return room_ = corrupt_ ? 0 : capacity_ - unread;
   }
 
-  // True if the reader is asleep and must be woken.
+  // Returns true if the reader is asleep and must be woken.
   bool publish(size_t count) noexcept {
     room_ -= count;
     control_->written.store(position_ += count, std::memory_order_release);
@@ -76,7 +76,7 @@ class RingWriter : public RingEnd {
     return asleep;
   }
 
-  // False if there is no need to sleep. A sleeper is woken once half the ring is free.
+  // Returns false if there is no need to sleep. A sleeper is woken once half the ring is free.
   bool prepare_sleep() noexcept {
     announce_sleep(control_->writer_asleep);
     return room(capacity_ / 2) < capacity_ / 2 && !corrupt_;
@@ -111,14 +111,14 @@ class RingReader : public RingEnd {
     return unread_ = corrupt_ ? 0 : unread;
   }
 
-  // True if the writer is asleep and must be woken.
+  // Returns true if the writer is asleep and must be woken.
   bool consume(size_t count) noexcept {
     unread_ -= count;
     position_ += count;
     return !is_lending_ && tell_writer();
   }
 
-  // As consume(), but the writer hears of these bytes and of later ones only at give_back().
+  // Consumes bytes, but the writer hears of them and of later ones only at give_back().
   const char* lend(size_t count) noexcept {
     const char* const lent = cursor();
     is_lending_ = true;
@@ -127,7 +127,7 @@ class RingReader : public RingEnd {
   }
   bool give_back() noexcept { return std::exchange(is_lending_, false) && tell_writer(); }
 
-  // False if there is no need to sleep.
+  // Returns false if there is no need to sleep.
   bool prepare_sleep() noexcept {
     announce_sleep(control_->reader_asleep);
     return !available() && !corrupt_;

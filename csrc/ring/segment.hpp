@@ -9,7 +9,7 @@ namespace stepwire {
 // server's.
 class RingSegment {
  public:
-  // A whole number of pages on every machine.
+  // The control words take a whole number of pages on every machine.
   static constexpr size_t kControlBytes = size_t{64} << 10;
 
   RingSegment() = default;

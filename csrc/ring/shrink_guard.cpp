@@ -12,7 +12,7 @@
 
 namespace stepwire {
 
-// Reused and never freed, so that the handler can walk the list without a lock.
+// Spans are reused and never freed, so that the handler can walk the list without a lock.
 struct ShrinkGuard::Span {
   std::atomic<bool> taken{true};
   std::atomic<uintptr_t> begin{0}, end{0};  // `begin` is set last, and is 0 while there is none.

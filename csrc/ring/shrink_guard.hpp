@@ -13,7 +13,7 @@ class ShrinkGuard {
   ShrinkGuard(const ShrinkGuard&) = delete;
   ~ShrinkGuard() { release(); }
 
-  // False when memory is short.
+  // Returns false when memory is short.
   [[nodiscard]] bool cover(char* base, size_t bytes) noexcept;
   // Call before the mapping goes.
   void release() noexcept;

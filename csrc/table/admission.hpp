@@ -12,7 +12,7 @@ struct Admission {
   double chance;
   uint64_t seed;
 
-  // The same for every shard count and every retry.
+  // A draw is the same for every shard count and every retry.
   bool draws(uint64_t key, int64_t clock) const noexcept {
     if (chance >= 1) return true;
     const uint64_t bits =

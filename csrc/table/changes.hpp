@@ -24,7 +24,7 @@ class Changes final : Watcher {
   void add_last_step() noexcept;
   void lose_track() noexcept override;
 
-  bool wants_news = false;  // The next change clears it, and sets the storage's `has_news`.
+  bool wants_news = false;  // The next change clears this flag, and sets the storage's `has_news`.
 
  private:
   friend class Snapshot;
@@ -38,9 +38,9 @@ class Changes final : Watcher {
   Table* table_;
   Watching& watching_;
   const double share_;
-  IdSet listed_, spare_;  // The second is empty, and saves a follower's next batch its page faults.
+  IdSet listed_, spare_;  // `spare_` is empty, and saves a follower's next batch its page faults.
   Array<Changed> changed_;
-  Array<uint64_t> removed_;  // They were deleted at some time, and may be back.
+  Array<uint64_t> removed_;  // These keys were deleted at some time, and may be back.
   size_t size_ = 0, removed_count_ = 0, counted_bytes_ = 0;
   bool has_freed_ = false;  // Some listed id may be another key's by now.
 };

@@ -20,27 +20,27 @@ class Entries {
   // A key that is about to get a new entry.
   struct Arrival {
     uint64_t key;
-    uint32_t position;  // For the caller.
-    uint32_t count;     // Its counter's value, or 0 for a row.
+    uint32_t position;  // Only the caller uses the position.
+    uint32_t count;     // The counter's value, or 0 for a row.
     Id before;
-    Id after;  // Set by reserve().
+    Id after;  // reserve() sets the new id.
   };
 
   // `evict_after` is 0 if entries never expire.
   Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept;
   ~Entries();
 
-  // False when memory is short. A watcher may call unwatch() while it is being told of a change.
+  // Returns false when memory is short. A watcher may call unwatch() while it hears of a change.
   [[nodiscard]] bool watch(Watcher* watcher) noexcept;
   void unwatch(Watcher* watcher) noexcept;
-  // Call it before writing to live rows. The other changes tell the watchers by themselves.
+  // Tells the watchers, before live rows are written. The other changes tell them by themselves.
   void will_change(std::span<const uint64_t> keys, const Id* ids) noexcept {
     tell([&](Watcher* watcher) { watcher->will_change(keys, ids); });
   }
 
   static bool is_row(Id id) noexcept { return !(id & kCounterBit); }
   bool is_live(Id id) const noexcept { return !expired(id) || row_ages_.is_ahead(*stamp(id)); }
-  // Every id is below these.
+  // Every id is below the bound for its kind.
   size_t row_ids() const noexcept { return rows_.numbers(); }
   size_t counter_ids() const noexcept { return counters_.numbers(); }
   void prefetch(Id id) const noexcept {
@@ -67,17 +67,19 @@ class Entries {
     }
   }
   float* row(Id id) const noexcept { return rows_.at<float>(id); }
-  // 0 unless it is a live counter.
+  // Returns 0 unless the id is that of a live counter.
   uint32_t count(Id id) const noexcept {
     return id == kAbsent || is_row(id) || expired(id) ? 0 : counter(id)->count;
   }
-  uint32_t count_of(Id id) const noexcept { return counter(id)->count; }  // It may have expired.
+  // The counter may have expired.
+  uint32_t count_of(Id id) const noexcept { return counter(id)->count; }
 
   // Finds memory for all the arrivals, whose keys are unique, or for none.
   [[nodiscard]] bool reserve(std::span<Arrival> arrivals) noexcept;
   // Gives back what reserve() has taken.
   void cancel(std::span<const Arrival> arrivals) noexcept;
-  // Cannot fail. New rows are left unset. `in_step`: they belong to the step that advance() ends.
+  // Places the arrivals, with new rows unset. With `in_step`, advance() ends the step that they are
+  // in.
   void settle(std::span<const Arrival> arrivals, bool in_step) noexcept;
   // Restarts a live entry's time.
   void touch(Id id, bool in_step) noexcept;
@@ -85,21 +87,21 @@ class Entries {
   // step is kept until confirm() or the next step.
   void advance(size_t arrivals, bool undoable) noexcept;
   void confirm() noexcept { row_ages_.confirm(), counter_ages_.confirm(); }
-  // True if there was anything to reclaim.
+  // Returns true if there was anything to reclaim.
   bool reclaim_all() noexcept;
   void erase(uint64_t key) noexcept;
 
-  // These are only for entries that can expire. A stamp is the low bits of the clock just after an
-  // entry was last touched.
+  // The next four calls are only for entries that can expire. A stamp is the low bits of the clock
+  // just after an entry was last touched.
   int64_t clock() const noexcept { return row_ages_.clock_of(row_ages_.now()); }
   uint32_t evict_after() const noexcept { return row_ages_.evict_after(); }
   uint32_t stamp_of(Id id) const noexcept { return *stamp(id); }
   int64_t clock_of(uint32_t stamp) const noexcept { return row_ages_.clock_of(stamp); }
 
-  // Undoing a step takes these three, in this order. The first turns the clock back, which revives
-  // what expired in the step. The second gives a key a row, with unset floats, or a counter with a
-  // `count`, and returns kAbsent when memory is short. The third makes whatever else has been
-  // touched since the step as old as the clock.
+  // Undoing a step takes three calls. retreat() turns the clock back, which revives what expired in
+  // the step. put() gives a key a row, with unset floats, or a counter with a `count`, and returns
+  // kAbsent when memory is short. finish_retreat() makes whatever else has been touched since the
+  // step as old as the clock.
   [[nodiscard]] bool retreat() noexcept;
   Id put(uint64_t key, uint32_t count, uint32_t stamp) noexcept;
   void finish_retreat() noexcept;
@@ -115,22 +117,22 @@ class Entries {
   }
   size_t revivable() const noexcept { return row_ages_.revivable() + counter_ages_.revivable(); }
   size_t revivable_rows() const noexcept { return row_ages_.revivable(); }
-  // Takes empty steps up to that clock, for a copy of a table. False when memory is short.
+  // Takes empty steps up to that clock, for a copy of a table. Returns false without memory.
   [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   // Entries of one kind from a checkpoint. Each replaces what its key had.
   struct Saved {
     size_t size;
     const uint64_t* keys;
-    const uint32_t* counts;  // Null for rows.
-    const int64_t* touched;  // Null where entries never expire.
-    const Id* found;         // Null, or what find() gave. A row that is there keeps its memory.
+    const uint32_t* counts;  // Rows have no counts.
+    const int64_t* touched;  // Only entries that can expire have clocks.
+    const Id* found;         // With the ids from find(), a row that is there keeps its memory.
 
     bool stays(size_t i) const noexcept { return found && is_row(found[i]); }
   };
-  // They are restored in stages, of which link() may run beside the filling of their rows. After a
-  // false, when memory is short, the entries are fit only to be destroyed.
-  // Finds memory for each, or gives it kAbsent if it has expired by now.
+  // Saved entries are restored in three stages. allot() finds memory for each, or gives it kAbsent
+  // if it has expired by now. link() may run beside the filling of the rows. After a false, when
+  // memory is short, the entries are fit only to be destroyed.
   [[nodiscard]] bool allot(const Saved& saved, Id* ids) noexcept;
   [[nodiscard]] bool link(const Saved& saved, const Id* ids, Id* replaced) noexcept;
   void enlist(const Saved& saved, const Id* ids, const Id* replaced) noexcept;

@@ -30,7 +30,7 @@ class IdSet {
       const size_t kind = !Entries::is_row(ids[i]), at = word_of(ids[i]);
       changed[i] = at < sizes[kind] && (words[kind][at] >> ids[i] % 64 & 1) != value;
     }
-    // This is a loop of its own, since a store whose place depends on a cache miss stalls the rest.
+    // Listing is a loop of its own, as a store whose place depends on a cache miss stalls the rest.
     size_t listed = 0, count = 0;
     for (size_t i = 0; i < ids.size(); ++i) {
       const size_t differs = changed[i];
@@ -46,14 +46,14 @@ class IdSet {
     return count;
   }
 
-  // These three return false when memory is short.
+  // add(), cover() and copy_from() return false when memory is short.
   [[nodiscard]] bool add(Entries::Id id) noexcept {
     Bits& bits = kinds_[!Entries::is_row(id)];
     if (word_of(id) >= bits.size && !bits.grow(word_of(id) + 1, 0)) return false;
     bits.words[word_of(id)] |= uint64_t{1} << id % 64;
     return true;
   }
-  // Extends its range to every id of a table, with this value for those that it lacked.
+  // Extends the set's range to every id of a table, with this value for the new ids.
   [[nodiscard]] bool cover(const Entries& entries, bool value) noexcept {
     return kinds_[0].grow(entries.row_ids() / 64 + 1, -uint64_t{value}) &&
            kinds_[1].grow(entries.counter_ids() / 64 + 1, -uint64_t{value});

@@ -12,8 +12,8 @@ void Index::find(const uint64_t* keys, size_t count, uint32_t* values) const noe
   }
 }
 
-// In passes, so that no branch and no store's address waits for a bucket: either would keep the CPU
-// from having many buckets on their way at once.
+// The search goes in passes, so that no branch and no store's address waits for a bucket: either
+// would keep the CPU from having many buckets on their way at once.
 void Index::find_batch(const uint64_t* keys, size_t count, uint32_t* values) const noexcept {
   const Bucket* buckets[kBatch];
   for (size_t i = 0; i < count; ++i) buckets[i] = locate(keys[i]).home();
@@ -27,7 +27,7 @@ void Index::find_batch(const uint64_t* keys, size_t count, uint32_t* values) con
     open[open_count] = i;
     open_count += values[i] == kAbsent;
   }
-  // Bounded, since after many erasures every bucket may have been passed by some entry.
+  // The rounds are bounded, as after many erasures some entry may have passed every bucket.
   for (size_t round = 1; open_count && round < kSegmentBuckets; ++round) {
     size_t going_on = 0;
     for (const size_t i : std::span(open, open_count)) {

@@ -21,13 +21,13 @@ class Index {
 
   // Writes each key's value, or kAbsent. Fetches many buckets from memory at once.
   void find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept;
-  // The key must be absent. False, with no entry changed, when memory is short.
+  // The key must be absent. Returns false, with no entry changed, when memory is short.
   [[nodiscard]] bool insert(uint64_t key, uint32_t value) noexcept;
-  // For these two the key must be present. They return the value that it had.
+  // replace() and erase() need the key to be present, and return the value that it had.
   uint32_t replace(uint64_t key, uint32_t value) noexcept;
   uint32_t erase(uint64_t key) noexcept;
-  // Sets a key's value, or erases the key if that is kAbsent, and tells what it had. As insert(),
-  // false when memory is short.
+  // Sets a key's value, or erases the key if that is kAbsent, and tells what it had. Returns false
+  // when memory is short.
   [[nodiscard]] bool put(uint64_t key, uint32_t value, uint32_t* before) noexcept;
   void prefetch_for_put(uint64_t key) const noexcept {
     if (!segment_count()) return;
@@ -41,7 +41,7 @@ class Index {
   }
 
   size_t bytes() const noexcept { return segments_.bytes(); }
-  // The least that it must grow by to hold this many keys in all.
+  // The least that the index must grow by to hold this many keys in all.
   size_t bytes_needed(size_t keys) const noexcept {
     const size_t segments = (keys + kSegmentEntriesMax - 1) / kSegmentEntriesMax;
     return segments_.bytes_needed(std::max(segments, segment_count()) - segment_count());
@@ -64,9 +64,9 @@ class Index {
 
   struct alignas(kCacheLineBytes) Bucket {
     uint64_t keys[kBucketEntries];
-    uint32_t values[kBucketEntries];  // kAbsent from `used` on.
+    uint32_t values[kBucketEntries];  // The values from `used` on are kAbsent.
     uint16_t used;
-    uint16_t passed;  // Entries that found it full and went on. Lookups stop where there are none.
+    uint16_t passed;  // So many entries found the bucket full and went on. Lookups stop at 0.
 
     // The key's place, or at least `used`.
     size_t place_of(uint64_t key) const noexcept {
@@ -74,12 +74,12 @@ class Index {
       for (size_t i = 0; i < kBucketEntries; ++i) matches |= unsigned{keys[i] == key} << i;
       return __builtin_ctz(matches);
     }
-    // Without a branch, as which entry matches cannot be predicted.
+    // The search has no branch, as which entry matches cannot be predicted.
     uint32_t value_of(uint64_t key) const noexcept {
       uint32_t value = kAbsent;
       for (size_t i = kBucketEntries; i--;) {
         uint32_t candidate = values[i];
-        asm("" : "+r"(candidate));  // Loaded either way, or the compiler would branch around it.
+        asm("" : "+r"(candidate));  // Without this, the compiler would branch around the load.
         value = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : value;
       }
       return value;
@@ -113,7 +113,7 @@ class Index {
     return (2 * x + (x * x >> 32)) * ((uint64_t{1} << 31) / 3);
   }
   size_t directory_place(uint64_t hash) const noexcept { return route(hash) >> (63 - depth_); }
-  // Shorter than mix64, and enough for the upper bits of each half, which are all that we use.
+  // This hash is shorter than mix64, and mixes the upper bits of each half, which are all we use.
   uint64_t hash(uint64_t key) const noexcept {
     const unsigned __int128 product = static_cast<unsigned __int128>(key ^ salt_) * kGolden64;
     return (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) * kGolden64;

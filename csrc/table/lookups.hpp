@@ -10,11 +10,11 @@ namespace stepwire {
 // has pulled, the chunks that arrive early are looked up and remembered in the same way.
 class Lookups {
  public:
-  // One table's pulls. The table keeps it.
+  // Each table keeps a chain of its pulls.
   struct Chain {
-    uint64_t generation = 0;  // It is empty unless this is the present one.
+    uint64_t generation = 0;  // The chain is empty unless this is the present generation.
     size_t last = 0;
-    bool has_pulls = false;  // Otherwise it has only chunks.
+    bool has_pulls = false;  // A chain without pulls has only chunks.
   };
 
   explicit Lookups(Scratch* scratch) noexcept : keys_(scratch), ids_(scratch), pulls_(scratch) {}
@@ -28,14 +28,14 @@ class Lookups {
   bool has_pulls(Chain chain) const noexcept {
     return chain.generation == generation_ && chain.has_pulls;
   }
-  // Writes an id for each row of the chunks, with kAbsent also where it is unknown. False if none
-  // is known. Several threads may call it at once.
+  // Writes an id for each row of the chunks, with kAbsent also where it is unknown. Returns false
+  // if none is known. Several threads may call it at once.
   bool recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept;
   void forget(Chain* chain) noexcept;
   void forget_all() noexcept;
 
  private:
-  // 12 bytes each. This bounds what tables that are only read keep, and the search for a pull.
+  // A key takes 12 bytes. The cap bounds what tables that are only read keep, and a pull's search.
   static constexpr size_t kKeysMax = size_t{4} << 20;
   static constexpr size_t kPullsMax = kKeysMax / 16;
   static constexpr size_t kNone = SIZE_MAX;
@@ -51,7 +51,7 @@ class Lookups {
 
   size_t size() const noexcept { return pull_count_ ? pulls_[pull_count_ - 1].range.end : 0; }
   bool starts_with(Range range, const Rows& chunk) const noexcept;
-  // The table's keys from the pull that starts as the chunk does. Empty if there is none.
+  // Returns the table's keys from the pull that starts as the chunk does, or an empty range.
   Range find(Chain chain, const Rows& chunk) const noexcept;
 
   Scratch::Of<uint64_t> keys_;

@@ -12,7 +12,7 @@ class PreImages {
  public:
   struct Copy {
     uint64_t key;
-    uint32_t count;  // A counter's value. With 0 it is a row, whose floats follow.
+    uint32_t count;  // A counter's value, or 0 for a row, whose floats follow.
     uint32_t stamp;
 
     float* row() noexcept { return reinterpret_cast<float*>(this + 1); }
@@ -28,7 +28,7 @@ class PreImages {
   size_t size() const noexcept { return size_; }
   size_t bytes() const noexcept { return size_ * copy_bytes_; }
 
-  // Room for one more. Null when memory is short.
+  // Returns room for one more copy, or null when memory is short.
   Copy* push() noexcept {
     const size_t place = (start_ + size_) % per_block_;
     if (!place) {

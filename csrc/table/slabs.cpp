@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kPageBytesMax = size_t{64} << 10;  // The largest base page, on aarch64.
-// Large enough that the part after its last whole huge page hardly counts.
+// A slab is so large that the part after its last whole huge page hardly counts.
 constexpr size_t kSlabBytesMin = size_t{16} << 20;
 
 }  // namespace
@@ -22,7 +22,7 @@ Slabs::Slabs(size_t item_bytes, Budget* budget) noexcept
       mask_((1u << shift_) - 1) {}
 
 Slabs::~Slabs() {
-  // An empty one may end on any thread, and must then leave the budget alone.
+  // Empty slabs may end on any thread, and must then leave the budget alone.
   if (bytes()) budget_->used -= bytes();
   for (size_t i = 0; i < slab_count_; ++i) munmap(slabs_[i], slab_bytes());
 }

@@ -14,7 +14,7 @@ class Slabs {
   static constexpr uint32_t kNone = UINT32_MAX;
   static constexpr uint32_t kItemsMax = INT32_MAX;
 
-  // At least 4 bytes: a free item holds the number of the next.
+  // An item has at least 4 bytes, since a free one holds the number of the next.
   Slabs(size_t item_bytes, Budget* budget) noexcept;
   Slabs(const Slabs&) = delete;
   ~Slabs();
@@ -40,7 +40,7 @@ class Slabs {
     return map().at<T>(item);
   }
   size_t size() const noexcept { return size_; }
-  size_t numbers() const noexcept { return never_used_; }  // Every item's is below this.
+  size_t numbers() const noexcept { return never_used_; }  // Every item's number is below this.
   // Items that were given back still count: they stay resident, for the next take().
   size_t bytes() const noexcept { return never_used_ * item_bytes_; }
   size_t item_bytes() const noexcept { return item_bytes_; }

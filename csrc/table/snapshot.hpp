@@ -8,24 +8,24 @@ namespace stepwire {
 // Goes once through a table's entries as they are now, a part at a time, while the table goes on
 // changing. An entry that has yet to be read leaves a pre-image before its first change.
 //
-// It is for the thread that owns the table, which must outlive it.
+// Only the thread that owns the table may use a snapshot, and the table must outlive it.
 class Snapshot final : Watcher {
  public:
-  // With `weights_only` it has no slots and no counters. With `since`, it is a delta of those keys.
-  // If it `empties` that list, call recycle() once all has been read.
+  // `weights_only` leaves out slots and counters. With `since`, the snapshot is a delta of those
+  // keys. If it `empties` that list, call recycle() once all has been read.
   Snapshot(Table* table, bool weights_only, Changes* since = nullptr,
            bool empties = false) noexcept;
   ~Snapshot();
 
-  // Memory was short, and it is of no more use.
+  // A snapshot fails when memory is short, and is then of no more use.
   bool has_failed() const noexcept { return has_failed_; }
   bool is_finished() const noexcept { return is_scanned() && !pre_images_.size(); }
-  size_t rows() const noexcept { return rows_; }  // Those of the whole table.
+  size_t rows() const noexcept { return rows_; }  // The count is the whole table's.
   size_t pre_image_bytes() const noexcept { return pre_images_.bytes(); }
 
-  // Has the table as it was before its last step, which is undoable. Nothing may have changed it.
+  // Goes back to before the table's last step, which is undoable. Nothing may have changed since.
   void rewind() noexcept;
-  // Makes it a delta. Give it the entries of the base, then of each later delta, before select().
+  // Makes the snapshot a delta. Give the base's entries, then each later delta's, before select().
   void compare(const uint64_t* keys, const uint64_t* fingerprints, size_t count) noexcept;
 
   // Chooses up to `entries` more, and sets the part's three counts. It looks at only so many that
@@ -66,8 +66,8 @@ class Snapshot final : Watcher {
   size_t rows_, counted_bytes_ = 0;
   bool has_failed_ = false, has_begun_ = false, is_delta_ = false, has_stale_ids_ = false;
 
-  IdSet pending_;    // They are as they were, and have yet to be read.
-  IdSet unchanged_;  // The base has them as they were.
+  IdSet pending_;    // These entries are as they were, and have yet to be read.
+  IdSet unchanged_;  // The base has these entries as they were.
   PreImages pre_images_;
   Budget unlimited_;
   Index gone_{&unlimited_};  // Keys that the base has, and the snapshot does not.

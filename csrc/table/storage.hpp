@@ -27,7 +27,7 @@ struct Storage {
   Scratch scratch;
   Lookups lookups{&scratch};
 
-  // These are for the change being made. Each of its tables has a stretch of them.
+  // Each table of the change being made has a stretch of these arrays.
   Scratch::Of<Entries::Id> found{&scratch};
   Scratch::Of<Entries::Arrival> arrivals{&scratch};
   Scratch::Of<float*> targets{&scratch};

@@ -410,7 +410,7 @@ void Table::initialize(uint64_t key, float* row) const noexcept {
 
 void Table::reset_slots(float* row) const noexcept {
   std::fill_n(row + settings_.dim, row_floats_ - settings_.dim, 0.0f);
-  // Only Adagrad and GroupAdagrad have one that is not 0, and their accumulators come first.
+  // Only Adagrad and GroupAdagrad have slots that do not start at 0, and those come first.
   if (settings_.optimizer.initial_accumulator != 0) {
     std::fill_n(row + settings_.dim, settings_.dim, settings_.optimizer.initial_accumulator);
   }

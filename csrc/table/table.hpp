@@ -16,7 +16,7 @@ struct TableSettings {
   Optimizer optimizer;
   Initializer initializer;
   Admission admission;
-  uint32_t evict_after;  // 0: never.
+  uint32_t evict_after;  // With 0, entries never expire.
 };
 
 enum class StepResult { kReserved, kNoMemory, kNotFinite };
@@ -24,7 +24,7 @@ enum class StepResult { kReserved, kNoMemory, kNotFinite };
 // Maps 64-bit keys to rows, and grows as keys appear. One thread uses it, the owner of its storage.
 class Table {
  public:
-  // `storage` must outlive the table. It starts empty, after `clock` steps.
+  // The table starts empty, after `clock` steps. `storage` must outlive it.
   Table(const TableSettings& settings, int64_t clock, Storage* storage) noexcept;
 
   // multi_table.hpp makes pulls and steps of these stages, in this order. A helper thread may run
@@ -37,10 +37,10 @@ class Table {
   void gather(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,
               char* out) const noexcept;
 
-  // Otherwise the sums must be made private first, since they are read more than once.
+  // Sums that a client can change may be read only once. Unless this holds, make them private.
   bool can_read_shared(const Merged& merge, const Step& step) const noexcept;
   [[nodiscard]] StepResult check_step(const Merged& merge, const Step& step) noexcept;
-  // Says where its stretches of the storage's arrays start.
+  // Says where the table's stretches of the storage's arrays start.
   void place_change(size_t first_key, size_t first_row) noexcept;
   // Finds each key's row, or plans its arrival. Without a step, every key is admitted.
   void look_up(const Merged& merge, const Step* step) noexcept;
@@ -57,22 +57,21 @@ class Table {
   // Gives the record a part, as UndoRecord::add() does.
   [[nodiscard]] bool restore_undo(const Part& part) noexcept;
   UndoRecord& undo_record() noexcept { return undo_; }
-  // After kNotFinite: a key whose weights or slots the step would have left NaN or infinite.
+  // After kNotFinite, returns a key whose weights or slots would have become NaN or infinite.
   uint64_t overflowed_key() const noexcept { return overflowed_key_; }
   // An assign makes each key's row new, with the weights that Merge::keep_last() has listed, and
-  // the slots if those follow them.
-  // Without `replace`, a live row stays as it is. The first half returns false when memory is
-  // short.
+  // the slots if those follow them. Without `replace`, a live row stays as it is. reserve_assign()
+  // returns false when memory is short.
   [[nodiscard]] bool reserve_assign(const Merged& rows) noexcept;
   void write_assign(const Merged& rows, bool replace) noexcept;
-  // After memory was short: at least this many more bytes were needed.
+  // After memory was short, at least this many more bytes were needed.
   size_t bytes_wanted() const noexcept { return bytes_wanted_; }
   void erase(const uint64_t* keys, size_t count) noexcept;
-  // Takes a part of a checkpoint, whose entries were touched no later than now. False when memory
-  // is short, and the table is then fit only to be destroyed. If `mostly_known`, it first looks
-  // for rows to write over.
+  // Takes a part of a checkpoint, whose entries were touched no later than now. Returns false when
+  // memory is short, and the table is then fit only to be destroyed. If `mostly_known`, it first
+  // looks for rows to write over.
   [[nodiscard]] bool restore(const Part& part, bool mostly_known = false) noexcept;
-  // As Entries::catch_up(). Call it before restoring parts from that clock.
+  // Takes empty steps, as Entries::catch_up() does. Call it before restoring parts from that clock.
   [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   Storage* storage() const noexcept { return storage_; }
@@ -123,7 +122,7 @@ class Table {
   size_t bytes_wanted_ = 0;
   uint64_t overflowed_key_ = 0;
   std::atomic<Magnitude> peak_;  // What cannot_overflow() takes as `stored`. It never falls.
-  size_t first_key_ = 0, first_row_ = 0, arrived_ = 0;  // These are for the change being made.
+  size_t first_key_ = 0, first_row_ = 0, arrived_ = 0;  // The change being made lies here.
 };
 
 }  // namespace stepwire

@@ -14,12 +14,12 @@ class UndoRecord {
   UndoRecord(const UndoRecord&) = delete;
   ~UndoRecord() { release(); }
 
-  // Empties the record, since the step can no longer be undone. The second also frees its memory.
+  // Empties the record, since the step can no longer be undone. release() also frees its memory.
   void confirm() noexcept;
   void release() noexcept;
   size_t bytes() const noexcept { return capacity_ * entry_bytes(); }
 
-  // Makes room in an empty record for a step of so many keys. False when memory is short.
+  // Makes room in an empty record for a step of so many keys. Returns false without memory.
   [[nodiscard]] bool reserve(size_t keys) noexcept;
   size_t bytes_needed(size_t keys) const noexcept {
     return (std::max(keys, capacity_) - capacity_) * entry_bytes();
@@ -48,7 +48,7 @@ class UndoRecord {
 
   // The record as parts of a checkpoint, whose deleted keys are those that the step created.
   // complete() adds the entries that expired in the step, which are otherwise left in the table.
-  // It and add() return false when memory is short.
+  // complete() and add() return false when memory is short.
   [[nodiscard]] bool complete() noexcept;
   size_t size() const noexcept { return size_; }
   // Sets the part's three counts, for the entries from `first` to before `end`.

@@ -193,9 +193,9 @@ stepwire_status stepwire_flush(stepwire_connection* connection, double seconds,
 stepwire_status stepwire_receive(stepwire_connection* connection, double seconds, void** message,
                                  size_t* size, stepwire_error* error);
 
-/* These three save the copies over shm://, for a message of up to half of `ring_bytes`, less 32.
- * Otherwise they use buffers of their own, so a program need not care. Their memory has any
- * alignment.
+/* The next three calls save the copies over shm://, for a message of up to half of `ring_bytes`,
+ * less 32. Otherwise they use buffers of their own, so a program need not care. Their memory has
+ * any alignment.
  *
  * stepwire_claim gives room to write a message in. It waits up to `seconds` for room in the ring,
  * and then takes a buffer. No other message may be sent until stepwire_send_claimed has sent that
@@ -205,8 +205,8 @@ stepwire_status stepwire_claim(stepwire_connection* connection, size_t size, dou
 stepwire_status stepwire_send_claimed(stepwire_connection* connection, double seconds,
                                       stepwire_error* error);
 
-/* As stepwire_receive, but a message that was written in place is read there. Its sender can still
- * change it, so copy whatever you check before you rely on it. */
+/* Receives as stepwire_receive does, but a message that was written in place is read there. Its
+ * sender can still change it, so copy whatever you check before you rely on it. */
 stepwire_status stepwire_receive_in_place(stepwire_connection* connection, double seconds,
                                           const void** message, size_t* size,
                                           stepwire_error* error);
@@ -291,7 +291,7 @@ enum {
   STEPWIRE_GROUP_ADAGRAD = 4,
   STEPWIRE_GROUP_ADAM = 5,
   STEPWIRE_ADAMW = 6,
-  STEPWIRE_FTRL = 7 /* Its beta is given as `eps`. */
+  STEPWIRE_FTRL = 7 /* FTRL's beta is given as `eps`. */
 };
 enum { STEPWIRE_CONSTANT = 0, STEPWIRE_UNIFORM = 1, STEPWIRE_NORMAL = 2 };
 
@@ -304,13 +304,13 @@ typedef struct stepwire_table_options {
 
   uint32_t initializer;
   uint32_t evict_after; /* A row that no step has carried for so many steps goes. 0: never. */
-  double value;         /* Of STEPWIRE_CONSTANT. */
-  double low, high;     /* Of STEPWIRE_UNIFORM. */
-  double std;           /* Of STEPWIRE_NORMAL. */
+  double value;         /* STEPWIRE_CONSTANT gives this value. */
+  double low, high;     /* STEPWIRE_UNIFORM draws between these. */
+  double std;           /* STEPWIRE_NORMAL draws with this deviation. */
   uint64_t seed;
 
   uint64_t min_count; /* A key gets its row in the n-th step that carries it. 0: in the first. */
-  double probability; /* Or it gets it with this chance, in each such step. 0: at once. */
+  double probability; /* A key gets its row with this chance, in each such step. 0: at once. */
   uint64_t probability_seed;
 
   uint64_t max_memory; /* A change that needs more bytes is refused. 0: no limit. */

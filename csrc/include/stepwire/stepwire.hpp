@@ -92,14 +92,14 @@ class Connection {
   explicit Connection(stepwire_connection* taken) noexcept
       : handle_(taken, [](stepwire_connection* each) { stepwire_connection_close(each, 1); }) {}
 
-  // False if the time ran out. The rest of the message then goes out during later calls.
+  // Returns false if the time ran out. The rest of the message then goes out during later calls.
   bool send(std::initializer_list<Bytes> buffers, double seconds) {
     static_assert(sizeof(Bytes) == sizeof(iovec));
     return detail::call(stepwire_send, get(), buffers.begin(), buffers.size(), seconds);
   }
   bool flush(double seconds) { return detail::call(stepwire_flush, get(), seconds); }
 
-  // Empty if the time ran out. The message lasts until the next call.
+  // Returns nothing if the time ran out. The message lasts until the next call.
   std::optional<std::string_view> receive(double seconds) {
     void* message = nullptr;
     size_t size = 0;
@@ -107,7 +107,7 @@ class Connection {
     return std::string_view(static_cast<const char*>(message), size);
   }
 
-  // These three save the copies. <stepwire/stepwire.h> has their contract.
+  // The next three calls save the copies. <stepwire/stepwire.h> has their contract.
   char* claim(size_t size, double seconds) {
     void* room = nullptr;
     detail::call(stepwire_claim, get(), size, seconds, &room);
@@ -127,7 +127,7 @@ class Connection {
     detail::call(stepwire_connection_fd, get(), &fd);
     return fd;
   }
-  // The destructor does the same, with one second.
+  // The destructor closes the connection too, with one second.
   void close(double seconds) noexcept { stepwire_connection_close(handle_.release(), seconds); }
   stepwire_connection* get() const noexcept { return handle_.get(); }
 
@@ -151,7 +151,7 @@ class Listener {
     handle_.reset(made);
   }
 
-  // Empty if the time ran out.
+  // Returns nothing if the time ran out.
   std::optional<Connection> accept(double seconds) {
     stepwire_connection* made = nullptr;
     if (!detail::call(stepwire_accept, get(), seconds, &made)) return std::nullopt;
@@ -190,7 +190,7 @@ class Coordinator {
     detail::call(stepwire_coordinator_fail, get(), table.c_str(), session, cause.c_str());
   }
 
-  // Returns the last committed step once `step` is committed. Empty if the time ran out.
+  // Returns the last committed step once `step` is committed, or nothing if the time ran out.
   std::optional<int64_t> wait(const std::string& table, uint64_t session, int64_t step,
                               double seconds) {
     int64_t committed = -1;

@@ -2,7 +2,7 @@
 
 The log's appends are the exception: csrc/log/appender.cpp makes those.
 
-Call them as `_files.write(...)`, so that a test can make any one of them fail.
+Call these functions as `_files.write(...)`, so that a test can make any one of them fail.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def as_path(given: PathLike) -> Path:
 
 
 def write(descriptor: int, data: "Buffer") -> None:
-    """Writes all of it."""
+    """Writes all of `data`, though one system call may take only a part."""
     rest = memoryview(data).cast("B")
     while rest:
         rest = rest[os.write(descriptor, rest) :]
@@ -56,7 +56,7 @@ def rewrite(descriptor: int, span: range) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Lasts once the target's directory has been synced."""
+    """The new name lasts once the target's directory has been synced."""
     moved = source.lstat()
     try:
         os.replace(source, target)
@@ -103,7 +103,7 @@ def sync_directory(path: Path) -> None:
 
 
 def make_directory(path: Path) -> None:
-    """Makes it, and its parents, where they are missing."""
+    """Makes the directory and its parents, where they are missing."""
     if not path.is_dir():
         make_directory(path.parent)
         path.mkdir(exist_ok=True)
@@ -111,7 +111,7 @@ def make_directory(path: Path) -> None:
             sync_directory(path.parent)
         except OSError:
             with contextlib.suppress(OSError):
-                path.rmdir()  # Or the next call would find it, and take it for lasting.
+                path.rmdir()  # The next call must not find the directory and take it for lasting.
             raise
 
 

@@ -13,7 +13,7 @@ def progress(what: str, rows: int | None) -> Iterator[Callable[[int], object]]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda more: None
         return
-    from tqdm import tqdm  # Or every import of stepwire would wait for it.
+    from tqdm import tqdm  # A late import keeps tqdm out of stepwire's start-up time.
 
     with tqdm(desc=what, total=rows, unit=" rows", unit_scale=True, delay=_QUIET_SECONDS) as bar:
         yield bar.update

@@ -79,7 +79,7 @@ def _huge_pages() -> Finding:
 
 
 def _chosen(switch: Path) -> str | None:
-    """Of a file such as `always [madvise] never`."""
+    """Returns the bracketed word of a file such as `always [madvise] never`."""
     try:
         return switch.read_text().partition("[")[2].partition("]")[0]
     except OSError:

@@ -13,5 +13,5 @@ class Port(NamedTuple):
 class UnusableDevice(NamedTuple):
     description: str
     has_failed: bool
-    """False for a device that works, but is of another kind."""
+    """A device that works, but is of another kind, has not failed."""
     remedy: str

@@ -48,7 +48,7 @@ class _CommandParser(_Parser):
     _is_intermixing = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # The plain way first, since the other loses a leading `--` in older Pythons.
+        # The plain way comes first, since the other loses a leading `--` in older Pythons.
         options, left_over = super().parse_known_args(args, namespace)
         if self._is_intermixing or not left_over:
             return options, left_over
@@ -75,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status: int | None = options.run(options)
         finally:
             _flush()
-    except BrokenPipeError:  # As with `| head`, which has what it wanted.
+    except BrokenPipeError:  # A reader such as `head` has what it wanted.
         return 128 + signal.SIGPIPE
     except (StepwireError, ValueError) as failure:
         return _fail(str(failure))
@@ -92,9 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _flush() -> None:
     try:
-        print(end="", flush=True)  # Which also allows for there being no standard output.
+        print(end="", flush=True)  # print() also allows for there being no standard output.
     except OSError:
-        # Or Python would try again as it exits, and print that failure too.
+        # Python flushes again as it exits, and would print that failure too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
 

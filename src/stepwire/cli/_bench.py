@@ -22,7 +22,7 @@ _Step = Callable[[int], None]
 
 
 class Measured(NamedTuple):
-    seconds: list[float]  # Of each of rank 0's steps.
+    seconds: list[float]  # The time that each of rank 0's steps took.
     server: dict[str, float]  # Where the first shard's time went, for each step.
 
     def describe_server(self) -> str:

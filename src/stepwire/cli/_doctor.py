@@ -35,4 +35,4 @@ def _try(url: str, timeout: float) -> Finding:
         with sw.connect(url, timeout) as client:
             return Finding("ok", url, f"it answers; {summarize(client.stats()[0])}")
     except (sw.StepwireError, ValueError) as failure:
-        return Finding("problem", url, str(failure))  # Each says what to do.
+        return Finding("problem", url, str(failure))  # The failure says what to do.

@@ -115,7 +115,7 @@ def _export(
     batches: Batches,
     is_counted: bool = False,
 ) -> str:
-    """Unless it `is_counted`, `total` is a guess. A file's layout depends on its rows' number."""
+    """`total` is a guess unless `is_counted`, and a file's layout needs the exact count."""
     is_lasso = isinstance(optimizer, sw.GroupAdam | sw.GroupAdagrad | sw.Ftrl)
     drops_zeros, count, zeroed = is_lasso and not options.keep_zeros, total, 0
     with contextlib.ExitStack() as stack:

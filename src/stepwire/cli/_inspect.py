@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _shares_in(directory: Path) -> Iterator[Path]:
-    """A data directory keeps them one or two levels down."""
+    """A data directory keeps its shares one or two levels down."""
     for pattern in (f"*/{FILE_NAME}", f"*/*/{FILE_NAME}"):
         for manifest in directory.glob(pattern):
             unfinished = (".", "parts-")

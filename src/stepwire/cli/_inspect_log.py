@@ -25,11 +25,11 @@ def is_log(path: Path) -> bool:
 
 
 def inspect_logs(path: Path, quick: bool) -> bool:
-    """Those that a recovery would replay. False if the directory is no server's."""
+    """Inspects the logs that a recovery would replay, and returns whether there are any."""
     directory = DataDirectory(path)
     generations, whole_bytes = directory.generations(), None
     if (state := directory.newest_state()) is not None:
-        open_share(state)  # It may have lost its manifest.
+        open_share(state)  # The state may have lost its manifest.
     for generation in generations:
         start, end = inspect_log(directory.file("log", generation), quick)
         if whole_bytes is not None:
@@ -39,7 +39,7 @@ def inspect_logs(path: Path, quick: bool) -> bool:
 
 
 def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
-    """Returns its first record and, unless `quick`, where its whole records end."""
+    """Returns the log's first record and, unless `quick`, where its whole records end."""
     size = path.stat().st_size
     with contextlib.closing(records(path)) as each:
         start = read_start(path, record := next(each, None))

@@ -55,7 +55,7 @@ def connect(options: argparse.Namespace) -> sw.Client:
 
 
 def attach(client: sw.Client, name: str) -> sw.Table | None:
-    """The table of this name, if there is one. It must not be a dense parameter."""
+    """Returns the table of this name, if there is one. A dense parameter is refused."""
     try:
         client.dense(name)
     except sw.StepwireError as refusal:
@@ -75,7 +75,7 @@ def is_dense(name: str) -> ValueError:
 
 
 def end_on_sigterm_as_on_ctrl_c() -> None:
-    """So that an unfinished file is removed."""
+    """SIGTERM then unwinds the command, which removes an unfinished file."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 

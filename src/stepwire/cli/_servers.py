@@ -60,7 +60,7 @@ def required(given: Sequence[str]) -> list[str]:
 
 
 def ask_each(ask: Callable[[str], _Answer], urls: Sequence[str]) -> list[_Answer]:
-    """Side by side, so that dead servers share one timeout."""
+    """Asks the servers side by side, so that dead ones share one timeout."""
 
     def fill(answer: Future[_Answer], url: str) -> None:
         try:

@@ -10,7 +10,8 @@ def plain(text: object) -> str:
 
 
 def say(line: object) -> None:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # It may lack a name's letters.
+    """Escapes the letters of a name that the terminal's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(plain(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 

@@ -19,12 +19,12 @@ class Workload:
     name: str
     dim: int
     world: int
-    rows: int  # per rank and step, duplicates included
-    universe: int  # distinct keys, all of them in the table before timing starts
+    rows: int  # Each rank has so many in a step, duplicates included.
+    universe: int  # So many distinct keys are in the table before timing starts.
     skewed: bool
-    steps: int  # timed, after the warm-up
+    steps: int  # So many steps are timed, after the warm-up.
     commits: bool = True
-    tables: int = 1  # They share `rows` evenly, and `universe` unevenly.
+    tables: int = 1  # The tables share `rows` evenly, and `universe` unevenly.
     in_place: bool = False  # Rows and gradients are in arrays of client.empty().
 
     def table_ranges(self) -> list[range]:
@@ -41,7 +41,7 @@ class Workload:
         )
         starts, sizes = np.array([(r.start, len(r)) for r in self.table_ranges()]).T[:, :, None]
         drawn = (uniform * sizes).astype(np.int64)
-        if self.skewed:  # log-uniform, which is Zipf with exponent 1
+        if self.skewed:  # The draws are log-uniform, which is Zipf with exponent 1.
             drawn = ((sizes**uniform).astype(np.int64) - 1) * 2_654_435_761 % sizes
         return np.ravel(starts + drawn)
 
@@ -53,7 +53,7 @@ class Workload:
         return np.random.default_rng(rank).standard_normal(shape, dtype=np.float32)
 
     def initial_table(self) -> Rows:
-        """Allocated by numpy, which asks for transparent huge pages."""
+        """numpy allocates the table, because it asks for transparent huge pages."""
         return np.random.default_rng(99).random((self.universe, self.dim), dtype=np.float32)
 
     def timed(self, step: Callable[[int], object]) -> list[float]:
@@ -74,7 +74,7 @@ class Workload:
                 raise ValueError(f"{self.name} ended with rows off by {np.abs(a - b).max():g}")
 
     def _reference(self) -> Rows:
-        """Summed in float64."""
+        """Returns the rows that the steps should leave, with sums in float64."""
         table = self.initial_table()
         if not self.commits:
             return table

@@ -34,7 +34,7 @@ WRITERS: dict[str, Callable[[Path, Outgoing], None]] = {
     "tensorflow": _tensorflow.write,
     "parquet": lambda path, rows: _parquet().write(path, rows),
 }
-# Each with the fields of Choice that it understands.
+# Each reader comes with the fields of Choice that it understands.
 READERS: dict[str, tuple[Callable[[Path, Choice], Incoming], set[str]]] = {
     "safetensors": (_safetensors.read, {"keys", "values"}),
     "paddle-text": (_paddle_text.read, set()),
@@ -83,7 +83,7 @@ def open_rows(path: Path, name: str, choice: Choice) -> Incoming:
 
 
 def stamp(path: Path, name: str) -> list[tuple[int, int, int]]:
-    """Differs once a file has been written again."""
+    """Returns a value that differs once a file has been written again."""
     files = [_tensorflow.index_of(path)] if name == "tensorflow" else _files_of(path)
     return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, files)]
 

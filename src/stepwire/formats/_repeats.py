@@ -12,7 +12,7 @@ _RUN_KEYS = 1 << 21
 # One part of every run is in memory at a time: 8 MB for each billion keys.
 _PARTS = 1024
 _PART_STARTS = np.arange(_PARTS, dtype=np.uint64) * np.uint64(2**64 // _PARTS)
-# Odd, so that it can be undone. It spreads sequential ids over the parts.
+# This factor spreads sequential ids over the parts. It is odd, so that it can be undone.
 _SPREAD = 0x9E3779B97F4A7C15
 
 

@@ -19,7 +19,7 @@ PART_SHIFT = 40
 
 
 class BadFile(ValueError):
-    """What is wrong with a file. Whoever opened it adds its name."""
+    """What is wrong with a file. Whoever opened the file adds its name."""
 
 
 class RowBlock(NamedTuple):
@@ -34,13 +34,13 @@ class Incoming:
     """An opened file. `batches` reads it from its start, each time that it is called."""
 
     dim: int
-    count: int | None  # Where the file says.
+    count: int | None  # Some formats do not say how many rows there are.
     batches: Callable[[], Iterator[RowBlock]]
     place: str = "row"
-    origin: str = ""  # Which of the file's tensors these are.
+    origin: str = ""  # The tensors or columns that the rows come from.
     warning: str = ""  # What may be wrong with a file that can still be read.
     has_words: bool = False  # The keys are hashes of strings.
-    parts: tuple[str, ...] = ()  # The names of its files, if it is a directory.
+    parts: tuple[str, ...] = ()  # The names of the files, if the rows come from a directory.
 
     def spell_place(self, place: int) -> str:
         part, place = divmod(int(place), 1 << PART_SHIFT)

@@ -21,7 +21,7 @@ _DAMAGED = "its index is damaged; copy it again"
 
 
 def masked(crc: int) -> int:
-    """How checksums are stored."""
+    """Returns a checksum in the form in which LevelDB stores it."""
     return ((crc >> 15 | crc << 17) + _MASK) % 2**32
 
 

@@ -77,7 +77,7 @@ def read(path: Path, choice: Choice) -> Incoming:
         raise BadFile(f"it needs a reader of version {version}, and this one is of version 1")
     tensors = {}
     for key, description in entries.items():
-        if key.startswith(b"\0"):  # One slice of a partitioned variable.
+        if key.startswith(b"\0"):  # Such a key is one slice of a partitioned variable.
             continue
         name, entry = key.decode(errors="replace"), Message(description)
         dims = entry.message(_SHAPE).strings[_DIM]

@@ -35,8 +35,8 @@ class Tensor:
     path: Path
     offset: int
     size: int
-    checksum: tuple[Callable[[int, bytes], int], int] | None = None  # How to extend it; its end.
-    obstacle: str | None = None  # Why it cannot be read.
+    checksum: tuple[Callable[[int, bytes], int], int] | None = None  # A CRC, and its final value.
+    obstacle: str | None = None  # Why the tensor cannot be read.
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype} {list(self.shape)})"
@@ -75,7 +75,7 @@ class Tensor:
 
 
 def _as_float32(piece: NDArray[Any], dtype: str) -> Values:
-    if dtype == "bfloat16":  # The upper half of a float32.
+    if dtype == "bfloat16":  # A bfloat16 is the upper half of a float32.
         return (piece.astype(np.uint32) << 16).view(np.float32)
     return as_float32(piece)
 

@@ -21,7 +21,7 @@ Row = tuple[int, int, str]
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Yields the lines that are not blank, with their numbers."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(LINE_CHARACTERS_MAX), ""), 1):
             if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
@@ -65,7 +65,7 @@ def batches_of(rows: Iterable[Row], dim: int) -> Iterator[RowBlock]:
 
 
 def parse(texts: Iterable[str]) -> Values | None:
-    """None if they are not numbers, as many in each."""
+    """Returns None unless the texts hold only numbers, and all hold as many."""
     try:
         return np.loadtxt(texts, np.float32, comments=None, ndmin=2)
     except ValueError:

@@ -19,7 +19,7 @@ _AS_WORDS = "mend it, or say --first-column words"
 
 
 def read_word2vec(path: Path, choice: Choice) -> Incoming:
-    """fastText's `.vec` is the same."""
+    """Reads word2vec's text, which is also the format of fastText's `.vec`."""
     number, line = next(_text.lines(path), (1, ""))
     count, dim = _header(line, number)
     return _read_text(path, choice, count, dim)

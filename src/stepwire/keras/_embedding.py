@@ -60,7 +60,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         self.mask_zero: bool = mask_zero
         self.learning_rate = learning_rate
         self.supports_masking, self.supports_jit = mask_zero, False
-        # Gradients flow to the rows only because they flow to it. Its value tells the table's step.
+        # Gradients reach the rows only by way of this weight, whose value tells the table's step.
         self._switch = self.add_weight(
             shape=(),
             initializer="zeros",

@@ -15,19 +15,19 @@ LearningRate = float | Callable[[int], Any] | None
 
 
 def _mark_of(step: int) -> np.float32:
-    """It is never 0, is exact in a float32, and does not show in a norm of the weights."""
+    """A mark is never 0, is exact in a float32, and does not show in a norm of the weights."""
     return np.float32((1 + step % 2**23) * 2.0**-60)
 
 
 class Rows:
-    """TensorFlow calls it from its own threads."""
+    """TensorFlow calls these methods from its own threads."""
 
     def __init__(self, table: sw.Table, options: dict[str, Any]) -> None:
         self.table = table
         self.learning_rate: LearningRate = None
         self._mark = np.float32(0)  # What the layer's weight was when it was last seen.
         self.collector = StepCollector([table], options)
-        """The layer's own, unless it shares one with the other layers of a model."""
+        """The collector is the layer's own, unless the layers of a model share one."""
 
     def pull(self, keys: NDArray[Any], mark: np.float32, training: bool) -> Floats:
         if mark != self._mark:

@@ -19,7 +19,8 @@ class StepCollector:
     """A step goes out once the optimizer has come to every layer that has gradients."""
 
     def __init__(self, tables: Sequence[sw.Table], options: dict[str, Any]) -> None:
-        inspect.signature(sw.Client.session).bind(None, tables, **options)  # It opens much later.
+        # The options are checked now, because the session opens much later.
+        inspect.signature(sw.Client.session).bind(None, tables, **options)
         if isinstance(options.get("mode"), sw.HalfAsync):
             raise ValueError("HalfAsync counts threads, which TensorFlow chooses; use Async")
         self.options, self._tables = options, tables
@@ -34,7 +35,7 @@ class StepCollector:
         return self._session is not None
 
     def expect(self) -> None:
-        """Until end(), other ranks count on this one, even if it has no batches."""
+        """Until end(), other ranks count on this rank, even if it has no batches."""
         self._is_expected = self.options.get("world", 1) > 1
 
     def pull(self, name: str, keys: NDArray[Any]) -> NDArray[np.float32]:
@@ -74,7 +75,7 @@ class StepCollector:
                 self._commit()
                 self._opened().close()
             else:
-                with contextlib.suppress(sw.StepwireError):  # It must not hide the cause.
+                with contextlib.suppress(sw.StepwireError):  # A failure must not hide the cause.
                     self._opened().__exit__(type(cause), cause, cause.__traceback__)
             if self._session is not None:
                 atexit.unregister(self._session.flush)

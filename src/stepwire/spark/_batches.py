@@ -50,7 +50,7 @@ class Batches:
     """Yields pandas DataFrames through all the epochs, once. An epoch's last may be short."""
 
     rows: int
-    """How many this rank has in one epoch."""
+    """How many rows this rank has in one epoch."""
     resume_step: int = 0
     """How many of the run's steps the tables had when this try began. It is 0 on the first."""
 
@@ -61,13 +61,13 @@ class Batches:
         self._table, self._batch_size, self._meter, self._check = table, batch_size, meter, check
         self._count = epochs * batch_count(self.rows, batch_size)
         self._to_skip = 0
-        # With a null among them, pandas would make floats of integers, which rounds large ids.
+        # pandas makes floats of a column of integers that has a null, which rounds large ids.
         self._exact = [n for n, column in enumerate(table.columns) if _has_large_integers(column)]
         self._epochs = (self._epoch() for _ in range(epochs))
         self._all = itertools.chain.from_iterable(self._epochs)
 
     def by_epoch(self) -> Iterator[Iterator[Any]]:
-        """The same batches, as an iterator for each epoch."""
+        """Returns the same batches, as an iterator for each epoch."""
         return self._epochs
 
     def skip(self, count: int) -> None:

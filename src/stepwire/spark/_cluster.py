@@ -20,7 +20,7 @@ def _seconds(conf: Any, name: str, default: float) -> float:
 
 
 def timeouts(conf: Any) -> tuple[float, float]:
-    """For each wait on the servers, and for reaching the driver, with Spark's own defaults."""
+    """Returns the timeouts for the servers and for the driver, with Spark's own defaults."""
     network = _seconds(conf, "spark.network.timeout", 120)
     return _seconds(conf, "spark.rpc.askTimeout", network), network
 
@@ -33,7 +33,7 @@ def driver_address(conf: Any, port: int) -> tuple[str, str]:
 
 
 def wait_for_slots(context: Any, world: int, timeout: float) -> None:
-    """Spark itself would keep trying for ten minutes."""
+    """Gives up after `timeout`, since Spark itself would keep trying for ten minutes."""
     if context.getConf().get("spark.dynamicAllocation.enabled", "").strip().lower() == "true":
         raise ValueError(
             "Spark runs no barrier stage under dynamic allocation; set "

@@ -71,7 +71,7 @@ class Meter:
     def watch(self, client: Client, watcher: SessionWatcher) -> None:
         """Meters the client's sessions, and tells the watcher of each before it can take a step.
 
-        It wraps the objects' own methods, so that they keep their types for other adapters.
+        The objects' own methods are wrapped, so that they keep their types for other adapters.
         """
 
         def find(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -93,7 +93,7 @@ class Meter:
                 session = method(*given, **named)
             watcher.opened(names, session.step)
             for name, clock in _CLOCKS.items():
-                if hasattr(session, name):  # A dense one has no prefetch.
+                if hasattr(session, name):  # A dense session has no prefetch.
                     _wrap(session, name, functools.partial(self.call, clock))
             return session
 
@@ -127,7 +127,7 @@ def _gradients(method: Any, given: tuple[Any, ...], named: dict[str, Any]) -> li
 
 
 def _has_keys(batch: Any) -> bool:
-    """Whether it is keys and their gradients, and not a dense gradient that was typed as a list."""
+    """Whether the batch is keys and their gradients, and not a dense gradient in a list."""
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     return is_pair and np.shape(batch[0]) != np.shape(batch[1])
 

@@ -16,7 +16,7 @@ from stepwire.spark._tracker import Failure, Report
 
 RESULT_SCHEMA = "rank int, result binary"
 _REPORT_SECONDS_MIN = 0.2
-_REPORTS_A_SECOND_MAX = 500  # From all ranks, since the driver answers them in Python.
+_REPORTS_A_SECOND_MAX = 500  # All ranks share this rate, since the driver answers in Python.
 # What a rank raises because another has aborted the session, or the driver has stopped it.
 _ECHOES = ("session_failed", "closed")
 _pickle: Callable[[Any], bytes] = cloudpickle.dumps
@@ -34,7 +34,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Task:
-    """Travels inside the task's code, which Spark neither logs nor shows, unlike its settings."""
+    """These fields travel in the task's code, which Spark, unlike its settings, never shows."""
 
     fn: Callable[[Batches, sw.Client, int, int], Any]
     columns: list[str]
@@ -58,7 +58,7 @@ class Task:
             try:
                 with reporter.kept_up(max(_REPORT_SECONDS_MIN, self.world / _REPORTS_A_SECOND_MAX)):
                     result = _pickle(self._call_fn(arriving, rank, meter, reporter))
-            except BaseException as failure:  # The driver raises it, whatever it is.
+            except BaseException as failure:  # The driver raises any failure of a rank.
                 is_echo = isinstance(failure, sw.StepwireError) and failure.code in _ECHOES
                 reporter.report.failure = Failure(_printable(traceback.format_exc()), is_echo)
             reporter.report.ended = True

@@ -23,7 +23,7 @@ class Tries:
         return msgspec.json.encode(self.trackers[report.retry].handle(report))
 
     def abort_sessions(self, client: sw.Client) -> None:
-        """Or the next run would join them, and complete a step that has this run's gradients."""
+        """The next run must not join a session, and complete a step with this run's gradients."""
         names = {name for report in self.trackers[-1].reports() for name in report.first_steps}
         with contextlib.suppress(sw.StepwireError):  # A server that is gone has no sessions.
             for name in sorted(names):

@@ -28,9 +28,9 @@ log = logging.getLogger("stepwire")
 
 T = TypeVar("T")
 
-_WORLD_MAX = 1024  # As many calls as may wait for a server's handlers.
+_WORLD_MAX = 1024  # No more calls may wait for a server's handlers.
 _REFRESH_SECONDS = 0.2
-# For the ranks to stop by themselves, and say why. Then Spark kills them.
+# The ranks have so long to stop by themselves and say why, before Spark kills them.
 _GRACE_SECONDS = 3.0
 
 
@@ -187,7 +187,7 @@ def _whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
 
 
 def _access(server: sw.Server | str | Iterable[str], token: str | None, timeout: float) -> Access:
-    if isinstance(server, sw.Server):  # Its URLs are ways into one shard.
+    if isinstance(server, sw.Server):  # A server's URLs are all ways into one shard.
         urls = [min(server.urls, key=lambda url: url.startswith("shm:"))]
     else:
         urls = server.split(",") if isinstance(server, str) else list(server)
@@ -219,7 +219,7 @@ def _collect(stage: DataFrame, tracker: RankTracker, refresh: Callable[[], None]
 
 
 def _first_lines(failure: BaseException) -> str:
-    """Without the JVM's stack."""
+    """Returns the failure's message without the JVM's stack."""
     return str(failure).partition("\n\tat ")[0].strip() or type(failure).__name__
 
 
@@ -243,7 +243,7 @@ def _watched(context: Any, tracker: RankTracker, refresh: Callable[[], None]) ->
     try:
         yield
     except BaseException:
-        context.cancelJobsWithTag(tag)  # After Ctrl-C it may still be running.
+        context.cancelJobsWithTag(tag)  # After Ctrl-C the job may still be running.
         raise
     finally:
         done.set()

@@ -23,7 +23,7 @@ _ROUTES_TRIED = 64
 @contextlib.contextmanager
 def dealt(df: Any, scheme: Scheme, world: int, seed: int) -> Iterator[tuple[Any, int]]:
     """A DataFrame whose partition r has rank r's rows in order, and how many rows `df` has."""
-    # Kept, so that the rows that were counted are the ones that are dealt.
+    # The frame is kept, so that the rows that were counted are the ones that are dealt.
     marked = df.withColumn(_ID, sql.monotonically_increasing_id()).persist()
     try:
         numbered, total = _number(marked)
@@ -42,7 +42,7 @@ def rows_in_all(scheme: Scheme, world: int, total: int) -> int:
 
 
 def _look_up(numbers: list[int], position: Any) -> Any:
-    # As one literal, since a list would cost a call into the JVM for each number.
+    # The numbers go as one literal, since a list would cost a call into the JVM for each.
     return sql.from_json(sql.lit(json.dumps(numbers)), "array<bigint>")[position.cast("int")]
 
 
@@ -72,7 +72,7 @@ def _rank_and_order(scheme: Scheme, world: int, total: int, seed: int) -> tuple[
 
 
 def _routes(spark: Any, world: int) -> list[int]:
-    """For each partition, a number that Spark's hash sends there."""
+    """Returns, for each partition, a number that Spark's hash sends there."""
     tried = spark.range(world * _ROUTES_TRIED, numPartitions=1)
     found = dict(tried.groupBy(sql.pmod(sql.hash("id"), world)).min("id").collect())
     return [found[rank] for rank in range(world)]

@@ -15,17 +15,17 @@ HANDLER = "spark-report"
 
 class Failure(Struct):
     traceback: str
-    # It may only follow from another rank's failure, which is then the one to show.
+    # An echo may only follow from another rank's failure, which is then the one to show.
     is_echo: bool
 
 
 class Report(Struct):
     rank: int
     attempt: int  # Spark's id for this run of the task.
-    retry: int  # How many of our own came before it.
-    rows: int | None = None  # Once it has them.
+    retry: int  # How many of stepwire's own tries came before this one.
+    rows: int | None = None  # The rank reports its rows once it has read them all.
     sums: dict[str, Any] = {}
-    # The tables of its sessions. In a run that may be retried, each gets the step that it began at.
+    # The tables of the rank's sessions. If the run may be retried, each has its first step.
     first_steps: dict[str, int | None] = {}
     failure: Failure | None = None
     ended: bool = False
@@ -41,7 +41,7 @@ class RankTracker:
         self._world, self._rows = world, rows
         self._changed = threading.Condition()
         self._reports: dict[int, Report] = {}
-        self._failures: dict[int, Failure] = {}  # In the order of their arrival.
+        self._failures: dict[int, Failure] = {}  # Failures stay in the order of their arrival.
         self._loaded: dict[int, int] = {}
         self._stop: str | None = None
         self.started = self.has_wrong_rows = False

@@ -177,7 +177,7 @@ def _join(
     seat: tuple[int, int],
     session_options: dict[str, Any],
 ) -> Optimizer:
-    """It also trains the tables that were built by hand, unless another optimizer does."""
+    """The result also trains the tables that were built by hand, unless another optimizer does."""
     given = {p for each in listed(dense) for group in each.param_groups for p in group["params"]}
     parts: list[Part] = [
         each

@@ -26,7 +26,7 @@ class Owner(NamedTuple):
     optimizer: optim.Optimizer
     group: dict[str, Any]
     is_in_backward: bool = False
-    has_a_rival: bool = False  # Another optimizer steps it too.
+    has_a_rival: bool = False  # Another optimizer steps the parameter too.
 
 
 class WarmStart(NamedTuple):

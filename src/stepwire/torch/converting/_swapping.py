@@ -12,7 +12,7 @@ from stepwire.torch.modules._weight import Weight
 
 
 class _Converted(TableModule):
-    """It is still an instance of the plain class, so code that looks for those meets an error."""
+    """The module stays an instance of the plain class, so code that seeks those meets an error."""
 
     sparse = scale_grad_by_freq = False
     max_norm = None

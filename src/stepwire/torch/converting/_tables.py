@@ -17,7 +17,7 @@ _OPTIONS = {"admission", "evict_after", "initializer"}
 
 class TableOptions(NamedTuple):
     given: dict[str, Any]
-    initializer: sw.Uniform | sw.Normal | None  # TorchRec's, for a weight that has no values.
+    initializer: sw.Uniform | sw.Normal | None  # TorchRec's serves a weight with no values.
 
 
 def options_by_table(
@@ -65,7 +65,7 @@ def create_table(
         return client.table(name, **{"initializer": options.initializer, **settings})
     except sw.StepwireError as refusal:
         if refusal.code == "config_mismatch" and options.initializer:
-            # Release 0.1.0 gave such a table the default initializer.
+            # A table that release 0.1.0 stored has the default initializer, and must still open.
             with contextlib.suppress(sw.StepwireError):
                 return client.table(name, **settings)
         if refusal.code == "config_mismatch":

@@ -1,4 +1,4 @@
-"""Turns TorchRec's collections into ours. It is imported only for a program that has TorchRec."""
+"""Turns TorchRec's collections into ours. Only a program that has TorchRec imports this module."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -95,7 +95,7 @@ def initializer_of(name: str, config: Any) -> sw.Uniform | sw.Normal:
 
 
 def convert_collections(model: nn.Module) -> None:
-    """Those whose tables have all moved. A subclass keeps its forward, and reads table by table."""
+    """Converts collections whose tables have all moved. A subclass keeps its own forward."""
     collection: Any
     for collection in list(model.modules()):
         if type(collection) not in (_Bags, _Rows):

@@ -12,12 +12,12 @@ import stepwire as sw
 from stepwire.torch.modules._gradient import on_host
 from stepwire.torch.training._seats import PATIENCE_SECONDS
 
-_UPLOAD_FLOATS = 1 << 22  # At once, so that a weight on a GPU is never copied whole.
+_UPLOAD_FLOATS = 1 << 22  # So many go at once, so that a weight on a GPU is never copied whole.
 _UPLOAD_POLL_SECONDS = 0.05
 
 
 def take_empty_steps(client: sw.Client, steps: dict[sw.Table, int]) -> None:
-    """Brings each table up to its steps. They come before the rows, which they would age."""
+    """Brings each table up to its steps before it has rows, which the steps would age."""
     wanted = {table: count for table, count in steps.items() if count and not len(table)}
     if not wanted:
         return
@@ -35,7 +35,7 @@ def _pieces(table: sw.Table, weight: Tensor) -> Iterator[slice]:
 def upload(
     table: sw.Table, weight: Tensor, slots: Sequence[Tensor] = (), first_step: int = 0
 ) -> None:
-    """Never over a row that is there, and not at all once the table is past `first_step`."""
+    """Assigns only the rows that the table lacks, and none once it is past `first_step`."""
     if weight.is_meta or table.step > first_step:
         return
     rows_before, differs = len(table), False

@@ -32,7 +32,7 @@ class Use(NamedTuple):
 
 
 class _Wiring:
-    """Which weight each use reads. It is worked out again when modules are tied or copied."""
+    """Which weight each use reads. The wiring is made again when modules are tied or copied."""
 
     def __init__(self, uses: list[Use]) -> None:
         by_name: dict[str, Weight] = {}
@@ -77,7 +77,7 @@ class Collection(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        """Those of the results, in order. A feature on several tables is `feature@table`."""
+        """The results' names, in order. A feature on several tables is `feature@table`."""
         return [use.name for use in self._uses]
 
     @property

@@ -53,8 +53,8 @@ class TableModule(nn.Module):
         self._remote, self._reader = Weight(table), Reader()
         self.embedding_dim, self.padding_idx = table.dim, padding_idx
         if padding_idx is not None:
-            sw.as_keys([padding_idx])  # It raises for what is no key.
-        self._padding_is_stored = False  # As after distribute(), where it need not be zeros.
+            sw.as_keys([padding_idx])  # This call raises for what is no key.
+        self._padding_is_stored = False  # After distribute(), the padding row need not be zeros.
 
     @property
     def table(self) -> sw.Table:
@@ -104,7 +104,7 @@ class TableModule(nn.Module):
 
     @torch.no_grad()
     def _first_rows(self, count: int) -> tuple[Tensor, int | None]:
-        """With the `padding_idx` that goes with them."""
+        """Returns the rows of keys 0 to `count` - 1, and the `padding_idx` that goes with them."""
         rows, _, padding = self._look_up(None, torch.arange(count, device="cpu"))
         return rows, padding
 
@@ -117,7 +117,7 @@ class TableModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        if f"{prefix}weight" in state_dict:  # With strict=False it would be dropped in silence.
+        if f"{prefix}weight" in state_dict:  # strict=False would drop the weight in silence.
             raise RuntimeError(
                 f"the state has {prefix}weight, but that is now table {self.table.name!r}; load "
                 "it before distribute(), or take it out and give it to module.table.assign()"
@@ -141,7 +141,7 @@ class TableModule(nn.Module):
         if name in ("max_norm", "scale_grad_by_freq") and value:
             raise AttributeError(f"a table has no {name}; apply it to the module's output instead")
         super().__setattr__(name, value)
-        if name == "_remote":  # A forward reads it often, and a submodule is slow to find.
+        if name == "_remote":  # A forward reads `_remote` often, and a submodule is slow to find.
             vars(self)[name] = value
 
 

@@ -33,12 +33,12 @@ class Features(NamedTuple):
 
     names: tuple[str, ...]
     ids: Tensor
-    values: NDArray[np.int64]  # The same, on the host.
+    values: NDArray[np.int64]  # The ids, on the host.
     starts: NDArray[np.int64]
-    lengths: Any  # Of the bags, in one tensor or in one for each column.
-    offsets: NDArray[np.int64] | None  # Of the bags. None unless every column has as many.
+    lengths: Any  # The bags' lengths are in one tensor, or in one for each column.
+    offsets: NDArray[np.int64] | None  # The bags have offsets only if every column has as many.
     weights: Tensor | None
-    shapes: list[tuple[int, ...]] | None = None  # Of the columns, where they came apart.
+    shapes: list[tuple[int, ...]] | None = None  # Columns that came apart have shapes.
 
     @property
     def device(self) -> torch.device:

@@ -81,7 +81,7 @@ class Prefetch:
         self._waiting, self._weights = waiting, weights
         self._trainers: set[Trainer] = {each.trainer for each in weights if each.trainer}
         self._sent: list[sw.PendingRows] | None = None
-        self._companions: list[Prefetch] = [self]  # They go out together.
+        self._companions: list[Prefetch] = [self]  # Companions go out together.
         self._steps_met = 0
         self._is_live = True
         # Outside a session nothing says when rows are out of date, so unused ones are not kept.
@@ -115,7 +115,7 @@ class Prefetch:
 
 
 def start(prefetches: list[Prefetch], *, is_alone: bool = False, is_early: bool = False) -> None:
-    """Sends them now, unless a step may come first or there is no session to leave them with.
+    """Sends prefetches now, unless a step may come first or no session can hold them.
 
     The first forward that needs one of the others sends them all. Those that a module makes
     `is_alone` join the thread's earlier ones. `is_early` says that a step may come first.
@@ -136,7 +136,7 @@ def start(prefetches: list[Prefetch], *, is_alone: bool = False, is_early: bool 
 
 
 def follow_step(trainer: Trainer) -> None:
-    """Sends a trainer's prefetches behind its step. Those unused by the next are dropped."""
+    """Sends a trainer's prefetches behind its step. The next step drops the unused ones."""
     due = []
     for each in list(trainer.prefetches):
         each._steps_met += 1

@@ -1,4 +1,4 @@
-"""A table's gradient on this rank. It is two arrays, and becomes a tensor only on demand."""
+"""A table's gradient on this rank, as two arrays that become a tensor only on demand."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -13,24 +13,24 @@ from stepwire.torch.modules._lookup import merged
 
 Arrays = tuple[NDArray[np.int64], NDArray[np.float32]]
 
-# These give another result for a rank's share than for the ranks' joint gradient.
+# These functions give another result for a rank's share than for the ranks' joint gradient.
 _NOT_LINEAR = ("norm", "clamp", "clip", "sign")
 
 
 def host_floats(shape: tuple[int, ...], pinned: bool) -> Tensor:
-    """Whatever torch's default device and dtype are."""
+    """Returns float32 on the CPU, whatever torch's default device and dtype are."""
     return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
 
 
 def on_host(values: Tensor) -> Tensor:
-    """As float32 that the client can send."""
+    """Returns the values as float32 that the client can send."""
     if values.is_cuda:
         return host_floats(values.shape, pinned=True).copy_(values)
     return values.to("cpu", torch.float32)
 
 
 def name_of(function: Any) -> str:
-    """That of a torch function, or of the property that it reads."""
+    """Returns the name of a torch function, or of the property that it reads."""
     name: str = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name
 
@@ -41,18 +41,18 @@ def tensors_in(values: Any) -> Iterator[Any]:
 
 
 class Gradient:
-    """One row for each key. It is None until a backward reaches the table, even with no id."""
+    """One row for each key. There is none until a backward reaches the table, even with no id."""
 
     def __init__(self, table: str, dim: int) -> None:
         self.table, self.dim = table, dim
         self.hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] = OrderedDict()
         self.is_share = False  # Whether DDP averages the model's other gradients.
-        # It is set for an optimizer that steps in backward, which leaves no gradient to see.
+        # An optimizer that steps in backward sets this callback, and leaves no gradient to see.
         self.before_backward: Callable[[], None] | None = None
         self._arrays: Arrays | None = None
-        self._tensor: _Rows | None = None  # While there is one, it has the true rows.
+        self._tensor: _Rows | None = None  # While the tensor exists, it has the true rows.
         self._version = 0
-        self._unhooked: tuple[int, Gradient] | None = None  # Of the backward that is running.
+        self._unhooked: tuple[int, Gradient] | None = None  # The running backward's id and sum.
 
     def get(self) -> Arrays | None:
         if self._tensor is None or self._arrays is None:
@@ -68,7 +68,7 @@ class Gradient:
         self._tensor = None
 
     def detach(self) -> None:
-        """So that what get() has given out no longer changes."""
+        """Copies the rows, so that what get() has given out no longer changes."""
         if (held := self.get()) is not None:
             self._arrays, self._tensor = (held[0], held[1].copy()), None
 
@@ -131,7 +131,7 @@ class Gradient:
 
 
 class _Rows(Tensor):
-    """It knows its ids, as does what is computed from it, so that batches cannot be mixed."""
+    """Rows know their ids, as does what is computed from them, so batches cannot be mixed."""
 
     source: Gradient
     ids: NDArray[np.int64]

@@ -1,7 +1,7 @@
 """Finds a batch's distinct ids, pools their rows, and sums their gradients, in many tables.
 
-It takes plain arrays, so nothing is compiled against PyTorch. The input is a run of ids for each
-of some *columns*. A *feature* reads one column from one table.
+The module takes plain arrays, so nothing is compiled against PyTorch. The input is a run of ids for
+each of some *columns*. A *feature* reads one column from one table.
 """
 
 cimport numpy as cnp
@@ -82,7 +82,7 @@ cdef class Layout:
 cdef class Lookup:
     """Column c has `ids[starts[c]:starts[c + 1]]`. A pull of `keys` is to fill `rows`.
 
-    Those are views of `all_rows`, which `allocate(floats)` gives, as it does the sums of gradients.
+    The rows are views of `all_rows`. `allocate(floats)` gives that, and the sums of gradients.
     """
 
     cdef readonly dict keys, rows
@@ -92,7 +92,7 @@ cdef class Lookup:
     cdef cnp.ndarray starts, all_keys, all_places
     cdef size_t id_count, floats
     cdef Array[Share] shares
-    cdef Array[size_t] first_places  # Of each feature.
+    cdef Array[size_t] first_places  # Where each feature starts in `all_places`.
 
     def __init__(self, Layout layout not None, const int64_t[::1] ids, starts, allocate):
         self.layout, self.allocate, self.id_count = layout, allocate, ids.shape[0]
@@ -115,7 +115,7 @@ cdef class Lookup:
 
     @property
     def places(self):
-        """For the ids of every feature, their rows in their tables' `rows`."""
+        """The row that each id of each feature has in its table's `rows`."""
         return self.all_places
 
     def spans(self):

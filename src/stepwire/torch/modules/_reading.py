@@ -57,7 +57,7 @@ class Read:
         weights: NDArray[np.float32] | None,
         shape: tuple[int, ...] | None = None,
     ) -> Tensor:
-        """As `Lookup.pool`, on the CPU."""
+        """Pools the rows on the CPU, as `Lookup.pool` does."""
         lookup = self.lookup
 
         def by_table(gradient: Tensor) -> list[Arrays]:
@@ -68,7 +68,7 @@ class Read:
         return self._recorded([shaped], by_table)[0]
 
     def gathered(self, dims: list[int]) -> Sequence[Tensor]:
-        """For each feature, the row of each of its ids, on the CPU."""
+        """Returns, for each feature, the row of each of its ids, on the CPU."""
         lookup = self.lookup
 
         def by_table(*gradients: Tensor) -> list[Arrays]:
@@ -81,7 +81,7 @@ class Read:
     def rows(
         self, device: torch.device, dtype: torch.dtype, untrained: int | None = None
     ) -> Sequence[Tensor]:
-        """Each table's, for torch's own operations. The row at `untrained` gets no gradient."""
+        """Returns each table's rows, for torch's operations. Row `untrained` gets no gradient."""
         lookup = self.lookup
 
         def by_table(*gradients: Tensor) -> list[Arrays]:
@@ -94,7 +94,7 @@ class Read:
         return self._recorded(_pieces(whole, [r.shape for r in lookup.rows.values()]), by_table)
 
     def places(self, device: torch.device) -> list[Tensor]:
-        """For each feature, where its ids are among its table's rows."""
+        """Returns, for each feature, where its ids are among its table's rows."""
         places = torch.from_numpy(self.lookup.places).to(device, torch.int64)
         return [places[start : start + count] for start, count in self.lookup.spans()]
 
@@ -123,12 +123,12 @@ def _pieces(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
 
 
 def _joined(gradients: Sequence[Tensor]) -> Tensor:
-    """It is a copy even of one, since autograd may go on to use the tensor."""
+    """Copies even a single gradient, since autograd may go on to use that tensor."""
     return torch.cat([each.detach().reshape(-1) for each in gradients])
 
 
 class Reader:
-    """A module has one, which keeps its prefetches."""
+    """Reads one module's tables, and keeps that module's prefetches."""
 
     def __init__(self) -> None:
         self._waiting: list[Prefetch] = []

@@ -53,7 +53,7 @@ class _Guarded(Tensor):
 class Slot(_Guarded, nn.Parameter):
     gradient: Gradient
     is_converted = False  # The program was written for a plain weight.
-    is_copy = False  # It came from a deep copy, and no optimizer trains through it.
+    is_copy = False  # The slot came from a deep copy, and no optimizer trains through it.
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Self:
         slot: Self = Tensor._make_subclass(cls, data, True)
@@ -88,7 +88,7 @@ class Slot(_Guarded, nn.Parameter):
             "is on the servers; make it before distribute(), use module.table.assign(), or leave "
             "out the parameters with '_remote.' in their names"
         )
-        if self.is_copy:  # Its module says so when it is used.
+        if self.is_copy:  # A copy's module warns when it is used.
             return
         if self.is_converted or self.gradient.get() is not None:
             raise RuntimeError(message)
@@ -103,7 +103,7 @@ class Slot(_Guarded, nn.Parameter):
 
 
 class StandIn(nn.Module):
-    """No part of a model's state."""
+    """A stand-in is no part of a model's state."""
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -113,7 +113,7 @@ class StandIn(nn.Module):
 
 
 class Switch(StandIn):
-    """Its dtype and device are those of the module's output."""
+    """A switch's dtype and device are those of its module's output."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ _is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compil
 
 
 def uncompiled(function: _Function) -> _Function:
-    """`torch.compile` then runs it as it is, between its graphs."""
+    """Has `torch.compile` run the function as it is, between its graphs."""
     return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 

@@ -15,7 +15,7 @@ class Trainer(Protocol):
     """What a module needs of the optimizer that trains its table."""
 
     prefetches: dict[Any, None]
-    """It is used as a set that keeps its order."""
+    """The dict serves as a set that keeps its order."""
     is_step_due: bool
     """A training forward has come since the last step."""
 
@@ -26,7 +26,7 @@ class Trainer(Protocol):
 
 
 def sharing_deepcopy(original: Any, memo: dict[int, Any], **fresh: Any) -> Any:
-    """Shares the table. It has no trainer, unless an optimizer is copied along with it."""
+    """The copy shares the table, and has no trainer unless an optimizer is copied with it."""
     memo[id(original)] = twin = object.__new__(type(original))
     fresh |= {"table": original.table, "trainer": None}
     copied = {name: value for name, value in vars(original).items() if name not in fresh}
@@ -42,24 +42,24 @@ def cannot_pickle(table: sw.Table | sw.Dense) -> TypeError:
 
 
 class Weight(Switch):
-    """Modules that are tied share one."""
+    """Modules that are tied share one weight."""
 
     def __init__(self, table: sw.Table) -> None:
         super().__init__()
         self.table = table
         self.gradient = SlotHolder(table.name, table.dim)
         self.trainer: Trainer | None = None
-        self.steps = [0]  # How often it has been stepped here. Its copies share the list.
+        self.steps = [0]  # The table's steps in this process. The weight's copies share the list.
         self.copied_at: int | None = None
-        # These two stay out of the lists of parameters and submodules, where a lookup is slow.
+        # The slot and the switcher stay out of torch's lists, where a lookup is slow.
         vars(self).update(slot=self.gradient.slot, switcher=self)
 
     slot: Slot
     switcher: Switch
-    """What has its switch."""
+    """The module that has this weight's switch."""
 
     def use_switch_of(self, collection: Switch) -> None:
-        """A collection has one for all its tables, as each costs autograd several microseconds."""
+        """A collection's tables share a switch, as each costs autograd several microseconds."""
         if self.switcher is self:
             del self.switch
         vars(self)["switcher"] = collection

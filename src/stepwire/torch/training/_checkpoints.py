@@ -102,7 +102,7 @@ class Checkpoints:
         return result
 
     def _clients(self, folder: Path) -> list[tuple[sw.Client, Path, list[str]]]:
-        """Each with the place of its tables, and their names."""
+        """Returns each client, with the place of its tables and their names."""
         tables = self._trainer.tables
         return [
             (
@@ -114,7 +114,7 @@ class Checkpoints:
         ]
 
     def _folders(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the checkpoints' folders, oldest first."""
         found = [each for each in self._directory.glob("*") if _FOLDER.fullmatch(each.name)]
         return sorted(found, key=_number)
 
@@ -172,7 +172,7 @@ class Checkpoints:
             self._remove_old()
 
     def _restore_tables(self, name: str | None) -> list[bytes] | None:
-        with contextlib.suppress(Exception):  # The one before it is whole, and the log says why.
+        with contextlib.suppress(Exception):  # A failed save is logged, and spoils no other.
             self._await_writing()
         folders, chosen = self._folders(), self._directory / (name or _LATEST)
         if name is None and not folders:
@@ -189,7 +189,7 @@ class Checkpoints:
         with self._locked("restore it again"):
             files = [(folder / each).read_bytes() for each in (_MODEL, _TRAINING)]
             self._check_fits(folder, files)
-            # This comes first, so that a job that dies from here on goes back to the same one.
+            # The link moves first, so that a job that dies from here on goes back to this folder.
             self._link(_LATEST, folder)
             for table in self._trainer.tables:
                 table.abort()  # The ranks of a job that has died may still seem connected.
@@ -198,7 +198,7 @@ class Checkpoints:
         return files
 
     def _check_fits(self, folder: Path, files: list[bytes]) -> None:
-        """Before any table is replaced."""
+        """Refuses a damaged checkpoint, or another model's, before any table is replaced."""
         try:
             model, training = map(_loaded, files)
         except Exception as cause:
@@ -243,7 +243,7 @@ class Checkpoints:
         linked = {each.resolve() for each in self._directory.glob("*") if each.is_symlink()}
         for folder in self._folders()[: -self._keep]:
             if folder not in linked:
-                # It loses its name first, so that no folder with one is ever half there.
+                # The folder loses its name first, so that no named folder is ever half there.
                 _files.rename(folder, self._directory / _DRAFT)
                 shutil.rmtree(self._directory / _DRAFT)
 

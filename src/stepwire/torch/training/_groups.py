@@ -14,7 +14,7 @@ _FIXED = ("weight_decay", "eps", "betas", "momentum", "lr_decay", "maximize", "a
 
 
 def remove_parameters(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> None:
-    """With their state. Groups stay, even if empty, since a scheduler may count them."""
+    """Removes their state too. Groups stay, even if empty, since a scheduler may count them."""
     gone = set(parameters)
     for group in optimizer.param_groups:
         kept = [place for place, each in enumerate(group["params"]) if each not in gone]
@@ -48,7 +48,7 @@ class SharedGroup(MutableMapping[str, Any]):
 
     @property
     def local(self) -> dict[str, Any]:
-        return self._optimizer.param_groups[self._place]  # Loading a state replaces it.
+        return self._optimizer.param_groups[self._place]  # A loaded state has new groups.
 
     def __getitem__(self, key: str) -> Any:
         return _FixedList(self.local[key] + self.remote) if key == "params" else self.local[key]
@@ -97,7 +97,7 @@ class Groups:
         return local + [each for each in self.of_table.values() if isinstance(each, dict)]
 
     def rates(self) -> float | dict[str, float]:
-        """One for all tables, if they agree. It checks that nothing else has been changed."""
+        """Returns one rate if all tables agree, and checks that no other setting has changed."""
         rates = []
         for group, tables, settings in self._users:
             fields = group.local if isinstance(group, SharedGroup) else group
@@ -136,7 +136,7 @@ def _notice_change(table: str, is_converted: bool, settings: list[Any], now: lis
 
 
 class State(MutableMapping[Tensor, Any]):
-    """That of the dense optimizers. `extra` has what a wrapper, such as a warm-up, puts here."""
+    """The dense optimizers' state. `extra` has what a wrapper, such as a warm-up, puts here."""
 
     def __init__(self, dense: list[torch.optim.Optimizer]) -> None:
         self._dense, self.extra = dense, dict[Tensor, Any]()
@@ -167,4 +167,4 @@ class State(MutableMapping[Tensor, Any]):
         return len(self.extra) + sum(len(each.state) for each in self._dense)
 
     def __bool__(self) -> bool:
-        return True  # Or torch.distributed.checkpoint would take a step of its own, to fill it.
+        return True  # torch.distributed.checkpoint would fill an empty state by taking a step.

@@ -25,7 +25,7 @@ Part = Weight | ServerParameters
 
 
 def tie_weights(model: nn.Module) -> list[Weight]:
-    """One for each table, because a rank has one seat at a table."""
+    """Leaves one weight for each table, because a rank has one seat at a table."""
     weights: dict[str, Weight] = {}
     for module in list(model.modules()):
         if isinstance(module, Collection):
@@ -95,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         }
         self._groups = Groups(self._dense, own)
         super().__init__([{"params": []}], {"lr": parts[0].table.optimizer.lr})
-        self.defaults["_save_param_groups"] = False  # TorchRec's CombinedOptimizer reads it.
+        self.defaults["_save_param_groups"] = False  # TorchRec's CombinedOptimizer needs the key.
         self.state = self._state = State(self._dense)  # type: ignore[assignment]
         self.params = dict(model.named_parameters())
         self._remote = {each for part in parts for each in parameters_of(part)}
@@ -129,7 +129,7 @@ class Optimizer(torch.optim.Optimizer):
         self._listed = self.param_groups.copy()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds it to the dense optimizer."""
+        """Adds the group to the dense optimizer."""
         if not self.param_groups:  # The base class's constructor is calling.
             return
         if not self._dense:
@@ -203,7 +203,7 @@ class Optimizer(torch.optim.Optimizer):
             parameters.allow_edits()  # The model's state, which may come next, has copies.
 
     def post_load_state_dict(self) -> None:
-        """TorchRec's wrappers call it."""
+        """Does nothing. TorchRec's wrappers call this method."""
 
     def flush(self) -> None:
         """Returns once the servers have applied all that this rank has stepped."""
@@ -230,7 +230,7 @@ class Optimizer(torch.optim.Optimizer):
             self._trainer.abort(cause)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy.deepcopy`. Like the base class, it leaves out hooks and a scheduler's patch."""
+        """A deep copy leaves out hooks and a scheduler's patch, as the base class's does."""
         return {
             name: value
             for name, value in vars(self).items()

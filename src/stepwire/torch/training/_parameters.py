@@ -24,10 +24,10 @@ class ServerParameters:
     def __init__(self, model: nn.Module, table: sw.Dense, parameters: list[Tensor]) -> None:
         self.table, self.parameters = table, parameters
         self.trainer: Trainer | None = None
-        self.left_local: list[Tensor] = []  # Those of its group that were frozen when it was made.
+        self.left_local: list[Tensor] = []  # The group's parameters that were frozen at the start.
         self._last_read: sw.Dense | sw.ModelSession | None = None
         self._values_read = torch.empty(0)
-        self._versions_read: list[int] | None = None  # None while edits are allowed.
+        self._versions_read: list[int] | None = None  # Edits are allowed while there are none.
         vars(model).setdefault(_ATTRIBUTE, []).append(self)
         model.register_forward_pre_hook(self._before_forward)
         self.read(table)
@@ -86,7 +86,7 @@ class ServerParameters:
         return [each._version for each in self.parameters]
 
     def allow_edits(self) -> None:
-        """Until the next read."""
+        """Lets the parameters be edited until the next read."""
         self._versions_read = None
 
     def check_unedited(self, thorough: bool = False) -> None:

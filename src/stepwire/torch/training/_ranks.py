@@ -27,7 +27,7 @@ def require_group(purpose: str, world: int) -> None:
 
 
 def summed(values: Tensor) -> Tensor:
-    """Over all ranks."""
+    """Returns the sum of the values over all ranks."""
     device = (
         "cpu"
         if "cpu:" in distributed.get_backend_config()
@@ -59,7 +59,7 @@ def overflowed_anywhere(scaler: Any, optimizer: torch.optim.Optimizer, world: in
     require_group("skipping a step under GradScaler", world)
     if not scaler._found_inf_per_device(optimizer):
         scaler.unscale_(optimizer)
-    # Written into the scaler's own flags, so that every rank also lowers its scale.
+    # The result goes into the scaler's own flags, so that every rank also lowers its scale.
     flags = scaler._found_inf_per_device(optimizer)
     found = bool(summed(torch.tensor(float(any(flags.values())))))
     flags.setdefault(torch.device("cpu"), torch.zeros((), device="cpu")).fill_(found)

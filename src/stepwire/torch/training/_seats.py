@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import stepwire as sw
 
-# For telling the other ranks of an exception, which a dead server must not hold up.
+# The other ranks are told of an exception within this time, so a dead server cannot hold it up.
 _COURTESY_SECONDS = 1.0
-PATIENCE_SECONDS = 60.0  # For waits of our own, unless the sessions are given a timeout.
+PATIENCE_SECONDS = 60.0  # Our own waits take so long, unless the sessions are given a timeout.
 
 
 def check_options(rank: int, world: int, options: dict[str, Any]) -> None:
-    """Now, because the sessions open much later, in the midst of a forward."""
+    """Checks the options now, because the sessions open much later, in the midst of a forward."""
     inspect.signature(sw.Table.session).bind(None, rank, world, **options)
     if not 0 <= rank < world:
         raise ValueError(f"rank must be from 0 to world - 1, but rank is {rank} and world {world}")
@@ -96,7 +96,7 @@ class Seats:
                 )
             if not shared.sessions:
                 shared.sessions = self._open()
-                if self.queued:  # Not by atexit, which a forked multiprocessing child skips.
+                if self.queued:  # A forked multiprocessing child would skip atexit.
                     shared.flush_at_exit = Finalize(None, shared.flush_unless_done, exitpriority=0)
             return shared.sessions[table.client]
 
@@ -106,7 +106,7 @@ class Seats:
             client: client.session([t for t in self._tables if t.client is client], **options)
             for client in dict.fromkeys(table.client for table in self._tables)
         }
-        self._options.pop("step", None)  # It says where the job starts, not where each epoch does.
+        self._options.pop("step", None)  # `step` says where the job starts, and not each epoch.
         return sessions
 
     def check_thread(self) -> None:
@@ -122,7 +122,7 @@ class Seats:
             self._shared.flush()
 
     def close(self, is_needed: bool = True) -> None:
-        """After a timeout it can be called again. Only if it `is_needed` does it open a session."""
+        """A close can be repeated after a timeout. It opens a session only if `is_needed`."""
         if self._is_expected and is_needed:
             self.session(self._tables[0])
         with self._shared.changed:

@@ -16,7 +16,7 @@ class Submission:
     session: sw.ModelSession
     arrays: dict[str, Any]
     rates: float | dict[str, float]
-    step: int | None = None  # The session's before a try. If that has moved on, it was taken.
+    step: int | None = None  # The session's step before a try. It moves on if the batch is taken.
     wait: Callable[[float | None], object] | None = None
 
 

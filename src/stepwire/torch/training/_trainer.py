@@ -37,7 +37,7 @@ class Trainer:
         self.prefetches: dict[Any, None] = {}
         self.is_step_due = False
         self.is_stepping_locally = False
-        self.first_step = 0  # Tables have had so many before they were trained.
+        self.first_step = 0  # The tables had so many steps before they were trained.
         self._step: Step | None = None
         self._in_backward: list[Weight] = []
         self._unapplied_backward: int | None = None
@@ -70,7 +70,7 @@ class Trainer:
         return self._seats.session(table)
 
     def step_in_backward(self, weight: Weight) -> None:
-        """Its gradient goes with the next step, or sooner if the table is used again."""
+        """The weight's gradient goes with the next step, or sooner if the table is used again."""
         self._in_backward.append(weight)
         weight.slot.gradient.before_backward = self._note_backward
 
@@ -133,7 +133,7 @@ class Trainer:
         rates = self._groups.rates()
         if self._seats.has_one_client:
             return [Submission(self.session(self._parts[0].table), arrays, rates)]
-        self._check_finite(arrays)  # Or one client's tables would take the step alone.
+        self._check_finite(arrays)  # One client's tables must not take the step alone.
         batches = []
         for client in dict.fromkeys(table.client for table in self.tables):
             own = {table.name: table for table in self.tables if table.client is client}
@@ -173,7 +173,7 @@ class Trainer:
             self._step = None  # Nothing is pending any more, and the session says why.
             raise
         except BaseException:
-            for weight in self.weights:  # The step still needs them, whatever is done to `grad`.
+            for weight in self.weights:  # The step needs its rows, whatever is done to `grad`.
                 weight.slot.gradient.detach()
             raise
         self._step = None
@@ -195,7 +195,7 @@ class Trainer:
         self._seats.flush()
 
     def close(self, is_needed: bool = True) -> None:
-        """Unless the other ranks need this one to, it opens no session only to close it."""
+        """Opens no session only to close it, unless the other ranks need this one to."""
         self._finish_step()
         self.catch_up()
         self._seats.close(is_needed)

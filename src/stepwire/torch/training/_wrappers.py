@@ -14,7 +14,7 @@ def listed(optimizers: Optimizers | None) -> list[torch.optim.Optimizer]:
 
 
 def has_keyed_wrapper(optimizers: Optimizers | None) -> bool:
-    """Its zero_grad() always sets gradients to None."""
+    """The zero_grad() of TorchRec's wrapper always sets gradients to None."""
     return any(_is_keyed(each, "KeyedOptimizerWrapper") for each in _walk(optimizers))
 
 
