@@ -36,8 +36,7 @@ bool is_unprintable(uint32_t c) noexcept {
          (c >= 0x2028 && c <= 0x202F) || (c >= 0x205F && c <= 0x206F) || c == 0x61C || c == 0xFEFF;
 }
 
-// The quoting follows Python's repr(), so that a name reads alike in the messages of both
-// languages.
+// Quoting follows Python's repr(), so that a name reads alike in the messages of both languages.
 void append_quoted(std::string_view text, std::string* out) {
   const bool has_single = text.find('\'') != text.npos, has_double = text.find('"') != text.npos;
   const char quote = has_single && !has_double ? '"' : '\'';

@@ -10,7 +10,7 @@
 namespace stepwire {
 
 // The sum of a 128-bit hash of each entry, so neither order nor sharding matters.
-// It detects accidents, not forgery. docs/internals/formats.md gives the recipe.
+// A digest detects accidents, not forgery. docs/internals/formats.md gives the recipe.
 struct Digest {
   uint64_t high = 0;
   uint64_t low = 0;

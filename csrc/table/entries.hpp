@@ -78,8 +78,7 @@ class Entries {
   [[nodiscard]] bool reserve(std::span<Arrival> arrivals) noexcept;
   // Gives back what reserve() has taken.
   void cancel(std::span<const Arrival> arrivals) noexcept;
-  // Places the arrivals, with new rows unset. With `in_step`, advance() ends the step that they are
-  // in.
+  // Places the arrivals, with new rows unset. `in_step` puts them in the step that advance() ends.
   void settle(std::span<const Arrival> arrivals, bool in_step) noexcept;
   // Restarts a live entry's time.
   void touch(Id id, bool in_step) noexcept;
@@ -117,16 +116,16 @@ class Entries {
   }
   size_t revivable() const noexcept { return row_ages_.revivable() + counter_ages_.revivable(); }
   size_t revivable_rows() const noexcept { return row_ages_.revivable(); }
-  // Takes empty steps up to that clock, for a copy of a table. Returns false without memory.
+  // Takes a copy of a table up to that clock by empty steps. Returns false when memory is short.
   [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   // Entries of one kind from a checkpoint. Each replaces what its key had.
   struct Saved {
     size_t size;
     const uint64_t* keys;
-    const uint32_t* counts;  // Rows have no counts.
-    const int64_t* touched;  // Only entries that can expire have clocks.
-    const Id* found;         // With the ids from find(), a row that is there keeps its memory.
+    const uint32_t* counts;  // Rows have null here.
+    const int64_t* touched;  // Entries that never expire have null here.
+    const Id* found;         // Given the ids from find(), a row that is there keeps its memory.
 
     bool stays(size_t i) const noexcept { return found && is_row(found[i]); }
   };

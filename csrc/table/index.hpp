@@ -79,7 +79,8 @@ class Index {
       uint32_t value = kAbsent;
       for (size_t i = kBucketEntries; i--;) {
         uint32_t candidate = values[i];
-        asm("" : "+r"(candidate));  // Without this, the compiler would branch around the load.
+        asm(""
+            : "+r"(candidate));  // The barrier keeps the compiler from branching around the load.
         value = __builtin_expect_with_probability(keys[i] == key, true, 0.5) ? candidate : value;
       }
       return value;

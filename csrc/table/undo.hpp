@@ -19,7 +19,7 @@ class UndoRecord {
   void release() noexcept;
   size_t bytes() const noexcept { return capacity_ * entry_bytes(); }
 
-  // Makes room in an empty record for a step of so many keys. Returns false without memory.
+  // Makes room in an empty record for a step of so many keys. Returns false when memory is short.
   [[nodiscard]] bool reserve(size_t keys) noexcept;
   size_t bytes_needed(size_t keys) const noexcept {
     return (std::max(keys, capacity_) - capacity_) * entry_bytes();

@@ -264,6 +264,16 @@ def test_an_optimizer_in_backward_steps_for_each_backward(client, backwards):
     assert client.table("sparse.embedding_bags.x.weight").step == 3 * backwards + 1
 
 
+def test_on_meta_a_stored_table_keeps_the_default_initializer(client):
+    for name in "xy":
+        dim = Model().sparse.embedding_bags[name].embedding_dim
+        stored = client.table(f"sparse.embedding_bags.{name}.weight", dim, optimizer=sw.SGD(0.1))
+    model = Model(device=torch.device("meta"), weight_init_min=2.0, weight_init_max=3.0)
+    model, _ = distribute(model, optim.SGD(model.parameters(), 0.1), client)
+    assert model.sparse.embedding_bags["y"].table == stored
+    assert abs(stored.pull(range(99), missing="initial")).max() < 1
+
+
 def test_on_meta_each_table_gets_its_range_and_its_options(client):
     model = Model(device=torch.device("meta"), weight_init_min=2.0, weight_init_max=3.0)
     options = {

@@ -63,7 +63,7 @@ typedef struct stepwire_store_2 {
   /* Tells how many keys have been assigned or stepped, and not erased since. */
   int (*count_rows)(void* table, uint64_t* count, char* error);
 
-  /* With these two a job carries on when its server is restarted. Set both or neither.
+  /* With the next two calls a job carries on when its server is restarted. Set both or neither.
    * save_state keeps a table's state in place of the last, as durably as apply keeps a step.
    * list_tables calls `visit`, with `server`, for each table that has a state. */
   int (*save_state)(void* context, const char* name, const void* state, size_t size, char* error);

@@ -172,4 +172,4 @@ def _own_status(field: str) -> str | None:
 
 
 def _connections(count: int, scheme: str) -> str:
-    return f"{count:,} {scheme}:// connection{'s' * (count != 1)}"
+    return f"{count:,} {scheme}:// {'connection' if count == 1 else 'connections'}"

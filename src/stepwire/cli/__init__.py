@@ -24,16 +24,16 @@ from stepwire.cli import (
 from stepwire.cli._terminal import complain, plain
 
 _COMMANDS = {
-    "serve": (_serve.configure, "run one shard until SIGTERM or Ctrl-C"),
-    "stats": (_stats.configure, "show servers' tables, sessions and step latency"),
-    "abort": (_abort.configure, "end a table's session"),
-    "drop": (_drop.configure, "remove a table, and free its memory"),
-    "doctor": (_doctor.configure, "check this machine, and say how to mend what is wrong"),
-    "bench": (_bench.configure, "time training steps on running servers"),
-    "export": (_export.configure, "write a table's weights to a file"),
-    "import": (_import.configure, "read a table's weights from a file"),
-    "inspect": (_inspect.configure, "describe and check a saved file"),
-    "config": (_config.configure, "print the flags that link libstepwire"),
+    "serve": (_serve, "run one shard until SIGTERM or Ctrl-C"),
+    "stats": (_stats, "show servers' tables, sessions and step latency"),
+    "abort": (_abort, "end a table's session"),
+    "drop": (_drop, "remove a table, and free its memory"),
+    "doctor": (_doctor, "check this machine, and say how to mend what is wrong"),
+    "bench": (_bench, "time training steps on running servers"),
+    "export": (_export, "write a table's weights to a file"),
+    "import": (_import, "read a table's weights from a file"),
+    "inspect": (_inspect, "describe and check a saved file"),
+    "config": (_config, "print the flags that link libstepwire"),
 }
 
 
@@ -63,8 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="stepwire", description="A parameter server for sparse embedding tables.")
     parser.add_argument("--version", action="version", version=f"stepwire {version('stepwire')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
-    for name, (configure, summary) in _COMMANDS.items():
-        configure(commands.add_parser(name, help=summary))
+    for name, (module, summary) in _COMMANDS.items():
+        module.configure(command := commands.add_parser(name, help=summary))
+        command.set_defaults(run=module.run)
     return parser
 
 

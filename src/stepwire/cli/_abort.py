@@ -12,7 +12,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "that were committed stay."
     )
     _servers.add_shards_and_table(parser)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

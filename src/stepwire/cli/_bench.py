@@ -27,7 +27,7 @@ class Measured(NamedTuple):
 
     def describe_server(self) -> str:
         spent = self.server
-        if not spent.get("shared_work"):
+        if not spent["shared_work"]:
             return ""
         phases = {name: spent[name] for name in ("pulling", "merging", "finding", "writing")}
         phases["the rest"] = spent["busy"] - sum(phases.values())
@@ -52,7 +52,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--in-place", action="store_true", help="use the arrays of client.empty(), not plain ones"
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -84,7 +83,7 @@ def measure(workload: Workload, urls: list[str], timeout: float) -> Measured:
         tables = [stack.enter_context(_scratch_table(client, workload)) for _ in keys]
         for table, own in zip(tables, keys, strict=True):
             table.assign(own, rows.pop(0))
-        before = client.stats()[0]["seconds"] or {}
+        before = client.stats()[0]["seconds"]
         seconds = _run_ranks(workload, urls, timeout, [table.name for table in tables])
         after, steps = client.stats()[0]["seconds"], WARMUP + workload.steps
         workload.check(np.concatenate([t.pull(own) for t, own in zip(tables, keys, strict=True)]))

@@ -22,19 +22,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pkgconfigdir", action="store_true", help="the folder of stepwire.pc, for PKG_CONFIG_PATH"
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     include = Path(sw.get_include())
     lib = include.with_name("lib")
-    flags = [f"-I{include}"] * options.cflags
-    # -Wl would split a path at its commas.
-    flags += [f"-L{lib}", "-Xlinker", "-rpath", "-Xlinker", str(lib), "-lstepwire"] * options.libs
+    flags = [f"-I{include}"] if options.cflags else []
+    if options.libs:  # -Wl would split a path at its commas.
+        flags += [f"-L{lib}", "-Xlinker", "-rpath", "-Xlinker", str(lib), "-lstepwire"]
     # The flags share a line, quoted for a shell. A folder has a line to itself, with no quotes.
     lines = [" ".join(map(_for_shell, flags))] if flags else []
-    lines += [str(lib / "cmake/stepwire")] * options.cmakedir
-    lines += [str(lib / "pkgconfig")] * options.pkgconfigdir
+    if options.cmakedir:
+        lines.append(str(lib / "cmake/stepwire"))
+    if options.pkgconfigdir:
+        lines.append(str(lib / "pkgconfig"))
     if not lines:
         raise ValueError("say what to print: --cflags, --libs, --cmakedir or --pkgconfigdir")
     sys.stdout.flush()

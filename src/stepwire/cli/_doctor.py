@@ -16,7 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "keeps something from working, and makes the exit status 1."
     )
     _servers.add_urls(parser, "servers to try (default: STEPWIRE_SERVERS, if it is set)", 5)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:

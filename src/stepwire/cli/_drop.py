@@ -12,7 +12,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "back."
     )
     _servers.add_shards_and_table(parser)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

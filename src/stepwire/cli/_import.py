@@ -33,7 +33,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _moving.add_reading_flags(parser)
     _moving.add_server_flags(parser)
     parser.add_argument("--settings", metavar="JSON", help=f"of the table, such as '{_EXAMPLE}'")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

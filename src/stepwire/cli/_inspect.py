@@ -28,7 +28,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="PATH", help="for TensorFlow, the prefix")
     parser.add_argument("--quick", action="store_true", help="describe it without checking it")
     _moving.add_reading_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -59,8 +58,8 @@ def _shares_in(directory: Path) -> Iterator[Path]:
 def _inspect_share(share: Share, quick: bool) -> None:
     manifest = share.manifest
     kind = "checkpoint" if manifest.base is None else "delta"
-    whose = f", the share of shard {manifest.shard} of {manifest.shards}" * (manifest.shards > 1)
-    say(f"{share.directory}: {kind} {manifest.id}{whose}")
+    whose = f", the share of shard {manifest.shard} of {manifest.shards}"
+    say(f"{share.directory}: {kind} {manifest.id}{whose if manifest.shards > 1 else ''}")
     if manifest.base is not None:
         say(f"  base: {manifest.base.id}, at {', '.join(map(repr, manifest.base.paths))}")
     for table in manifest.tables:
@@ -81,7 +80,8 @@ def _describe_table(table: TableEntry) -> Iterator[str]:
         what = f"table {table.name!r}: {counted(table.rows, 'row')} of dim {settings.dim}"
     else:
         what = f"dense {table.name!r}: shape {settings.shape}"
-    yield f"  {what}, step {table.clock:,}" + f" ({table.skipped:,} skipped)" * bool(table.skipped)
+    skipped = f" ({table.skipped:,} skipped)" if table.skipped else ""
+    yield f"  {what}, step {table.clock:,}{skipped}"
     if table.delta:
         changed = counted(sum(part.rows for part in table.parts), "row")
         deleted = counted(sum(part.deleted for part in table.parts), "key")

@@ -106,7 +106,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="warning",
         help="of what goes to standard error: %(choices)s (default: warning)",
     )
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 import stepwire as sw
 from stepwire.cli import _servers
+from stepwire.cli._moving import counted
 from stepwire.cli._terminal import complain, in_units, print_columns, say
+from stepwire.formats._rows import listing
 
 _HEADINGS = ("TABLE", "DIM", "ROWS", "MEMORY", "CLOCK", "MEAN", "P50", "P99", "SESSION")
-_RANKS_SHOWN_MAX = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     _servers.add_urls(parser, "any servers, in any order (default: STEPWIRE_SERVERS)", 5)
     parser.add_argument("--json", action="store_true", help="print every figure, for a program")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -50,7 +50,7 @@ def summarize(server: dict[str, Any]) -> str:
     if not (count := len(server["tables"])):
         return "no tables"
     limit = f" of {in_units(server['max_memory'])}" if server["max_memory"] else ""
-    tables = f"{count:,} table{'s' * (count > 1)} in {in_units(server['bytes'])}{limit}"
+    tables = f"{counted(count, 'table')} in {in_units(server['bytes'])}{limit}"
     return f"shard {server['shard']} of {server['shards']}, {tables}"
 
 
@@ -107,5 +107,4 @@ def _session(session: dict[str, Any] | None) -> str:
 
 
 def _ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _RANKS_SHOWN_MAX:,} more" * (len(ranks) > _RANKS_SHOWN_MAX)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN_MAX]))}{more}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listing(ranks)}"

@@ -36,7 +36,7 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
             _files.rename(draft, target)
     except OSError as failure:
         if failure.errno is None or (failure.filename and Path(failure.filename) not in drafts):
-            raise  # It came from reading the rows.
+            raise  # The failure came from reading the rows.
         raise OSError(failure.errno, failure.strerror, str(paths[-1])) from failure
     finally:
         for draft in drafts:

@@ -42,7 +42,7 @@ def read_common(path: Path, choice: Choice) -> Incoming:
                 raise BadFile(f"line {number:,} should have {wanted:,} values; copy it again")
             yield number, key, " ".join(values[start : start + dim])
 
-    return _incoming(path, dim, count, rows)
+    return _text.incoming(path, dim, count, rows)
 
 
 def read_memory(path: Path, choice: Choice) -> Incoming:
@@ -65,14 +65,7 @@ def read_memory(path: Path, choice: Choice) -> Incoming:
             rest = fields[short : short + dim - 1] or zeros
             yield number, key, " ".join([fields[1 + _STATISTICS], *rest])
 
-    return _incoming(path, dim, None, rows)
-
-
-def _incoming(
-    path: Path, dim: int, count: int | None, rows: Callable[[], Iterator[_text.Row]]
-) -> Incoming:
-    warning = _text.doubt_about_the_end(path)
-    return Incoming(dim, count, lambda: _text.batches_of(rows(), dim), "line", warning=warning)
+    return _text.incoming(path, dim, None, rows)
 
 
 def _read_meta(path: Path) -> tuple[int, int, int, int]:

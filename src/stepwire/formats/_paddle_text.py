@@ -37,8 +37,7 @@ def read(path: Path, _: Choice) -> Incoming:
                 )
             yield number, key, text
 
-    warning = _text.doubt_about_the_end(path)
-    return Incoming(dim, None, lambda: _text.batches_of(rows(), dim), "line", warning=warning)
+    return _text.incoming(path, dim, None, rows)
 
 
 def fields_of(line: str, splits: int = -1) -> list[str]:

@@ -21,11 +21,11 @@ from stepwire.formats._rows import (
     Values,
     as_float32,
     check_dim,
+    listing,
 )
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
-_LISTED_MAX = 8
 
 
 def write(path: Path, rows: Outgoing) -> None:
@@ -65,7 +65,7 @@ def read(path: Path, choice: Choice) -> Incoming:
                 yield RowBlock(sw.as_keys(keys), _values(batch, names, dim, start), places)
                 start += len(batch)
 
-    which = repr(names[0]) + f" to {names[-1]!r}" * (len(names) > 1)
+    which = f"{names[0]!r} to {names[-1]!r}" if len(names) > 1 else repr(names[0])
     origin = f"{which}, " + ("numbered from 0" if key is None else f"by {key!r}")
     has_words = key is not None and _plain(schema.field(key).type) in _STRINGS
     return Incoming(dim, count, batches, origin=origin, has_words=has_words)
@@ -88,8 +88,7 @@ def _plain(kind: Any) -> Any:
 
 
 def _listing(fields: Any) -> str:
-    shown = [f"{each.name!r} ({each.type})" for each in fields]
-    return ", ".join(shown[:_LISTED_MAX]) + ", ..." * (len(shown) > _LISTED_MAX)
+    return listing([f"{each.name!r} ({each.type})" for each in fields])
 
 
 def _named(schema: Any, name: str, fitting: list[Any], what: str) -> str:

@@ -1,7 +1,7 @@
 """What every format reads and writes: keys with their weights, a batch at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ Values = NDArray[np.float32]
 BATCH_BYTES = 8 << 20
 # Above these bits, a row's place says which of a directory's parts it is in.
 PART_SHIFT = 40
+_LISTED_MAX = 8
 
 
 class BadFile(ValueError):
@@ -90,3 +91,9 @@ def as_float32(values: NDArray[Any]) -> Values:
 def spell(key: int) -> str:
     """A key as its file may have it."""
     return str(key) if key < 2**63 else f"{key} (or {key - 2**64})"
+
+
+def listing(items: Sequence[object]) -> str:
+    """Names the first few items, and counts the rest, so that a message stays short."""
+    more = f" and {len(items) - _LISTED_MAX:,} more" if len(items) > _LISTED_MAX else ""
+    return (", ".join(map(str, items[:_LISTED_MAX])) or "none") + more

@@ -65,7 +65,7 @@ def read(path: Path, choice: Choice) -> Incoming:
                 tensors[name] = Tensor(name, dtype, entry.shape, path, at, end - start)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as failure:
         raise BadFile(f"its safetensors header is damaged: {failure}") from None
-    # Without this a damaged length or offset would shift every value, and nothing would tell.
+    # The tensors must fill the file, or a damaged offset would shift every value unnoticed.
     end = 8 + length
     for tensor in sorted(tensors.values(), key=lambda each: (each.offset, each.size)):
         if tensor.offset != end:

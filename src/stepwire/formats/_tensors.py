@@ -19,12 +19,12 @@ from stepwire.formats._rows import (
     Values,
     as_float32,
     check_dim,
+    listing,
 )
 
 _INTEGERS = {"int64": "<i8", "uint64": "<u8", "int32": "<i4", "uint32": "<u4"}
 _FLOATS = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<u2"}
 _LAYOUTS = {name: np.dtype(layout) for name, layout in (_INTEGERS | _FLOATS).items()}
-_LISTED_MAX = 8
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,6 @@ def rows_of(keys: Tensor | None, values: Tensor, origin: str = "") -> Incoming:
     return Incoming(dim, count, batches, origin=origin)
 
 
-def _listing(tensors: list[Tensor]) -> str:
-    more = f" and {len(tensors) - _LISTED_MAX:,} more" if len(tensors) > _LISTED_MAX else ""
-    return (", ".join(map(str, tensors[:_LISTED_MAX])) or "none") + more
-
-
 class NoChoice(BadFile):
     """The file may be sound, but it is not plain which of its tensors are the table."""
 
@@ -126,7 +121,7 @@ def choose_rows(tensors: Mapping[str, Tensor], choice: Choice) -> Incoming:
 
     def named(name: str) -> Tensor:
         if name not in tensors:
-            raise BadFile(f"it has no tensor {name!r}; it has {_listing(everything)}")
+            raise BadFile(f"it has no tensor {name!r}; it has {listing(everything)}")
         return tensors[name]
 
     def partner(values: Tensor) -> Tensor | None:
@@ -140,9 +135,9 @@ def choose_rows(tensors: Mapping[str, Tensor], choice: Choice) -> Incoming:
         candidates = [matrix for matrix in matrices if partner(matrix)] or matrices
         if len(candidates) != 1:
             raise NoChoice(
-                f"name the table's tensor with --values; it has {_listing(candidates)}"
+                f"name the table's tensor with --values; it has {listing(candidates)}"
                 if candidates
-                else f"no tensor has floats of shape [N, dim]; it has {_listing(everything)}",
+                else f"no tensor has floats of shape [N, dim]; it has {listing(everything)}",
                 everything,
             )
         (values,) = candidates
@@ -151,7 +146,7 @@ def choose_rows(tensors: Mapping[str, Tensor], choice: Choice) -> Incoming:
         fitting = [each for each in everything if each.shape == values.shape[:1]]
         if keys is None and (fitting := [each for each in fitting if each.holds_keys()]):
             raise NoChoice(
-                f"the keys of {values} could be in {_listing(fitting)}; name them with --keys, "
+                f"the keys of {values} could be in {listing(fitting)}; name them with --keys, "
                 "or pass --keys '' to number the rows from 0",
                 everything,
             )

@@ -1,12 +1,12 @@
 """What the text formats share: lines, ids, and rows of numbers."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from stepwire.formats._rows import BadFile, RowBlock, Values
+from stepwire.formats._rows import BadFile, Incoming, RowBlock, Values
 from stepwire.wire._codec import DIM_MAX
 
 LINE_CHARACTERS_MAX = 64 * DIM_MAX
@@ -52,7 +52,14 @@ def key_of_id(text: str, where: int, advice: str, place: str = "line") -> int:
     return key % 2**64
 
 
-def batches_of(rows: Iterable[Row], dim: int) -> Iterator[RowBlock]:
+def incoming(
+    path: Path, dim: int, count: int | None, rows: Callable[[], Iterable[Row]]
+) -> Incoming:
+    warning = _doubt_about_the_end(path)
+    return Incoming(dim, count, lambda: _batches_of(rows(), dim), "line", warning=warning)
+
+
+def _batches_of(rows: Iterable[Row], dim: int) -> Iterator[RowBlock]:
     waiting: list[Row] = []
     characters = 0
     for row in rows:
@@ -72,7 +79,7 @@ def parse(texts: Iterable[str]) -> Values | None:
         return None
 
 
-def doubt_about_the_end(path: Path) -> str:
+def _doubt_about_the_end(path: Path) -> str:
     """Writers end each line, and people who type a file often do not end the last."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _QUOTED_CHARACTERS_MAX, 0))
@@ -92,7 +99,7 @@ def _batch(rows: list[Row], dim: int) -> RowBlock:
         words = text.split()
         if parse([text]) is None:
             word = next((word for word in words if parse([word]) is None), text)
-            hint = "; put spaces between values, and a point before decimals" * ("," in word)
+            hint = "; put spaces between values, and a point before decimals" if "," in word else ""
             raise BadFile(f"line {number:,}: the value {quote(word)} is not a number{hint}")
         if len(words) != dim:
             raise BadFile(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -78,7 +79,7 @@ def _header(line: str, number: int) -> tuple[int, int]:
 
 def _read_text(path: Path, choice: Choice, count: int | None, dim: int) -> Incoming:
     def lines() -> Iterator[tuple[int, str]]:
-        return islice(_text.lines(path), count is not None, None)
+        return islice(_text.lines(path), 0 if count is None else 1, None)
 
     first, line = next(lines(), (0, ""))
     after_tab = line.strip(" \t").partition("\t")[2]
@@ -101,11 +102,11 @@ def _read_text(path: Path, choice: Choice, count: int | None, dim: int) -> Incom
     has_words = _has_words(choice, (word for _, word, _ in entries()))
     key_of = _keying(has_words, "line")
 
-    def batches() -> Iterator[RowBlock]:
-        return _text.batches_of(((n, key_of(word, n), text) for n, word, text in entries()), dim)
+    def rows() -> Iterator[_text.Row]:
+        return ((number, key_of(word, number), text) for number, word, text in entries())
 
-    warning = _text.doubt_about_the_end(path)
-    return Incoming(dim, count, batches, "line", _origin(has_words), warning, has_words)
+    opened = _text.incoming(path, dim, count, rows)
+    return replace(opened, origin=_origin(has_words), has_words=has_words)
 
 
 def _has_words(choice: Choice, column: Iterator[str]) -> bool:

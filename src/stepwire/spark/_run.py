@@ -167,10 +167,10 @@ def _resume_step(failed: _TryFailed, tries: Tries, client: sw.Client) -> int:
 def _outcome(tries: Tries, retries: int) -> str:
     if not any(tracker.started for tracker in tries.trackers):
         return "No rank had begun to train, so the run can be repeated"
+    again = " again" if len(tries.trackers) > 1 else ""
     return (
-        f"The run is not retried{' again' * (len(tries.trackers) > 1)}, and the tables keep the "
-        f"steps that were committed. Load a checkpoint, go on from table.step, or "
-        f"{'raise' if retries else 'give'} retries="
+        f"The run is not retried{again}, and the tables keep the steps that were committed. Load a "
+        f"checkpoint, go on from table.step, or {'raise' if retries else 'give'} retries="
     )
 
 

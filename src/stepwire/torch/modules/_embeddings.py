@@ -206,7 +206,7 @@ class EmbeddingBag(TableModule):
             return _even_bounds(*ids.shape) if ids.dim() == 2 else None
         if ids.dim() != 1 or offsets.dim() != 1 or offsets.is_floating_point() or not len(offsets):
             return None
-        bounds = np.append(offsets.numpy(force=True), [len(ids)] * (not self.include_last_offset))
+        bounds = np.append(offsets.numpy(force=True), [] if self.include_last_offset else len(ids))
         return bounds.astype(np.int64) if (bounds[0], bounds[-1]) == (0, len(ids)) else None
 
     def to_torch(self, num_embeddings: int) -> nn.EmbeddingBag:

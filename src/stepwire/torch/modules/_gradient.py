@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwire.torch.modules._lookup import merged
+from stepwire.torch.modules._lookup import Layout, Lookup
 
 Arrays = tuple[NDArray[np.int64], NDArray[np.float32]]
 
@@ -27,6 +27,13 @@ def on_host(values: Tensor) -> Tensor:
     if values.is_cuda:
         return host_floats(values.shape, pinned=True).copy_(values)
     return values.to("cpu", torch.float32)
+
+
+def merged(keys: NDArray[np.int64], rows: NDArray[np.float32]) -> Arrays:
+    """Returns each key once, with the sum of its rows."""
+    layout = Layout([("", rows.shape[1])], [(0, 0, False)])
+    lookup = Lookup(layout, keys, np.array([0, len(keys)]), lambda n: np.empty(n, np.float32))
+    return lookup.by_table(lookup.unpool(rows, None, None))[0]
 
 
 def name_of(function: Any) -> str:

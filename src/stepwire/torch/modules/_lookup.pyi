@@ -4,9 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 def offsets_of(lengths: NDArray[np.int32] | NDArray[np.int64], ids: int) -> NDArray[np.int64]: ...
-def merged(
-    keys: NDArray[np.int64], rows: NDArray[np.float32]
-) -> tuple[NDArray[np.int64], NDArray[np.float32]]: ...
 
 class Layout:
     def __init__(

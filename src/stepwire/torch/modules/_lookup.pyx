@@ -45,13 +45,6 @@ def offsets_of(const Length[::1] lengths, size_t ids):
     return offsets
 
 
-def merged(keys, rows):
-    """Each key once, with the sum of its rows."""
-    layout = Layout([("", rows.shape[1])], [(0, 0, False)])
-    lookup = Lookup(layout, keys, np.array([0, len(keys)]), lambda n: np.empty(n, np.float32))
-    return lookup.by_table(lookup.unpool(rows, None, None))[0]
-
-
 cdef class Layout:
     """A table is a name and a dim. A feature is a table's position, a column and `is_mean`."""
 

@@ -95,7 +95,7 @@ class Weight(Switch):
     def _load_from_state_dict(self, _: Any, prefix: str, metadata: Any, *args: Any) -> None:
         if "step" in metadata and (now := self.table.step) != metadata["step"]:
             # A follower's rows are meant to move on from the dense layers that serve with them.
-            if self.table.client.stats()[0].get("following"):
+            if self.table.client.stats()[0]["following"]:
                 return
             warnings.warn(
                 f"the state has no rows, and was saved when table {self.table.name!r} was at step "

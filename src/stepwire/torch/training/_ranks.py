@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from stepwire.torch.modules._gradient import Gradient
-from stepwire.torch.modules._lookup import merged
+from stepwire.torch.modules._gradient import Gradient, merged
 
 
 def is_distributed() -> bool:
