@@ -82,8 +82,8 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._model, self._dense = model, listed(dense)
         self._always_clears = has_keyed_wrapper(dense)
-        self._switches = [each for each in model.modules() if isinstance(each, Switch)]
-        self._switches = [each for each in self._switches if "switch" in each._parameters]
+        switches = [each for each in model.modules() if isinstance(each, Switch)]
+        self._switches = [each for each in switches if "switch" in each._parameters]
         self._seats = seats = Seats([part.table for part in parts], *seat, session_options)
         own: dict[str, Any] = {
             part.table.name: {
@@ -100,9 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         self.params = dict(model.named_parameters())
         self._remote = {each for part in parts for each in parameters_of(part)}
         self._remote |= {each.switch for each in self._switches}
-        stand_ins = {
-            p for each in model.modules() if isinstance(each, Switch) for p in each.parameters()
-        }
+        stand_ins = {p for each in switches for p in each.parameters()}
         has_local = any(p.requires_grad for p in set(model.parameters()) - self._remote - stand_ins)
         if has_local and seats.threads > 1:
             raise ValueError(
