@@ -4,10 +4,7 @@ from pathlib import Path
 
 import pytest
 
-import stepwire as sw
-from tests.pins import conversation
 from tests.pins.conversation import answering_client, dial, play, read_recording, serve
-from tests.support.sites import raises
 
 FRAMES, FRAMES_2 = (read_recording(Path(__file__).with_name(f"frames_{n}.txt")) for n in (1, 2))
 
@@ -21,20 +18,6 @@ def test_the_server_answers_the_recorded_client(frames):
 def test_the_client_speaks_to_the_recorded_server():
     with answering_client() as connection:
         play(FRAMES_2, "server", connection)
-
-
-def test_a_server_of_version_1_has_tables_and_is_told_to_upgrade_for_a_session():
-    def converse(url):
-        with sw.connect(url, token=conversation.TOKEN) as client:
-            with raises("unknown_table"):
-                client.table("items")
-            table = client.table("items", 4, optimizer=sw.SGD(0.5), initializer=sw.Constant(1.0))
-            with raises("unsupported", "upgrade"):
-                table.session()
-
-    hello, *rest = FRAMES[: [frame.op for frame in FRAMES].index(9)]
-    with answering_client(converse) as connection:
-        play([hello._replace(body=b'{"versions":[1,2]}'), *rest], "server", connection)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class Buffers:
     def __init__(self, cluster: Cluster) -> None:
         self._driver = cluster.driver
         # With several shards, each one's rows lie apart, and are copied anyway.
-        self._can_share = cluster.driver.can_use_area and cluster.frame_version >= 2
+        self._can_share = cluster.driver.can_use_area
         self._area: Area | None = None
         self._creating, self._has_warned = threading.Lock(), False
 

@@ -59,7 +59,6 @@ def assign(
 
 
 def _with_slots(table: RemoteTable, rows: Rows, slots: Rows) -> Rows:
-    table.cluster.require_version_2("assigning slots")
     if slots.shape != (shape := (*rows.shape[:-1], slot_floats(table.settings))):
         raise ValueError(f"slots must have shape {shape} for this optimizer, not {slots.shape}")
     return np.concatenate([rows, slots], axis=-1)

@@ -244,7 +244,6 @@ class Reader:
         self, known: dict[str, RemoteTable], names: Iterable[str]
     ) -> tuple[dict[str, RemoteTable], Route, _DenseNames]:
         cluster, tables, deadline = self._cluster, known.copy(), self._cluster.deadline()
-        cluster.require_version_2("client.pull()")
         for name in names:
             if _checks.label("a table's name", name) not in tables:
                 tables[name] = self.found.get(name) or RemoteTable.find(

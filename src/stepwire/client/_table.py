@@ -154,7 +154,7 @@ class Table:
         ]
         call = self._cluster.call(Op.ABORT, aborts, self._remote.ids)
         self._cluster.finish(call, "an abort", deadline)
-        if len(aborts) > 1 and self._cluster.frame_version > 1:
+        if len(aborts) > 1:
             Repair([self._remote]).after_session(deadline)
 
     def __reduce__(self) -> NoReturn:

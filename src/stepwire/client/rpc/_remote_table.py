@@ -131,8 +131,6 @@ def _ask(
                 cluster.finish(call, f"a request for {name!r}", deadline)
                 found.append(cluster.reply(call, shard, TableReply))
             except StepwireError as refusal:
-                if refusal.code == "bad_request" and settings and settings.has_a_later_optimizer:
-                    cluster.require_version_2(repr(settings.optimizer))
                 if refusal.code != "unknown_table":
                     raise
                 found.append(None)

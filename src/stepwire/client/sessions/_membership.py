@@ -44,7 +44,6 @@ class Membership:
     def __init__(self, joining: Joining) -> None:
         self._tables, by_name, terms, self._rank, step, self._timeout = joining
         self._cluster, self._ids = self._tables[0].cluster, self._tables[0].ids
-        self._cluster.require_version_2("a session")
         self._ticket = 1 + secrets.randbits(62)
         self._can_be_apart = terms.mode == "sync" and len(self._ids) > 1
         self.title = title(self._tables)
@@ -104,9 +103,9 @@ class Membership:
             raise step_mismatch(f"table {name!r} has committed {clock} steps", self._rank, step)
         for name, clocks in plan.left_apart.items():
             log.warning(
-                "the shards of table %r have committed %s steps, and cannot undo the last, which "
-                "an older client or a plug-in store made. Those that have it will ignore step %d, "
-                "so send the same batch again",
+                "the shards of table %r have committed %s steps, and cannot undo the last, as with "
+                "a plug-in store. Those that have it will ignore step %d, so send the same batch "
+                "again",
                 name,
                 clocks,
                 min(clocks),
