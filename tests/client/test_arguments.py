@@ -174,8 +174,8 @@ def test_what_passes_a_limit_is_refused_before_it_is_sent():
         with table.session() as session:
             with raises("limit_exceeded", "132 bytes, .* is 128"):
                 session.commit([1], np.ones((1, 17)))
-            with raises("limit_exceeded", "9,000 keys .* takes 8,185"):
+            with raises("limit_exceeded", "9,000 keys .* takes 8,182"):
                 session.pull(np.arange(9000))
-            assert len(session.pull(np.arange(8185))) == 8185
+            assert len(session.pull(np.arange(8182))) == 8182
         with raises("limit_exceeded", "70,000 bytes"):
             client.exchange("items", bytes(70_000))

@@ -101,10 +101,10 @@ def a_frame_of_4_gib(server):
 
 @trial(frame_bytes=1 << 16, chunk_bytes=1 << 16)
 def a_pull_an_argument_and_a_result(server):
-    assert len(server.table.pull(np.arange(8185))) == 8185
-    with raises("limit_exceeded", "takes 8,185.*frame_bytes"):
-        server.table.pull(np.arange(8186))
-    with raises("limit_exceeded", "takes 8,185.*frame_bytes"):  # Before 2.6 TB for its rows.
+    assert len(server.table.pull(np.arange(8182))) == 8182
+    with raises("limit_exceeded", "takes 8,182.*frame_bytes"):
+        server.table.pull(np.arange(8183))
+    with raises("limit_exceeded", "takes 8,182.*frame_bytes"):  # Before 2.6 TB for its rows.
         server.client.table("wide", 65_536).pull(np.zeros(10**7, np.int64))
     with raises("limit_exceeded", "frame_bytes is 65,536"):
         server.client.call("fill", bytes(1 << 16))

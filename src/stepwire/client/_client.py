@@ -17,7 +17,7 @@ from stepwire.checkpoint._checkpoint import Paths
 from stepwire.client._buffers import Buffers
 from stepwire.client._dense import Dense, attach_dense, create_dense
 from stepwire.client._model import ModelSession, Reader, members_of
-from stepwire.client._table import Table
+from stepwire.client._table import Table, wants_initial_rows
 from stepwire.client.checkpoints import _loading, _saving
 from stepwire.client.checkpoints._pending import PendingSave, await_saves
 from stepwire.client.rpc._call import call_with_bytes
@@ -139,9 +139,7 @@ class Client:
 
         A dense parameter's keys are None.
         """
-        if missing not in ("zeros", "initial"):
-            raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
-        return self._reader.pull(keys, out, missing == "initial")
+        return self._reader.pull(keys, out, wants_initial_rows(missing))
 
     def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
         """A float32 array, for `out=` or gradients, that the transport need not copy.

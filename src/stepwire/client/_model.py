@@ -15,7 +15,6 @@ from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.rpc._route import Route, name_table
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire import _checks
-from stepwire.wire._codes import Op
 from stepwire.wire._errors import StepwireError
 
 Rows = dict[str, NDArray[np.float32]]
@@ -231,7 +230,7 @@ class Reader:
             self._known = tables, route, dense = self._with(tables, keys)
         if route is None:
             return {}
-        call = route.pull_tables(*dense.keys(keys, out), Op.PULL_TABLES, initial=initial)
+        call = route.pull(*dense.keys(keys, out), by_name=True, initial=initial)
         try:
             pulled: Any = self._cluster.finish(call, "a pull").rows
         except StepwireError as failure:
@@ -256,4 +255,4 @@ class Reader:
             for name, table in tables.items()
             if table.settings.shape is not None
         }
-        return tables, Route(list(tables.values()), cluster.welcomes, True), _DenseNames(layouts)
+        return tables, Route(list(tables.values())), _DenseNames(layouts)

@@ -10,6 +10,7 @@ from stepwire.client import _contents
 from stepwire.client.checkpoints import _common_snapshot
 from stepwire.client.repairs._repair import Repair
 from stepwire.client.rpc._remote_table import RemoteTable
+from stepwire.client.rpc._route import Route
 from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._opening import open_session
 from stepwire.client.sessions._session import Session
@@ -21,14 +22,18 @@ from stepwire.wire._messages import Abort
 if TYPE_CHECKING:
     from stepwire.client._client import Client
 
-_PULLS = {"zeros": int(Op.PULL), "initial": int(Op.PULL_INITIAL)}
+
+def wants_initial_rows(missing: str) -> bool:
+    if missing not in ("zeros", "initial"):
+        raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
+    return missing == "initial"
 
 
 class Table:
     """Maps 64-bit keys to rows of `dim` floats. Get one from `Client.table()`."""
 
     def __init__(self, remote: RemoteTable, client: "Client") -> None:
-        self._remote, self._cluster, self._route = remote, remote.cluster, remote.route()
+        self._remote, self._cluster, self._route = remote, remote.cluster, Route([remote])
         self._client = client
 
     @property
@@ -107,9 +112,8 @@ class Table:
         An absent key gives zeros, whereas a session and the PyTorch modules give it its initial
         row. Say `missing="initial"` to read what they read.
         """
-        if missing not in _PULLS:
-            raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
-        return self._cluster.finish(self._route.pull(keys, out, _PULLS[missing]), "a pull").rows
+        call = self._route.pull(keys, out, by_name=False, initial=wants_initial_rows(missing))
+        return self._cluster.finish(call, "a pull").rows
 
     def assign(
         self,

@@ -38,6 +38,14 @@ def test_the_name_is_free_again_and_old_handles_never_reach_its_next_table(shard
     assert client.drop("bias")
 
 
+def test_even_a_pull_of_no_keys_learns_of_a_drop(client):
+    table = client.table("items", 2)
+    assert table.pull([]).shape == client.pull({"items": []})["items"].shape == (0, 2)
+    client.drop("items")
+    with raises("state_lost", "dropped"):
+        table.pull([])
+
+
 def test_a_session_on_any_shard_keeps_the_table_on_all(shards):
     client, rank = shards.connect(), shards.connect()
     table = shards.table(client)

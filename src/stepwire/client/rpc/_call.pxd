@@ -62,8 +62,13 @@ cdef class Call:
     cdef readonly bint done
     cdef readonly Py_ssize_t refused_by
 
+    cdef borrow(self, memory)
     cdef bint has_reached(self, Stage stage) noexcept nogil
     cdef bint is_acknowledged(self) noexcept
+
+
+cdef inline size_t count_pieces(const ShardRequest* request) noexcept nogil:
+    return request.pieces_end - request.pieces
 
 
 cdef size_t take_rows(

@@ -33,6 +33,10 @@ cdef class Call:
             free(self.requests[shard].reply)
         free(self.requests)
 
+    cdef borrow(self, memory):
+        """Keeps an object alive for as long as the call is. The first one costs no container."""
+        self.borrowed = memory if self.borrowed is None else (self.borrowed, memory)
+
     cdef bint has_reached(self, Stage stage) noexcept nogil:
         """Whether every request has come this far. One shard's refusal ends the whole call."""
         cdef bint reached = True

@@ -6,7 +6,7 @@ from csrc.base cimport Array, Node
 from stepwire.client.rpc._area cimport Area
 from stepwire.client.rpc._call cimport Piece, ShardRequest
 from stepwire.transports._links cimport Link
-from stepwire.wire.native cimport Section, WireHeader
+from stepwire.wire.native cimport Section
 
 
 cdef class Channel:
@@ -46,11 +46,14 @@ cdef class Channel:
     cdef void post_frame(self, ShardRequest* request) noexcept nogil
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil
     cdef bint lies_in_area(self, const ShardRequest* request) noexcept nogil
-    cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil
-    cdef void post_in_place(
-        self, ShardRequest* request, const WireHeader* header, const Piece* pieces, size_t count
-    ) noexcept nogil
     cdef void post_chunk(self, ShardRequest* request) noexcept nogil
+    cdef void post_pieces(
+        self, const ShardRequest* request, const Piece* pieces, size_t count
+    ) noexcept nogil
+    cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil
+    cdef void post_gathered(
+        self, const ShardRequest* request, const Piece* pieces, size_t count, size_t row_bytes
+    ) noexcept nogil
     cdef bint receive(self) noexcept nogil
     cdef ShardRequest* find(self, uint64_t id) noexcept nogil
     cdef bint receive_reply(self, ShardRequest* request) noexcept nogil

@@ -8,7 +8,9 @@ from posix.uio cimport iovec
 
 from csrc.base cimport Node
 from csrc.shard cimport collect_rows, spread_rows
-from stepwire.client.rpc._call cimport Cursor, Piece, ShardRequest, Shape, Stage, take_rows
+from stepwire.client.rpc._call cimport (
+    Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, take_rows
+)
 from stepwire.wire._codes cimport Op
 from stepwire.wire.native cimport (
     HEADER_BYTES, KEY_BYTES, Frame, Section, WireHeader, directory_bytes, encode_directory,
@@ -100,22 +102,15 @@ cdef class Channel:
 
     cdef void post_frame(self, ShardRequest* request) noexcept nogil:
         cdef iovec body = iovec(<void*>request.body, request.body_bytes)
-        cdef size_t count = request.pieces_end - request.pieces
-        # A pull of a single table goes without its directory.
-        cdef size_t first = <Op>request.frame.op not in (Op.PULL_TABLES, Op.PULL_SESSION_TABLES)
-        cdef const WireHeader* header = &request.header if request.header.session else NULL
-        if not request.frames_sent:
-            request.in_place = request.shape != Shape.BYTES and self.may_use_area(request)
         if request.shape == Shape.BYTES:
             self.link.post_borrowed(request.frame, NULL, &body, 1)
-        elif request.shape == Shape.SUBMIT:
+            return
+        if not request.frames_sent:
+            request.in_place = self.may_use_area(request)
+        if request.shape == Shape.PULL:
+            self.post_pieces(request, request.pieces, count_pieces(request))
+        else:
             self.post_chunk(request)
-        elif request.in_place:
-            self.post_in_place(request, header, request.pieces, count)
-        elif self.list_keys(request.pieces, count, False):
-            self.link.post_borrowed(
-                request.frame, header, self.sources.data() + first, 1 + count - first
-            )
 
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil:
         """The first request that could use it offers it to the server, and is itself copied."""
@@ -143,37 +138,47 @@ cdef class Channel:
             piece += 1
         return total >= IN_PLACE_BYTES_MIN
 
-    cdef void post_in_place(
-        self, ShardRequest* request, const WireHeader* header, const Piece* pieces, size_t count
-    ) noexcept nogil:
-        cdef Frame frame = request.frame
-        cdef Piece only
-        cdef uint64_t* places
-        cdef size_t n
-        # Only the operations on several tables have places.
-        if <Op>frame.op == Op.PULL_SESSION:
-            frame.op = <uint16_t>Op.PULL_SESSION_TABLES
-        elif <Op>frame.op in (Op.PULL, Op.PULL_INITIAL):
-            only = pieces[0]
-            pieces = &only
-            only.table, frame.table = frame.table, 0
-            frame.status, frame.op = <Op>frame.op == Op.PULL_INITIAL, <uint16_t>Op.PULL_TABLES
-        if not self.places.reserve(count + 1):
+    cdef void post_chunk(self, ShardRequest* request) noexcept nogil:
+        if not self.outgoing.reserve(count_pieces(request)):
             self.link.failure = ENOMEM
-        elif self.list_keys(pieces, count, True):
-            places = self.places.data()
+            return
+        cdef Piece* pieces = self.outgoing.data()
+        cdef size_t room = request.chunk_bytes
+        cdef size_t count = take_rows(request, &request.cursor, &room, pieces)
+        request.header.chunk = request.frames_sent
+        if count and pieces.positions:
+            self.post_gathered(request, pieces, count, request.chunk_bytes - room)
+        else:
+            self.post_pieces(request, pieces, count)
+
+    cdef void post_pieces(
+        self, const ShardRequest* request, const Piece* pieces, size_t count
+    ) noexcept nogil:
+        """Posts a directory and keys, and then the floats' places or a step's gradients."""
+        if not self.list_keys(pieces, count, request.in_place):
+            return
+        cdef const WireHeader* header = &request.header if request.header.session else NULL
+        cdef iovec* sources = self.sources.data()
+        cdef uint64_t* places = self.places.data()
+        cdef size_t n, listed = 1 + count
+        if request.in_place:
             for n in range(count):
                 places[n] = pieces[n].floats - self.area.own.base() if pieces[n].rows else 0
             places[count] = request.peak
-            self.sources.data()[1 + count] = iovec(places, (count + 1) * sizeof(uint64_t))
-            self.link.post_borrowed(frame, header, self.sources.data(), 2 + count)
+            sources[listed] = iovec(places, (count + 1) * sizeof(uint64_t))
+            listed += 1
+        elif request.shape == Shape.SUBMIT:
+            for n in range(count):
+                sources[listed + n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
+            listed += count
+        self.link.post_borrowed(request.frame, header, sources, listed)
 
     cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil:
         """Starts `sources` with a directory and each piece's keys. False if the link has failed."""
         cdef size_t n, size = directory_bytes(count)
         if not (
             self.sections.reserve(count) and self.directory.reserve(size)
-            and self.sources.reserve(2 + 2 * count)
+            and self.sources.reserve(2 + 2 * count) and self.places.reserve(count + 1)
         ):
             self.link.failure = ENOMEM
             return False
@@ -186,32 +191,20 @@ cdef class Channel:
         sources[0] = iovec(self.directory.data(), size)
         return True
 
-    cdef void post_chunk(self, ShardRequest* request) noexcept nogil:
-        if not self.outgoing.reserve(request.pieces_end - request.pieces):
-            self.link.failure = ENOMEM
-            return
-        cdef Piece* pieces = self.outgoing.data()
-        cdef size_t n, room = request.chunk_bytes
-        cdef size_t count = take_rows(request, &request.cursor, &room, pieces)
-        cdef WireHeader header = request.header
-        header.chunk = request.frames_sent
-        if request.in_place:
-            self.post_in_place(request, &header, pieces, count)
-            return
+    cdef void post_gathered(
+        self, const ShardRequest* request, const Piece* pieces, size_t count, size_t row_bytes
+    ) noexcept nogil:
+        """Posts a chunk whose gradients lie among those of other shards, by copying them out."""
         if not self.list_keys(pieces, count, False):
             return
         cdef iovec* sources = self.sources.data()
-        if not count or not pieces.positions:
-            for n in range(count):
-                sources[1 + count + n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
-            self.link.post_borrowed(request.frame, &header, sources, 1 + 2 * count)
-            return
         cdef Frame frame = request.frame
-        frame.length = HEADER_BYTES + directory_bytes(count) + request.chunk_bytes - room
+        cdef size_t n
+        frame.length = HEADER_BYTES + directory_bytes(count) + row_bytes
         cdef char* out = self.link.claim(frame.length)
         if not out:
             return
-        encode_header(&header, out)
+        encode_header(&request.header, out)
         out += HEADER_BYTES
         for n in range(1 + count):
             memcpy(out, sources[n].iov_base, sources[n].iov_len)
@@ -274,7 +267,7 @@ cdef class Channel:
 
     cdef void plan_rows(self, ShardRequest* request) noexcept nogil:
         """Sets where the frame's rows go. If nowhere, the link has failed."""
-        cdef size_t n, count = request.pieces_end - request.pieces
+        cdef size_t n, count = count_pieces(request)
         cdef size_t length = self.link.frame.length, room = length
         self.next_target = NULL
         if not (self.incoming.reserve(count) and self.targets.reserve(count + 1)):

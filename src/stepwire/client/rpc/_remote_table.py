@@ -8,7 +8,6 @@ from typing import Self
 
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
-from stepwire.client.rpc._route import Route
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
@@ -53,9 +52,6 @@ class RemoteTable:
             found = _look_up(cluster, name, settings, deadline.with_overtime())
         settings = settings or cluster.settings(0, found[0].settings)
         return cls(cluster, name, settings, [reply.table for reply in found])
-
-    def route(self) -> Route:
-        return Route([self], self.cluster.welcomes, False)
 
     def status(self, deadline: Deadline | None = None) -> list[Status]:
         call = self.cluster.call(Op.STATUS, StatusRequest(), self.ids)

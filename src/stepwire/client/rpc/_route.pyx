@@ -1,14 +1,14 @@
 """Turns a caller's arrays into a call: splits them among the shards, and plans the chunks."""
 
+cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from csrc.kernels cimport Magnitude
 from csrc.shard cimport partition
 from stepwire.client.rpc._arrays cimport checked_grads, checked_keys, rows_for
 from stepwire.client.rpc._call cimport (
-    CHUNK_SECTIONS_MAX, Call, Cursor, Piece, ShardRequest, Shape, Stage, take_rows
+    CHUNK_SECTIONS_MAX, Call, Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, take_rows
 )
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport (
@@ -25,17 +25,19 @@ from stepwire.wire._errors import StepwireError, error
 cnp.import_array()
 
 
+@cython.final
 cdef class Route:
     """The way to some tables' shards and, after take_seat(), to one seat of a session on them.
 
-    With `by_name`, callers give and get a mapping from tables' names. Otherwise there is one table,
-    and they give and get its arrays. The methods that end in `_tables` always use names.
+    In a call `by_name`, the caller gives and gets mappings from tables' names. In any other call
+    the route has one table, and the caller gives and gets that table's arrays.
     """
 
-    def __cinit__(self, tables, welcomes, bint by_name):
+    def __cinit__(self, tables):
         cdef size_t position, shard
+        welcomes = tables[0].cluster.welcomes
         self.count, self.positions = len(welcomes), {}
-        self.only_name = None if by_name else tables[0].name
+        self.names = [table.name for table in tables]
         if not (
             self.shards.reserve(self.count) and self.layouts.reserve(len(tables))
             and self.ids.reserve(self.count * len(tables))
@@ -43,7 +45,7 @@ cdef class Route:
             raise MemoryError
         for shard, welcome in enumerate(welcomes):
             self.shards.data()[shard] = Shard(0, welcome.chunk_bytes, welcome.frame_bytes)
-            self.keys_max = max(self.keys_max, (welcome.frame_bytes - HEADER_BYTES) // KEY_BYTES)
+            self.keys_max = max(self.keys_max, keys_that_fit(welcome.frame_bytes, 1))
         for position, table in enumerate(tables):
             self.positions[table.name], settings = position, table.settings
             self.layouts.data()[position] = Layout(settings.dim, settings.partition == "hash")
@@ -59,100 +61,112 @@ cdef class Route:
             self.shards.data()[shard].session = session
 
     def bare_payload(self, size_t shard, uint32_t kind, int64_t step):
-        """A query or a close."""
+        """Returns the payload of a query or a close, which is a header alone."""
         cdef char payload[HEADER_BYTES]
         cdef WireHeader header = self.header
         header.session, header.kind, header.step = self.shards.data()[shard].session, kind, step
         encode_header(&header, payload)
         return payload[:HEADER_BYTES]
 
-    cpdef Call pull(self, keys, out, uint16_t op, int64_t step=0, bint own_keys=False):
+    cpdef Call pull(
+        self, keys, out, bint by_name, int64_t step=0, bint own_keys=False, bint initial=False
+    ):
         """The rows will be in the call's `rows`. With `own_keys` the caller may reuse its keys.
 
-        `op` is one for a single table. By name, this is always a session's pull.
+        `step` is for a seat's pull, and `initial` for a pull with no session.
         """
-        if self.only_name is None:
-            return self.pull_tables(keys, out, <uint16_t>Op.PULL_SESSION_TABLES, step, own_keys)
-        cdef cnp.ndarray array = self.checked_keys_to_pull(keys)
-        cdef Call call = Call.__new__(Call, self.count, 1)
-        call.borrowed, call.rows = array, rows_for(array, out, self.layouts.data().dim)
-        self.add(call, 0, array, <cnp.ndarray>call.rows, 0)
-        self.finish_pull(call, op, step, own_keys, False)
+        cdef Call call = self.list_pull(keys, out, by_name)
+        cdef Op op = Op.PULL_SESSION_TABLES if self.ticket else Op.PULL_TABLES
+        cdef ShardRequest* request
+        cdef size_t shard, rows, keys_max
+        self.address(call, Shape.PULL, <uint16_t>op, step, own_keys)
+        for shard in range(self.count):
+            request = &call.requests[shard]
+            request.frame.status = initial
+            # A lone table stays, so that even a pull of no keys learns that it has been dropped.
+            if count_pieces(request) > 1:
+                drop_empty_pieces(request)
+            rows = count_rows(request)
+            keys_max = keys_that_fit(self.shards.data()[shard].frame_bytes, count_pieces(request))
+            if rows > keys_max:
+                raise too_many_keys(rows, keys_max)
+            if not rows and self.count > 1:
+                request.shape, request.stage = Shape.UNASKED, Stage.ANSWERED
+            if not self.ticket:
+                name_by_id(request, self.ids.data() + shard, self.count)
         return call
 
-    cpdef Call pull_tables(
-        self, keys, out, uint16_t op, int64_t step=0, bint own_keys=False, bint initial=False
+    cpdef Call submit(
+        self, keys, grads, bint by_name, int64_t step, dict rates, uint16_t earlier_steps=0
     ):
-        cdef dict given = self.checked_names(keys, "keys"), rows = {}
-        cdef dict outs = None if out is None else self.checked_names(out, "out")
-        cdef Call call = Call.__new__(Call, self.count, len(given))
-        cdef list borrowed = []
-        check_pulled(outs, given)
-        for name, each in given.items():
-            borrowed.append(checked := self.checked_pull_of(name, each, outs))
-            rows[name] = checked[1]
-            self.add(call, self.position_of(name), checked[0], checked[1], 0)
-        call.borrowed, call.rows = borrowed, rows
-        self.finish_pull(call, op, step, own_keys, initial)
+        """By name, `keys` maps each table to its keys and gradients, and `grads` is not used.
+
+        An asynchronous submit also stands for the `earlier_steps` before `step`.
+        """
+        cdef Call call = self.list_step(keys, grads, by_name)
+        cdef Piece* pieces = call.requests.pieces
+        cdef size_t n, shard
+        for n in range(count_pieces(call.requests)):
+            pieces[n].learning_rate = rates[self.names[pieces[n].table]]
+        self.address(call, Shape.SUBMIT, <uint16_t>Op.STEP, step, False)
+        for shard in range(self.count):
+            call.requests[shard].frame.status = earlier_steps
+            call.requests[shard].header.kind = SUBMIT
+            self.plan_chunks(&call.requests[shard], &self.shards.data()[shard])
         return call
 
-    cpdef Call submit(self, keys, grads, int64_t step, dict rates):
-        """By name, `keys` maps each table to its keys and gradients, and `grads` is not used."""
-        if self.only_name is None:
-            return self.submit_tables(keys, step, rates)
-        cdef cnp.ndarray array = checked_keys(keys)
-        cdef Call call = Call.__new__(Call, self.count, 1)
-        call.borrowed = array
-        call.rows = checked_grads(
-            grads, array, self.layouts.data().dim, self.header.rank, &call.requests.peak
-        )
-        self.add(call, 0, array, <cnp.ndarray>call.rows, rates[self.only_name])
-        self.finish_submit(call, step, 0)
-        return call
-
-    cpdef Call submit_tables(self, batches, int64_t step, dict rates, uint16_t earlier_steps=0):
-        """An asynchronous submit also stands for the `earlier_steps` before `step`."""
-        cdef dict given = self.checked_names(batches, "batches")
-        cdef Call call = Call.__new__(Call, self.count, len(given))
-        cdef list borrowed = []
-        for name, batch in given.items():
-            borrowed.append(checked := self.checked_batch_of(name, batch, &call.requests.peak))
-            self.add(call, self.position_of(name), checked[0], checked[1], rates[name])
-        call.borrowed = borrowed
-        self.finish_submit(call, step, earlier_steps)
-        return call
-
-    def copied_batches(self, keys, grads):
+    def copied_batches(self, keys, grads, bint by_name):
         """Checks as submit() does, and returns flat copies of each table's keys and gradients."""
-        given = keys if self.only_name is None else {self.only_name: (keys, grads)}
-        cdef Magnitude peak = 0
-        copies = {}
-        for name, batch in self.checked_names(given, "batches").items():
-            keys, grads = self.checked_batch_of(name, batch, &peak)
-            dim = self.layouts.data()[self.position_of(name)].dim
-            copies[name] = keys.flatten().view(np.uint64), grads.reshape(-1, dim).copy()
-        return copies
+        return self.flat_arrays(self.list_step(keys, grads, by_name), True)
 
-    def checked_pull(self, keys, out):
+    def checked_pull(self, keys, out, bint by_name):
         """Checks as pull() does. Returns each table's keys and rows, flat, and the result."""
-        if self.only_name is not None:
-            keys, out = {self.only_name: keys}, {self.only_name: out}
-        cdef dict given = self.checked_names(keys, "keys"), flat = {}, result = {}
-        cdef dict outs = None if out is None else self.checked_names(out, "out")
-        check_pulled(outs, given)
-        for name, each in given.items():
-            keys, result[name] = self.checked_pull_of(name, each, outs)
-            dim = self.layouts.data()[self.position_of(name)].dim
-            flat[name] = keys.reshape(-1).view(np.uint64), result[name].reshape(-1, dim)
-        return flat, (result if self.only_name is None else result[self.only_name])
+        cdef Call call = self.list_pull(keys, out, by_name)
+        return self.flat_arrays(call, False), call.rows
 
-    cdef dict checked_names(self, given, str what):
-        # It is a copy, since another thread may change the caller's while arrays are converted.
-        if type(given) is dict:
-            return (<dict>given).copy()
-        if not isinstance(given, Mapping):
-            raise TypeError(f"{what} must be a dict by table name, not {type(given).__name__}")
-        return dict(given)
+    cdef Call list_pull(self, keys, out, bint by_name):
+        """Returns a call whose first shard has a piece for each table, with room for its rows."""
+        cdef Call call
+        if not by_name:
+            call = Call.__new__(Call, self.count, 1)
+            call.rows = self.add_pull(call, 0, keys, out)
+            return call
+        cdef dict given = checked_names(keys, "keys"), rows = {}
+        cdef dict outs = None if out is None else checked_names(out, "out")
+        cdef size_t position
+        check_pulled(outs, given)
+        call = Call.__new__(Call, self.count, len(given))
+        for name, each in given.items():
+            position, target = self.position_of(name), None if outs is None else outs.get(name)
+            try:
+                rows[name] = self.add_pull(call, position, each, target)
+            except (TypeError, ValueError, StepwireError) as fault:
+                name_table(fault, name)
+                raise
+        call.rows = rows
+        return call
+
+    cdef Call list_step(self, keys, grads, bint by_name):
+        """Returns a call whose first shard has a piece for each table, with its gradients."""
+        cdef Call call
+        if not by_name:
+            call = Call.__new__(Call, self.count, 1)
+            call.rows = self.add_batch(call, 0, keys, grads)
+            return call
+        cdef dict given = checked_names(keys, "batches"), held = {}
+        cdef size_t position
+        call = Call.__new__(Call, self.count, len(given))
+        for name, batch in given.items():
+            position = self.position_of(name)
+            try:
+                if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+                    raise TypeError("a batch must be a pair of keys and gradients")
+                held[name] = self.add_batch(call, position, batch[0], batch[1])
+            except (TypeError, ValueError, StepwireError) as fault:
+                name_table(fault, name)
+                raise
+        call.rows = held
+        return call
 
     cdef size_t position_of(self, name) except? 0:
         position = self.positions.get(name)
@@ -160,75 +174,49 @@ cdef class Route:
             raise not_in_session(name, self.positions)
         return position
 
-    cdef cnp.ndarray checked_keys_to_pull(self, keys):
-        """Refuses what no split could fit, before any memory is taken for its rows."""
-        cdef cnp.ndarray array = checked_keys(keys)
-        cdef size_t size = cnp.PyArray_SIZE(array)
+    cdef cnp.ndarray add_pull(self, Call call, size_t position, given_keys, out):
+        cdef cnp.ndarray keys = checked_keys(given_keys)
+        cdef size_t size = cnp.PyArray_SIZE(keys)
+        # What no split could fit is refused before any memory is taken for its rows.
         if size > self.count * self.keys_max:
             raise too_many_keys((size - 1) // self.count + 1, self.keys_max)
-        return array
+        cdef cnp.ndarray rows = rows_for(keys, out, self.layouts.data()[position].dim)
+        self.add(call, position, keys, rows)
+        return rows
 
-    cdef tuple checked_batch_of(self, name, batch, Magnitude* peak):
-        cdef uint32_t dim = self.layouts.data()[self.position_of(name)].dim
-        cdef cnp.ndarray keys
-        try:
-            if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-                raise TypeError("a batch must be a pair of keys and gradients")
-            keys = checked_keys(batch[0])
-            return keys, checked_grads(batch[1], keys, dim, self.header.rank, peak)
-        except (TypeError, ValueError, StepwireError) as fault:
-            if self.only_name is None:
-                name_table(fault, name)
-            raise
+    cdef cnp.ndarray add_batch(self, Call call, size_t position, given_keys, given_grads):
+        cdef cnp.ndarray keys = checked_keys(given_keys)
+        cdef uint32_t dim = self.layouts.data()[position].dim
+        cdef cnp.ndarray grads = checked_grads(
+            given_grads, keys, dim, self.header.rank, &call.requests.peak
+        )
+        self.add(call, position, keys, grads)
+        return grads
 
-    cdef tuple checked_pull_of(self, name, keys, dict outs):
-        cdef uint32_t dim = self.layouts.data()[self.position_of(name)].dim
-        cdef cnp.ndarray array
-        try:
-            array = self.checked_keys_to_pull(keys)
-            return array, rows_for(array, None if outs is None else outs.get(name), dim)
-        except (TypeError, ValueError, StepwireError) as fault:
-            if self.only_name is None:
-                name_table(fault, name)
-            raise
+    cdef add(self, Call call, size_t position, cnp.ndarray keys, cnp.ndarray floats):
+        """Gives the first shard all of a table's rows, until address() deals them out.
 
-    cdef void add(
-        self, Call call, size_t position, cnp.ndarray keys, cnp.ndarray floats, float rate
-    ) noexcept:
-        """Gives the first shard all of a table's rows, until address() deals them out."""
+        The call keeps `keys` alive. The caller puts `floats` in the call's `rows`.
+        """
+        call.borrow(keys)
         call.requests.pieces_end[0] = Piece(
             position, <const uint64_t*>cnp.PyArray_DATA(keys), <char*>cnp.PyArray_DATA(floats),
-            NULL, cnp.PyArray_SIZE(keys), self.layouts.data()[position].dim, rate,
+            NULL, cnp.PyArray_SIZE(keys), self.layouts.data()[position].dim, 0,
         )
         call.requests.pieces_end += 1
 
-    cdef finish_pull(self, Call call, uint16_t op, int64_t step, bint own_keys, bint initial):
-        cdef ShardRequest* request
-        cdef size_t shard, keys, keys_max, before_keys, frame_bytes
-        self.address(call, Shape.PULL, op, step, own_keys)
-        for shard in range(self.count):
-            request = &call.requests[shard]
-            request.frame.status = initial
-            keys = drop_empty_pieces(request)
-            before_keys = HEADER_BYTES
-            if <Op>op in (Op.PULL_TABLES, Op.PULL_SESSION_TABLES):
-                before_keys += directory_bytes(request.pieces_end - request.pieces)
-            frame_bytes = self.shards.data()[shard].frame_bytes
-            keys_max = (frame_bytes - min(before_keys, frame_bytes)) // KEY_BYTES
-            if keys > keys_max:
-                raise too_many_keys(keys, keys_max)
-            if not keys and self.count > 1:
-                request.shape, request.stage = Shape.UNASKED, Stage.ANSWERED
-            if <Op>op == Op.PULL_TABLES:
-                name_by_id(request, self.ids.data() + shard, self.count)
-
-    cdef finish_submit(self, Call call, int64_t step, uint16_t earlier_steps):
-        cdef size_t shard
-        self.address(call, Shape.SUBMIT, <uint16_t>Op.STEP, step, False)
-        for shard in range(self.count):
-            call.requests[shard].frame.status = earlier_steps
-            call.requests[shard].header.kind = SUBMIT
-            self.plan_chunks(&call.requests[shard], &self.shards.data()[shard])
+    cdef dict flat_arrays(self, Call call, bint copies_floats):
+        """Returns a listed call's keys and floats by table name. The keys are always copies."""
+        cdef dict flat = {}
+        cdef cnp.ndarray keys
+        cdef Piece piece
+        for piece in call.requests.pieces[:count_pieces(call.requests)]:
+            name, keys = self.names[piece.table], np.empty(piece.rows, np.uint64)
+            memcpy(cnp.PyArray_DATA(keys), piece.keys, piece.rows * KEY_BYTES)
+            floats = call.rows[name] if type(call.rows) is dict else call.rows
+            floats = floats.reshape(-1, piece.dim)
+            flat[name] = keys, floats.copy() if copies_floats else floats
+        return flat
 
     cdef address(self, Call call, Shape shape, uint16_t op, int64_t step, bint own_keys):
         cdef ShardRequest* request
@@ -248,7 +236,7 @@ cdef class Route:
             size += total * (KEY_BYTES + sizeof(uint32_t)) + (self.count + 1) * sizeof(size_t)
         cdef cnp.ndarray room = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
         cdef char* start = <char*>cnp.PyArray_DATA(room)
-        call.borrowed = call.borrowed, room
+        call.borrow(room)
         copy_keys(call.requests, <uint64_t*>start)
         if self.count > 1:
             with nogil:
@@ -259,7 +247,7 @@ cdef class Route:
         cdef uint64_t* grouped = <uint64_t*>room
         cdef size_t* starts = <size_t*>(grouped + total)
         cdef uint32_t* positions = <uint32_t*>(starts + self.count + 1)
-        cdef size_t n, shard, tables = call.requests.pieces_end - call.requests.pieces
+        cdef size_t n, shard, tables = count_pieces(call.requests)
         cdef Piece whole
         for n in range(tables):
             whole = call.requests.pieces[n]
@@ -278,7 +266,7 @@ cdef class Route:
             call.requests[shard].pieces_end = call.requests[shard].pieces + tables
 
     cdef plan_chunks(self, ShardRequest* request, const Shard* shard):
-        cdef size_t sections = min(request.pieces_end - request.pieces, CHUNK_SECTIONS_MAX)
+        cdef size_t sections = min(count_pieces(request), CHUNK_SECTIONS_MAX)
         cdef size_t limit = min(shard.chunk_bytes, shard.frame_bytes - directory_bytes(sections))
         cdef Cursor cursor = Cursor(request.pieces, 0)
         cdef size_t room, chunks = 0
@@ -305,6 +293,11 @@ cdef class Route:
         request.header.chunks = chunks
 
 
+cdef size_t keys_that_fit(size_t frame_bytes, size_t tables) noexcept:
+    cdef size_t before_keys = HEADER_BYTES + directory_bytes(tables)
+    return (frame_bytes - min(before_keys, frame_bytes)) // KEY_BYTES
+
+
 cdef object too_many_keys(size_t keys, size_t keys_max):
     return error(
         Code.LIMIT_EXCEEDED,
@@ -314,7 +307,9 @@ cdef object too_many_keys(size_t keys, size_t keys_max):
 
 
 def not_in_session(name, names):
-    listed = ", ".join([repr(each) for each in list(names)[:8]]) + ", ..." * (len(names) > 8)
+    listed = ", ".join([repr(each) for each in list(names)[:8]])
+    if len(names) > 8:
+        listed += ", ..."
     return ValueError(f"{name!r} names none of the session's tables, which are {listed}")
 
 
@@ -326,6 +321,15 @@ def name_table(fault, name):
         fault.args = (f"table {name!r}: {fault.args[0]}",)
 
 
+cdef dict checked_names(given, str what):
+    """Returns a copy, since another thread may change the caller's while arrays are converted."""
+    if type(given) is dict:
+        return (<dict>given).copy()
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict by table name, not {type(given).__name__}")
+    return dict(given)
+
+
 cdef check_pulled(dict outs, dict keys):
     if outs is not None:
         for name in outs:
@@ -335,7 +339,7 @@ cdef check_pulled(dict outs, dict keys):
 
 cdef size_t count_rows(const ShardRequest* request) noexcept:
     cdef size_t n, rows = 0
-    for n in range(<size_t>(request.pieces_end - request.pieces)):
+    for n in range(count_pieces(request)):
         rows += request.pieces[n].rows
     return rows
 
@@ -349,18 +353,17 @@ cdef void copy_keys(ShardRequest* request, uint64_t* out) noexcept:
         piece += 1
 
 
-cdef size_t drop_empty_pieces(ShardRequest* request) noexcept:
-    """Returns the rows of the others."""
+cdef void drop_empty_pieces(ShardRequest* request) noexcept:
     cdef size_t n, kept = 0
-    for n in range(<size_t>(request.pieces_end - request.pieces)):
-        request.pieces[kept] = request.pieces[n]
-        kept += request.pieces[n].rows != 0
+    for n in range(count_pieces(request)):
+        if request.pieces[n].rows:
+            request.pieces[kept] = request.pieces[n]
+            kept += 1
     request.pieces_end = request.pieces + kept
-    return count_rows(request)
 
 
 cdef void name_by_id(ShardRequest* request, const uint64_t* ids, size_t stride) noexcept:
     cdef size_t n
     request.frame.table = 0
-    for n in range(<size_t>(request.pieces_end - request.pieces)):
+    for n in range(count_pieces(request)):
         request.pieces[n].table = ids[request.pieces[n].table * stride]

@@ -36,7 +36,7 @@ class AsyncSession(QueuedSession):
     def submit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> PendingStep:
         rates, deadline = self._rates(lr), monotonic() + self._timeout
         self._check()
-        batch = self._route.copied_batches(keys, grads)
+        batch = self._route.copied_batches(keys, grads, self._by_name)
         with self._in_turn(deadline):
             step = self.step
             try:

@@ -13,7 +13,7 @@ from stepwire.client.sessions._modes import Geo
 from stepwire.client.sessions._outbox import Batch, OutgoingStep
 from stepwire.client.sessions._queued import QueuedSession, QueuedStep
 from stepwire.client.sessions._session import PendingPull, PendingStep
-from stepwire.wire._codes import Code, Op
+from stepwire.wire._codes import Code
 from stepwire.wire._errors import SessionFailed, StepwireError, error
 
 
@@ -43,7 +43,7 @@ class GeoSession(QueuedSession):
 
     def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
         self._check()
-        flat, result = self._route.checked_pull(keys, out)
+        flat, result = self._route.checked_pull(keys, out, self._by_name)
         deadline = monotonic() + self._timeout
         with self._in_turn(deadline):
             self._make_fresh(flat, deadline)
@@ -60,7 +60,7 @@ class GeoSession(QueuedSession):
     def submit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> PendingStep:
         rates = self._rates(lr)
         self._check()
-        batch = self._route.copied_batches(keys, grads)
+        batch = self._route.copied_batches(keys, grads, self._by_name)
         deadline = monotonic() + self._timeout
         with self._in_turn(deadline):
             step = self.step
@@ -96,7 +96,7 @@ class GeoSession(QueuedSession):
             if len(sent_keys := self._copies[name].sent_keys):
                 stale[name] = np.union1d(keys, sent_keys)
         if stale := {name: keys for name, keys in stale.items() if len(keys)}:
-            pull = self._route.pull_tables(stale, None, Op.PULL_SESSION_TABLES, self.step)
+            pull = self._route.pull(stale, None, by_name=True, step=self.step)
             rows: Any = self._received(pull, deadline).rows
             for name, keys in stale.items():
                 self._copies[name].refresh(keys, rows[name])

@@ -75,7 +75,7 @@ class HalfAsyncSession(QueuedSession):
     ) -> QueuedStep:
         rates = self._rates(lr)
         self._check()
-        batch = self._route.copied_batches(keys, grads)
+        batch = self._route.copied_batches(keys, grads, self._by_name)
         if (member := getattr(self._local, "member", None)) and member.last is not None:
             if member.in_doubt and not member.last._applied:
                 raise self._still_pending(member.last)

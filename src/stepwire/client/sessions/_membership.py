@@ -42,12 +42,12 @@ class Joining(NamedTuple):
 
 class Membership:
     def __init__(self, joining: Joining) -> None:
-        self._tables, by_name, terms, self._rank, step, self._timeout = joining
+        self._tables, _, terms, self._rank, step, self._timeout = joining
         self._cluster, self._ids = self._tables[0].cluster, self._tables[0].ids
         self._ticket = 1 + secrets.randbits(62)
         self._can_be_apart = terms.mode == "sync" and len(self._ids) > 1
         self.title = title(self._tables)
-        self.route = Route(self._tables, self._cluster.welcomes, by_name)
+        self.route = Route(self._tables)
         self.awaited = Awaited(self._tables, self._rank, terms.world)
         self.partial_steps = range(0)
         request = messages.Open(terms, self._rank, self._cluster.id, step)

@@ -145,9 +145,8 @@ class Outbox:
             self._taken = last + 1
             self._changed.notify_all()
         merged = self._sum([batch for outgoing in steps for batch in outgoing.batches])
-        call = self._membership.route.submit_tables(
-            merged, last, steps[0].rates, last - self.applied
-        )
+        route, rates = self._membership.route, steps[0].rates
+        call = route.submit(merged, None, True, last, rates, earlier_steps=last - self.applied)
         with self._changed:
             self._call = call
             return not self._stopped

@@ -10,12 +10,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import overtime
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._outbox import Outbox
-from stepwire.client.sessions._session import (
-    PULL_SESSION,
-    PendingPull,
-    PendingStep,
-    Session,
-)
+from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import SessionFailed, StepwireError
 
 
@@ -50,11 +45,12 @@ class QueuedSession(Session):
 
     def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
         self._check()
-        pending = PendingPull(self, self._route.pull(keys, out, PULL_SESSION, self.step, True))
+        call = self._route.pull(keys, out, self._by_name, self.step, own_keys=True)
+        pending = PendingPull(self, call)
         deadline = monotonic() + self._timeout
         self._drop_received()
         self._prefetches.append(pending)
-        self._await(pending._call, pending, deadline, self._timeout, until_sent=True)
+        self._await(call, pending, deadline, self._timeout, until_sent=True)
         return pending
 
     def close(self) -> None:
@@ -66,7 +62,7 @@ class QueuedSession(Session):
             raise self._ended()
 
     def _fetch(self, keys: ArrayLike, out: Any, deadline: float) -> Call:
-        return self._received(self._route.pull(keys, out, PULL_SESSION, self.step), deadline)
+        return self._received(self._route.pull(keys, out, self._by_name, self.step), deadline)
 
     def _received(self, pull: Call, deadline: float) -> Call:
         try:

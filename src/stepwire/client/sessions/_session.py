@@ -19,11 +19,10 @@ from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
 from stepwire.client.sessions._membership import Joining, Membership
 from stepwire.wire import _checks
-from stepwire.wire._codes import Code, Op
+from stepwire.wire._codes import Code
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError, error
 from stepwire.wire._messages import Status
 
-PULL_SESSION = int(Op.PULL_SESSION)
 # A pull refused for one of these says nothing against the session.
 _PASSING_CODES = ("limit_exceeded", "out_of_memory")
 # Later calls repeat these. Any other becomes session_failed, or a loop that skips the batches

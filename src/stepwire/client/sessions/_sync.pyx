@@ -4,11 +4,11 @@ Compiled, because a small step would spend most of its time in the interpreter. 
 in a wait is left to `Session`.
 """
 
-from libc.stdint cimport int64_t, uint16_t
+from libc.stdint cimport int64_t
 
 from stepwire.client.rpc._call cimport Call
 from stepwire.client.rpc._route cimport Route
-from stepwire.wire._codes cimport Code, Op
+from stepwire.wire._codes cimport Code
 
 import threading
 from time import monotonic
@@ -79,6 +79,7 @@ cdef class SyncCalls:
     cdef public object _prefetches, _turn, _end
     cdef public dict _default_rates
     cdef public double _timeout
+    cdef public bint _by_name
 
     cdef readonly int64_t step
     cdef StepState last
@@ -153,7 +154,7 @@ cdef class SyncCalls:
         cdef Call before = None if self.last is None else self.last.call
         if before is not None and not before.started:  # It must not be overtaken.
             self.driver.start(before)
-        return self._route.pull(keys, out, <uint16_t>Op.PULL_SESSION, step, own_keys)
+        return self._route.pull(keys, out, self._by_name, step, own_keys)
 
     cdef StepState send_step(self, keys, grads, lr, bint until_sent):
         cdef StepState pending
@@ -169,7 +170,7 @@ cdef class SyncCalls:
             if self.last is not None and self.last.interrupted != NONE:
                 raise self._still_pending(self.last)
             pending = SyncStep()
-            pending.call = self._route.submit(keys, grads, self.step, rates)
+            pending.call = self._route.submit(keys, grads, self._by_name, self.step, rates)
             pending.session, pending.interrupted, pending.step = self, OWN, self.step
             self.clear_the_way(deadline)
             # This is compiled, so neither Ctrl-C nor another thread comes between the next lines.
