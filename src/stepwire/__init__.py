@@ -1,10 +1,9 @@
 """The transport and commit layer for parameter servers that train sparse embedding tables."""
 
 from stepwire._connect import connect
-from stepwire.client._client import Client
-from stepwire.client._dense import Dense, DenseSession
-from stepwire.client._model import ModelSession, PendingRows
-from stepwire.client._table import Table
+from stepwire.client._client import Client, Dense, Table
+from stepwire.client._dense import DenseSession
+from stepwire.client._model_session import ModelSession, PendingRows
 from stepwire.client.checkpoints._pending import PendingSave
 from stepwire.client.sessions._modes import Async, Geo, HalfAsync, Sync
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session

@@ -37,6 +37,7 @@ NOT_CONSTRUCTED = {
     "Session",
     "Table",
 }
+PRIVATE_BASES = ("_", "BaseDense", "BaseTable", "SessionWrapper", "Struct", "TableModule")
 MESSAGE_MODULES = ("wire._messages", "wire._stats_messages", "wire._transfer_messages")
 
 
@@ -135,7 +136,7 @@ def describe_python():
             yield f"def {path}{signature(target)}"
             continue
         bases = [str(base) for cls in reversed(lineage(target)) for base in cls.bases]
-        named = [base for base in bases if not base.startswith(("_", "Struct", "TableModule"))]
+        named = [base for base in bases if not base.startswith(PRIVATE_BASES)]
         yield f"class {path}({', '.join(named)})".removesuffix("()")
         found = members(target)
         # Attributes keep their order, which is that of a setting's arguments.

@@ -1,4 +1,4 @@
-"""A client, as its users see it."""
+"""A client as its users see it, and the tables and dense parameters that lead back to it."""
 
 import _thread
 import contextlib
@@ -15,9 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 from stepwire._disk._files import PathLike
 from stepwire.checkpoint._checkpoint import Paths
 from stepwire.client._buffers import Buffers
-from stepwire.client._dense import Dense, attach_dense, create_dense
-from stepwire.client._model import ModelSession, Reader, members_of
-from stepwire.client._table import Table, wants_initial_rows
+from stepwire.client._dense import BaseDense, attach_dense, create_dense
+from stepwire.client._dense_layout import DenseLayout
+from stepwire.client._known_tables import KnownTables
+from stepwire.client._model_session import ModelSession, members_of
+from stepwire.client._table import BaseTable, wants_initial_rows
 from stepwire.client.checkpoints import _loading, _saving
 from stepwire.client.checkpoints._pending import PendingSave, await_saves
 from stepwire.client.rpc._call import call_with_bytes
@@ -37,12 +39,37 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 
+class Table(BaseTable):
+    """Maps 64-bit keys to rows of `dim` floats. Get one from `Client.table()`."""
+
+    def __init__(self, remote: RemoteTable, client: "Client") -> None:
+        super().__init__(remote)
+        self._client = client
+
+    @property
+    def client(self) -> "Client":
+        """The client that the table came from."""
+        return self._client
+
+
+class Dense(BaseDense):
+    """A float32 array on the servers, used as a `Table` is. Get one from `Client.dense()`."""
+
+    def __init__(self, remote: RemoteTable, layout: DenseLayout, client: "Client") -> None:
+        super().__init__(remote, layout)
+        self._client = client
+
+    @property
+    def client(self) -> "Client":
+        return self._client
+
+
 class Client:
     """The connections to every shard. Get one from `connect()`. Threads may share it."""
 
     def __init__(self, cluster: Cluster, owned: contextlib.ExitStack) -> None:
         self._cluster = cluster
-        self._reader, self._buffers = Reader(cluster), Buffers(cluster)
+        self._known_tables, self._buffers = KnownTables(cluster), Buffers(cluster)
         owned.callback(self._buffers.close)
         owned.callback(cluster.dialler.close, cluster.timeout)
         # Tables and sessions hold the cluster, so it lasts for as long as any of them is in use.
@@ -81,7 +108,7 @@ class Client:
             raise ValueError(f"{min(given)} needs dim as well; to attach, give the name alone")
         settings = None if dim is None else TableSettings(dim, **given)
         found = RemoteTable.find(self._cluster, name, settings, self._cluster.deadline())
-        self._reader.note(found)
+        self._known_tables.note(found)
         return Table(found, self)
 
     def dense(
@@ -139,7 +166,7 @@ class Client:
 
         A dense parameter's keys are None.
         """
-        return self._reader.pull(keys, out, wants_initial_rows(missing))
+        return self._known_tables.pull(keys, out, wants_initial_rows(missing))
 
     def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
         """A float32 array, for `out=` or gradients, that the transport need not copy.
@@ -155,7 +182,7 @@ class Client:
         It may have no session. Whoever still has a handle to it gets `state_lost`.
         """
         _checks.label("the table's name", name)
-        self._reader.forget()
+        self._known_tables.forget()
         return drop(self._cluster, name)
 
     def stats(self) -> list[dict[str, Any]]:
@@ -211,7 +238,7 @@ class Client:
         try:
             _loading.load(self._cluster, path, bool(discard_old))
         finally:
-            self._reader.forget()
+            self._known_tables.forget()
 
     @overload
     def checkpoint(self, name: str, *, wait: Literal[True] = True) -> None: ...
@@ -226,7 +253,7 @@ class Client:
         try:
             _loading.restore(self._cluster, name, bool(discard_old))
         finally:
-            self._reader.forget()
+            self._known_tables.forget()
 
     def call(self, name: str, body: "Buffer" = b"", shard: int = 0) -> bytes:
         """Runs one of a server's `handlers` on `body`, at most once, and returns its result."""
@@ -244,8 +271,7 @@ class Client:
         if len(cluster.urls) != 1:
             raise ValueError("exchange() needs a client of one shard, since a payload is not split")
         deadline = cluster.deadline()
-        if (found := self._reader.found.get(_checks.label("the table's name", table))) is None:
-            self._reader.note(found := RemoteTable.find(cluster, table, None, deadline))
+        found = self._known_tables.find(_checks.label("the table's name", table), deadline)
         call = call_with_bytes(Op.EXCHANGE, [self._within_limit(body, 0)], found.ids)
         return read_answer(cluster.finish(call, "an exchange", deadline).reply(0))
 

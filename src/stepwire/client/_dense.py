@@ -2,28 +2,25 @@
 
 import math
 import time
-from functools import cached_property
-from types import TracebackType
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client._table import Table
+from stepwire.client._dense_layout import DenseLayout
+from stepwire.client._table import BaseTable
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._session import PendingStep, Session
+from stepwire.client.sessions._wrapper import SessionWrapper
 from stepwire.store import _settings
 from stepwire.store._settings import Optimizer, TableSettings
 from stepwire.wire._arrays import as_floats
 from stepwire.wire._codec import DIM_MAX
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
-
-if TYPE_CHECKING:
-    from stepwire.client._client import Client
 
 # Long enough that keys cost nothing, and short enough to spread a small layer over the shards.
 _PIECE_FLOATS = 1024
@@ -32,42 +29,12 @@ _BY_ROW = (_settings.RowwiseAdagrad, _settings.GroupAdagrad, _settings.GroupAdam
 _UPLOAD_POLL_SECONDS = 0.05
 
 
-class DenseLayout:
-    """Turns an array into rows, with zeros after its end, and back."""
-
-    def __init__(self, shape: tuple[int, ...], dim: int) -> None:
-        self.shape, self._size, self._dim = shape, math.prod(shape), dim
-        self.pieces = -(-self._size // dim)
-
-    @cached_property
-    def keys(self) -> NDArray[np.uint64]:
-        """Not made sooner, as the shape may be a server's, which has yet to show the pieces."""
-        return np.arange(self.pieces, dtype=np.uint64)
-
-    def cut(self, name: str, values: ArrayLike) -> NDArray[np.float32]:
-        array = as_floats(values)
-        if array.shape != self.shape:
-            raise ValueError(f"{name} must have shape {self.shape}, not {array.shape}")
-        padding = -self._size % self._dim
-        return (np.pad(array.ravel(), (0, padding)) if padding else array).reshape(-1, self._dim)
-
-    def join(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
-        return rows.ravel()[: self._size].reshape(self.shape)
-
-
-class DenseSession:
+class DenseSession(SessionWrapper):
     """As `Session`, with the whole array in place of keys and rows."""
 
     def __init__(self, session: Session, layout: DenseLayout) -> None:
-        self._session, self._layout = session, layout
-
-    @property
-    def step(self) -> int:
-        return self._session.step
-
-    @property
-    def partial_steps(self) -> range:
-        return self._session.partial_steps
+        super().__init__(session)
+        self._layout = layout
 
     def pull(self) -> NDArray[np.float32]:
         return self._layout.join(self._session.pull(self._layout.keys))
@@ -78,36 +45,12 @@ class DenseSession:
     def submit(self, grad: ArrayLike, lr: float | None = None) -> PendingStep:
         return self._session.submit(self._layout.keys, self._layout.cut("grad", grad), lr)
 
-    def flush(self) -> None:
-        self._session.flush()
 
-    def finish_thread(self) -> None:
-        self._session.finish_thread()
+class BaseDense:
+    """All of `Dense` but its client, which is built on this module."""
 
-    def close(self) -> None:
-        self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        cause: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._session.__exit__(kind, cause, traceback)
-
-
-class Dense:
-    """A float32 array on the servers. Get one from `Client.dense()`. It works as a `Table` does."""
-
-    def __init__(self, remote: RemoteTable, layout: DenseLayout, client: "Client") -> None:
-        self._table, self._layout = Table(remote, client), layout
-
-    @property
-    def client(self) -> "Client":
-        return self._table.client
+    def __init__(self, remote: RemoteTable, layout: DenseLayout) -> None:
+        self._table, self._layout = BaseTable(remote), layout
 
     @property
     def name(self) -> str:

@@ -1,7 +1,7 @@
 """A table, as its users see it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,9 +19,6 @@ from stepwire.wire import _checks
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Abort
 
-if TYPE_CHECKING:
-    from stepwire.client._client import Client
-
 
 def wants_initial_rows(missing: str) -> bool:
     if missing not in ("zeros", "initial"):
@@ -29,17 +26,11 @@ def wants_initial_rows(missing: str) -> bool:
     return missing == "initial"
 
 
-class Table:
-    """Maps 64-bit keys to rows of `dim` floats. Get one from `Client.table()`."""
+class BaseTable:
+    """All of `Table` but its client, which is built on this module."""
 
-    def __init__(self, remote: RemoteTable, client: "Client") -> None:
+    def __init__(self, remote: RemoteTable) -> None:
         self._remote, self._cluster, self._route = remote, remote.cluster, Route([remote])
-        self._client = client
-
-    @property
-    def client(self) -> "Client":
-        """The one that it came from."""
-        return self._client
 
     @property
     def name(self) -> str:
@@ -60,7 +51,7 @@ class Table:
 
     def __eq__(self, other: object) -> bool:
         """Whether both came from one client, under one name."""
-        if not isinstance(other, Table):
+        if not isinstance(other, BaseTable):
             return NotImplemented
         return self._cluster is other._cluster and self.name == other.name
 
