@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
+from stepwire.client.rpc._deadline import seconds_until
 from stepwire.client.rpc._driver import Driver
 from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
@@ -50,7 +51,7 @@ class Dialler:
     def wait(self, deadline: float) -> tuple[int, Dialled] | None:
         """Takes the outcome of some shard's attempt. It may give up well before the deadline."""
         if not any(self._attempts.values()):
-            self.changed.wait(min(max(deadline - monotonic(), 0), _SLICE_SECONDS))
+            self.changed.wait(min(seconds_until(deadline), _SLICE_SECONDS))
         for shard, outcome in self._attempts.items():
             if outcome:
                 del self._attempts[shard]
@@ -81,7 +82,7 @@ class Dialler:
             else:
                 link.close()
         for closer in filter(None, closers):
-            closer.join(min(max(deadline - monotonic(), 0), threading.TIMEOUT_MAX))
+            closer.join(seconds_until(deadline))
 
     def _attempt(self, shard: int, pause: float, seconds: float) -> None:
         outcome: Dialled

@@ -95,7 +95,7 @@ def _look_up(
         # The first shard decides between clients that race.
         found = ask([first], settings) + ask(others, settings)
     if None in found:
-        where = f" on {cluster.name(found.index(None))}" * any(found)
+        where = f" on {cluster.name(found.index(None))}" if any(found) else ""
         raise error(
             Code.UNKNOWN_TABLE,
             f"there is no table {name!r}{where}; check its name against `stepwire stats`, or give "

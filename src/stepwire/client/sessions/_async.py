@@ -30,9 +30,6 @@ class AsyncSession(QueuedSession):
             self._allowed = max(self._allowed, step)
         return rows
 
-    def commit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> int:
-        return self.submit(keys, grads, lr).step
-
     def submit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> PendingStep:
         rates, deadline = self._rates(lr), monotonic() + self._timeout
         self._check()
@@ -47,8 +44,7 @@ class AsyncSession(QueuedSession):
             except StepwireError as failure:
                 failure.message += f". The batch for step {step} has not been sent"
                 raise
-            if self._end is not None:
-                raise self._ended()
+            self._raise_if_ended()
             self._outbox.put(OutgoingStep(step, [batch], rates))
         return QueuedStep(self, step)
 

@@ -95,8 +95,9 @@ class Awaited:
 
 def _listed(ranks: list[int]) -> str:
     named = ", ".join(map(str, ranks[:_RANKS_NAMED_MAX]))
-    more = f" and {len(ranks) - _RANKS_NAMED_MAX:,} more" * (len(ranks) > _RANKS_NAMED_MAX)
-    return f"rank{'s' * (len(ranks) > 1)} {named}{more}"
+    if len(ranks) > _RANKS_NAMED_MAX:
+        named += f" and {len(ranks) - _RANKS_NAMED_MAX:,} more"
+    return f"ranks {named}" if len(ranks) > 1 else f"rank {named}"
 
 
 def _have(ranks: list[int]) -> str:

@@ -33,9 +33,8 @@ class GeoSession(QueuedSession):
         self._trained = LocalSteps()
         super().__init__(joining)
         self._mode, self._world = mode, joining.terms.world
-        self._fresh_since = (
-            self._membership.first_step
-        )  # The copies expire when more steps are sent.
+        # The copies expire when more steps are sent.
+        self._fresh_since = self._membership.first_step
 
     @property
     def step(self) -> int:
@@ -53,9 +52,6 @@ class GeoSession(QueuedSession):
 
     def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
         return _LocalPull(self.pull(keys, out))
-
-    def commit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> int:
-        return self.submit(keys, grads, lr).step
 
     def submit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> PendingStep:
         rates = self._rates(lr)
@@ -81,8 +77,7 @@ class GeoSession(QueuedSession):
         return QueuedStep(self, step)
 
     def _make_fresh(self, wanted: Batch, deadline: float) -> None:
-        if self._end is not None:
-            raise self._ended()
+        self._raise_if_ended()
         self._send_if_due()  # Ctrl-C may have come first.
         self._catch_up(deadline)
         stale = {name: self._copies[name].stale(keys) for name, (keys, _) in wanted.items()}

@@ -85,11 +85,11 @@ class HalfAsyncSession(QueuedSession):
                 failure.message += ". This batch has not been sent"
                 raise
         with self._in_turn(deadline):
-            if self._end is not None:
-                raise self._ended()
+            self._raise_if_ended()
             rates = self._agreed(rates, batch)
             member = self._member()
-            self._finished -= member.finished_in == self._generation
+            if member.finished_in == self._generation:
+                self._finished -= 1
             pending = QueuedStep(self, self.step)
             member.last, member.in_doubt, member.finished_in = pending, waits, None
             self._arrived_rates = rates
@@ -102,10 +102,10 @@ class HalfAsyncSession(QueuedSession):
         for name in batch:
             earlier = self._arrived_rates[name]
             if rates[name] != earlier and any(name in each for each in self._arrived):
+                table = f" of table {name!r}" if self._by_name else ""
                 raise ValueError(
                     f"lr is {rates[name]:g}, but another thread gave {earlier:g} for step "
-                    f"{self.step}{f' of table {name!r}' * self._by_name}; the threads of a rank "
-                    "must agree"
+                    f"{self.step}{table}; the threads of a rank must agree"
                 )
         return self._arrived_rates | {name: rates[name] for name in batch}
 

@@ -188,9 +188,8 @@ class Membership:
     ) -> bool:
         """On the way to raising an error, in the overtime of a call that had this deadline."""
         self._cluster.seats.pop(self._ticket, None)
-        until = (deadline if is_patient else min(time.monotonic(), deadline)) + overtime(
-            self._timeout
-        )
+        start = deadline if is_patient else min(time.monotonic(), deadline)
+        until = start + overtime(self._timeout)
         return self._cluster.tell(op, each, self._ids, self._ticket, until)
 
     def _finish(

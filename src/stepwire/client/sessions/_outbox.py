@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
-from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.sessions._local import Merger
 from stepwire.client.sessions._membership import Membership
 from stepwire.wire._codes import Code
@@ -40,18 +40,18 @@ class Outbox:
     def __init__(
         self,
         cluster: Cluster,
-        seat: Membership,
+        membership: Membership,
         merge: int,
         timeout: float,
         on_failure: Callable[[StepwireError], None],
     ) -> None:
-        self._cluster, self._membership, self._merge = cluster, seat, merge
+        self._cluster, self._membership, self._merge = cluster, membership, merge
         self._timeout, self._on_failure = max(timeout, _ATTEMPT_SECONDS_MIN), on_failure
         self._merger = Merger()
         self._changed = threading.Condition()
         self._queue: deque[OutgoingStep] = deque()
         self._thread: threading.Thread | None = None
-        self._taken = self.applied = seat.first_step  # Counts of steps.
+        self._taken = self.applied = membership.first_step  # Both count steps.
         self._call: Call | None = None  # For the steps that are taken and not applied.
         self._late: StepwireError | None = None  # Why the thread gave up waiting for that call.
         self._stopped = False
@@ -107,9 +107,9 @@ class Outbox:
         with self._changed:
             while not reached() and not self._stopped:
                 self._ensure_sender()
-                if (left := deadline - monotonic()) <= 0:
+                if not (left := seconds_until(deadline)):
                     break
-                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                self._changed.wait(left)
             return reached()
 
     def _ensure_sender(self) -> None:

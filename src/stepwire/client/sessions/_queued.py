@@ -53,6 +53,9 @@ class QueuedSession(Session):
         self._await(call, pending, deadline, self._timeout, until_sent=True)
         return pending
 
+    def commit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> int:
+        return self.submit(keys, grads, lr).step
+
     def close(self) -> None:
         super().close()
         if self._cluster.driver.forked:
@@ -75,8 +78,7 @@ class QueuedSession(Session):
         """Raises what has happened to the session since the last call."""
         if self._cluster.driver.closed:
             self._cluster.driver.check_usable()
-        if self._end is not None:
-            raise self._ended()
+        self._raise_if_ended()
         if (late := self._outbox.take_lateness()) is not None:
             late.message += ". This call has done nothing"
             raise self._stays_pending(late, QueuedStep(self, self._outbox.applied))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client.rpc._call import Call
-from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
 from stepwire.client.sessions._membership import Joining, Membership
@@ -107,8 +107,7 @@ class Session(ABC):
         self._cluster.driver.check_usable()
         deadline = monotonic() + self._timeout
         with self._in_turn(deadline):
-            if self._end is not None:
-                raise self._ended()
+            self._raise_if_ended()
             self._receive_all(deadline)
             self._membership.confirm(self._acknowledged(), Deadline(deadline, self._timeout))
 
@@ -163,9 +162,7 @@ class Session(ABC):
 
     def _await_turn(self, deadline: float, timeout: float | None = None) -> None:
         """Takes `_turn`, which a thread that began later may hold until its own deadline."""
-        if not self._turn.acquire(
-            timeout=min(max(deadline - monotonic(), 0), threading.TIMEOUT_MAX)
-        ):
+        if not self._turn.acquire(timeout=seconds_until(deadline)):
             raise error(
                 Code.TIMEOUT,
                 f"{self._title}: another thread's call kept rank {self._rank}'s "
@@ -205,6 +202,10 @@ class Session(ABC):
     def _ended(self) -> StepwireError:
         assert self._end is not None
         return type(self._end)(self._end.code, self._end.message)
+
+    def _raise_if_ended(self) -> None:
+        if self._end is not None:
+            raise self._ended()
 
     def _drop_received(self) -> None:
         if self._turn.acquire(blocking=False):

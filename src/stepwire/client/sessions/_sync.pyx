@@ -13,7 +13,7 @@ from stepwire.wire._codes cimport Code
 import threading
 from time import monotonic
 
-from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
@@ -219,7 +219,7 @@ cdef class SyncCalls:
 
     cdef send_again(self, StepState pending, Call call, deadline):
         """Waits for the repair that a step has met, and sends it and its prefetches once more."""
-        if not self.resending.acquire(timeout=min(max(deadline.at - monotonic(), 0), 1e9)):
+        if not self.resending.acquire(timeout=seconds_until(deadline.at)):
             late = f"{self._title}: another thread is still sending step {pending.step} again"
             raise self._stays_pending(error(Code.TIMEOUT, late), pending)
         try:
