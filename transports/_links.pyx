@@ -53,17 +53,18 @@ cdef class Link:
     """Frames over one connection, for one thread at a time. If it `lingers`, close() may wait."""
 
     @staticmethod
-    def over_socket(connected):
-        """Takes a connected socket over."""
+    def over_socket(connected, uint64_t channel=0):
+        """Takes a connected socket over, as if its peer had named `channel` in a hello."""
         cdef Link link = Link()
         cdef Error failure
         if not adopt_socket(&failure, connected.detach(), &link.owned):
             raise to_exception(failure)
+        link.owned.get().channel = channel
         return link
 
     @property
     def channel(self):
-        """On a server, this is what the client named in its hello, or 0."""
+        """On a server of tables, the channel that the client named in its hello."""
         return self.owned.get().channel
 
     def send(self, uint16_t op, bytes body not None, *, uint64_t table=0, uint64_t tag=0):

@@ -28,10 +28,9 @@ Rows = Annotated[int, Meta(ge=0, le=2**40)]  # Of one shard, so that their sum f
 class Welcome(Struct):
     """What a server says at the end of the hello. The library reads and writes it."""
 
-    server: str
+    server: str  # The server's id is 32 hex digits.
     chunk_bytes: int
     frame_bytes: int
-    version: int = 1  # Of the frames. A client sets it to the highest that both sides have.
 
 
 class TableRequest(Struct):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import FRAME, RawPeer, frame
+from stepwire.testing._peers import FRAME, RawPeer, frame, hello_body, proof_body
 from stepwire.wire._codes import Op
 from tests.hardening.job import Job
 from tests.hardening.usage import cap, cap_descriptors, cpu_seconds, holdings, status
@@ -172,6 +172,9 @@ def test_with_no_descriptor_at_all_the_server_idles_and_recovers(remote, capfd):
     assert 1 <= capfd.readouterr().err.count("check ulimit -n") <= 6
 
 
+HELLO_REPLIES_BYTES = (32 + 44) + (32 + 24)
+
+
 class SharedPeer(contextlib.ExitStack):
     """A shm:// client from docs/internals/protocol.md, with its hands on the segment."""
 
@@ -186,8 +189,11 @@ class SharedPeer(contextlib.ExitStack):
         self.memory = self.enter_context(mmap.mmap(self.fd, 0))
         self.written = 0
         socket.send_fds(self.socket, [b"\0"], [self.fd])
-        self.send(frame(Op.HELLO, {"versions": [1]}) + frame(Op.PROOF, {"proof": None}))
-        until(lambda: b"frame_bytes" in self.memory[-RING_BYTES:])
+        self.send(frame(Op.HELLO, hello_body()) + frame(Op.PROOF, proof_body()))
+        until(lambda: self.get(self.SERVERS + self.WRITTEN) == HELLO_REPLIES_BYTES)
+
+    def get(self, offset):
+        return struct.unpack_from("<Q", self.memory, offset)[0]
 
     def put(self, offset, value):
         struct.pack_into("<Q", self.memory, offset, value % 2**64)

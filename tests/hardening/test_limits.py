@@ -13,7 +13,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.server.net._request import Request
-from stepwire.testing._peers import FRAME, RawPeer, Relay, frame
+from stepwire.testing._peers import FRAME, RawPeer, Relay, frame, hello_body
 from stepwire.testing._reference import make_table
 from stepwire.wire import Header, pack
 from stepwire.wire._codes import Code, Op
@@ -263,7 +263,7 @@ def connections(server):
 def hellos(server):
     oldest, *others = (server.peer(hello=False) for _ in range(3))
     oldest.wait_for_the_end()
-    assert all(peer.ask(Op.HELLO, {"versions": [1]})[0] == 0 for peer in others)
+    assert all(peer.ask(Op.HELLO, hello_body())[0] == 0 for peer in others)
 
 
 @trial(hello_seconds=2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import json
 import os
 import select
 import socket
@@ -14,12 +13,12 @@ from ctypes import byref, c_int
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import RawPeer, frame
+from stepwire.testing._peers import MESSAGES, RawPeer, frame, hello_body, proof_body
 from stepwire.testing._processes import url_to_dial
 from stepwire.testing._settings import urls_under_test
 from stepwire.transports import dial, listen
 from stepwire.transports._registry import takes_gil
-from stepwire.wire._codes import Code, Op
+from stepwire.wire._codes import Op
 from tests.library import c
 from tests.library.building import ROOT
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, until
@@ -221,9 +220,9 @@ def test_who_may_connect_is_as_for_the_server(monkeypatch):
 
 def said_hello(url, token=None):
     peer = RawPeer(url, hello=False)
-    nonce = json.loads(peer.ask(Op.HELLO, {"versions": [1], "service": "messages"})[1])["nonce"]
-    proof = token and hmac.new(token, b"stepwire hello " + nonce.encode(), "sha256").hexdigest()
-    assert peer.ask(Op.PROOF, {"proof": proof})[0] == 0
+    nonce = peer.ask(Op.HELLO, hello_body(MESSAGES))[1][12:]
+    proof = hmac.digest(token, b"stepwire hello " + nonce, "sha256") if token else bytes(32)
+    assert peer.ask(Op.PROOF, proof_body(0, proof))[0] == 0
     return peer
 
 
@@ -248,37 +247,6 @@ def test_a_frame_that_is_no_message_ends_the_connection(sent):
         for call in (c.receive, c.receive, lambda end: c.send(end, b"")):
             with raises("bad_frame", "not a message of up to 65,536 bytes"):
                 call(ours)
-
-
-@pytest.mark.parametrize(
-    ("body", "is_valid"),
-    [
-        (rb' { "x" : [-0.5e+3, {"y": [true, null]}, "\ud83d\ude00\/"], "versions":[2 ,1] } ', True),
-        (rb'{"versions": [], "\u0076ersions": [1], "service": null}', True),
-        *((text, False) for text in (b"", b"[1]", b'{"versions": 1}', b'{"versions": [1]} x')),
-        *(
-            (b'{"versions": [1], "x": %s}' % value, False)
-            for value in (
-                b"01",
-                b"1.",
-                b"-",
-                b"[1,]",
-                b"tru",
-                b'"\n"',
-                rb'"\ud83d"',
-                rb'"\x"',
-                b'"',
-                b"[" * 999,
-            )
-        ),
-    ],
-)
-def test_the_hello_is_read_as_json(body, is_valid):
-    with (
-        sw.Server(fresh_url("tcp")) as server,
-        contextlib.closing(RawPeer(server.urls[0], False)) as peer,
-    ):
-        assert peer.ask(Op.HELLO, body)[0] == (Code.OK if is_valid else Code.BAD_REQUEST)
 
 
 def test_one_thread_receives_at_a_time():

@@ -7,7 +7,6 @@ them, without the product's codec.
 import ast
 import contextlib
 import hmac
-import json
 import re
 import select
 import socket
@@ -30,13 +29,20 @@ from stepwire.wire._codes import Op
 TOKEN = "open sesame"
 PATIENCE = 60
 HEADER = struct.Struct("<IHHQQQ")
-# These start with a session's id: EXCHANGE, COMMIT, PULL_SESSION, STEP and PULL_SESSION_TABLES.
-IN_SESSION = 3, 4, 7, 32, 34
-PULL_TABLES = 33
-# The values in JSON that one side draws at random, or works out from such a value.
+# Where a body that is not JSON has values that are drawn at random, or worked out from such values.
+SPANS = {
+    ("server", Op.HELLO): [slice(12, 44)],  # The nonce.
+    ("client", Op.PROOF): [slice(0, 32), slice(32, 40)],  # The proof and the channel.
+    ("server", Op.PROOF): [slice(0, 16)],  # The server's id.
+    ("client", Op.PULL_TABLES): [slice(8, 16)],  # The id of the only table.
+    **{
+        ("client", op): [slice(0, 8)]  # The session's id.
+        for op in (Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.STEP, Op.PULL_SESSION_TABLES)
+    },
+}
+# The values of that kind in JSON.
 IDENTITY = re.compile(
-    rb'(?<=")(nonce":|proof":|server":|table":|client":|session":|channel":|series":|stamp":|others":\[)'
-    rb'("[0-9a-f]+"|[1-9][0-9]*)'
+    rb'(?<=")(table":|client":|session":|series":|stamp":|others":\[)([1-9][0-9]*)'
 )
 
 
@@ -108,12 +114,6 @@ class Frame(NamedTuple):
     def header(self):
         return HEADER.pack(len(self.body), *self[1:-1])
 
-    def id_offset(self):
-        """Where a body that is not JSON has the id of its session, or of its only table."""
-        if self.sender == "client" and self.op in (*IN_SESSION, PULL_TABLES):
-            return 8 if self.op == PULL_TABLES else 0
-        return None
-
     def lines(self):
         is_text = re.fullmatch(rb"[ -~]+", self.body)
         body = repr(self.body) if is_text else self.body.hex(" ", -8)
@@ -149,10 +149,9 @@ class Identities:
     def _of(frame):
         """The frame's identities, in order. Request ids are apart, as they are small numbers."""
         found = [("request", frame.request), ("id", frame.table), ("id", frame.tag)]
-        if (at := frame.id_offset()) is not None:
-            return [*found, ("id", int.from_bytes(frame.body[at : at + 8], "little"))]
-        values = [ast.literal_eval(value.decode()) for _, value in IDENTITY.findall(frame.body)]
-        return found + [("id", value) for value in values]
+        if spans := SPANS.get((frame.sender, frame.op)):
+            return found + [("id", int.from_bytes(frame.body[span], "little")) for span in spans]
+        return found + [("id", int(value)) for _, value in IDENTITY.findall(frame.body)]
 
     def learn(self, recorded, actual):
         for (kind, then), (_, now) in zip(self._of(recorded), self._of(actual), strict=False):
@@ -165,32 +164,20 @@ class Identities:
         """The recorded frame with this run's identities, and every other byte as it was."""
         values = (self._now.setdefault(key, key[1]) for key in self._of(recorded))
         request, table, tag = next(values), next(values), next(values)
-
-        def replace(match):
-            value = next(values)
-            if match[1] == b'nonce":':  # Its proof is not for the client to choose.
-                self._now["id", prove(match[2].strip(b'"'))] = prove(value.encode())
-            text = f'"{value}"' if isinstance(value, str) else str(value)
-            return match[1] + text.encode()
-
-        if (at := recorded.id_offset()) is not None:
-            body = recorded.body[:at] + next(values).to_bytes(8, "little") + recorded.body[at + 8 :]
+        if spans := SPANS.get((recorded.sender, recorded.op)):
+            body = bytearray(recorded.body)
+            for span in spans:
+                body[span] = next(values).to_bytes(span.stop - span.start, "little")
+            if recorded.op == Op.HELLO:  # The nonce's proof is not for the client to choose.
+                self._now["id", prove(recorded.body[spans[0]])] = prove(body[spans[0]])
         else:
-            body = IDENTITY.sub(replace, recorded.body)
-        return recorded._replace(request=request, table=table, tag=tag, body=body)
+            body = IDENTITY.sub(lambda match: b"%s%d" % (match[1], next(values)), recorded.body)
+        return recorded._replace(request=request, table=table, tag=tag, body=bytes(body))
 
 
 def prove(nonce):
-    return hmac.new(TOKEN.encode(), b"stepwire hello " + nonce, "sha256").hexdigest()
-
-
-def without_new_fields(actual, recorded):
-    """A later release may add fields at the end of a JSON body, since readers ignore them."""
-    if not re.fullmatch(rb"\{.*\}", recorded.body) or not actual.body.startswith(b"{"):
-        return actual
-    known = len(json.loads(recorded.body))
-    fields = dict(list(json.loads(actual.body).items())[:known])
-    return actual._replace(body=json.dumps(fields, separators=(",", ":")).encode())
+    proof = hmac.digest(TOKEN.encode(), b"stepwire hello " + nonce, "sha256")
+    return int.from_bytes(proof, "little")
 
 
 def play(frames, side, connection):
@@ -204,7 +191,6 @@ def play(frames, side, connection):
         else:
             actual = Frame.receive(recorded.sender, connection)
             assert actual, f"the peer hung up before frame {number}, {recorded}"
-            actual = without_new_fields(actual, recorded)
             identities.learn(recorded, actual)
             expected = identities.translate(recorded)
             assert actual == expected, f"frame {number} is\n{actual}\nand should be\n{expected}"
@@ -218,7 +204,7 @@ def dial(server):
 
 
 @contextlib.contextmanager
-def answering_client(converse=converse):
+def answering_client():
     """Gives the connection that today's client makes, as it goes through the conversation."""
     with ThreadPoolExecutor(1) as thread, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(PATIENCE)

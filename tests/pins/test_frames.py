@@ -6,24 +6,24 @@ import pytest
 
 from tests.pins.conversation import answering_client, dial, play, read_recording, serve
 
-FRAMES, FRAMES_2 = (read_recording(Path(__file__).with_name(f"frames_{n}.txt")) for n in (1, 2))
+FRAMES = read_recording(Path(__file__).with_name("frames.txt"))
 
 
-@pytest.mark.parametrize("frames", [FRAMES, FRAMES_2], ids=["version 1", "version 2"])
-def test_the_server_answers_the_recorded_client(frames):
+def test_the_server_answers_the_recorded_client():
     with serve() as server, dial(server) as connection:
-        play(frames, "client", connection)
+        play(FRAMES, "client", connection)
 
 
 def test_the_client_speaks_to_the_recorded_server():
     with answering_client() as connection:
-        play(FRAMES_2, "server", connection)
+        play(FRAMES, "server", connection)
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        (b'"chunk_bytes"', b'"chunk_limit"'),  # A field's name.
+        (b'"uneven"', b'"unlike"'),  # A field's name.
+        (bytes.fromhex("8000000000001000"), bytes.fromhex("8100000000001000")),  # The welcome.
         (b'"clock":2', b'"clock":3'),  # A number that is no identity.
         (b'"series":', b'"series":1'),  # An identity that is not the one given before.
         (bytes.fromhex("000030c1"), bytes.fromhex("010030c1")),  # One bit of a row.

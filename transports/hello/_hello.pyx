@@ -1,6 +1,6 @@
 """The library's hello and acceptor, for our server and client and for listen()."""
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp.memory cimport unique_ptr
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -20,8 +20,8 @@ cdef extern from "transports/binding.hpp" namespace "stepwire" nogil:
     const char* kNoAnswerToHello
 
     cdef cppclass NativeWelcome "stepwire::Welcome":
-        string server
-        uint32_t chunk_bytes, frame_bytes, version
+        uint8_t server[16]
+        uint32_t chunk_bytes, frame_bytes
 
     cdef cppclass AcceptorOptions:
         string token, read_token
@@ -92,9 +92,8 @@ def say_hello(Link link not None, token, uint64_t channel, double seconds):
         )
     if failure.status:
         raise to_exception(failure)
-    return Welcome(
-        decoded(welcome.server), welcome.chunk_bytes, welcome.frame_bytes, welcome.version
-    )
+    server = welcome.server[:sizeof(welcome.server)]
+    return Welcome(server.hex(), welcome.chunk_bytes, welcome.frame_bytes)
 
 
 cdef class Acceptor:
@@ -108,7 +107,7 @@ cdef class Acceptor:
         cdef AcceptorOptions options
         options.read_token = read_token or b""
         options.token = token or b""
-        options.welcome.server = welcome.server.encode()
+        options.welcome.server = bytes.fromhex(welcome.server)
         options.welcome.chunk_bytes = welcome.chunk_bytes
         options.welcome.frame_bytes = welcome.frame_bytes
         options.hello_seconds, options.hellos = limits.hello_seconds, limits.hellos

@@ -12,7 +12,7 @@ struct AcceptorOptions {
   Service service = Service::kTables;
   std::string token;       // Empty admits everyone.
   std::string read_token;  // A second one, which marks the link as read-only.
-  Welcome welcome;
+  Welcome welcome{};
   // These are the fields of stepwire.Limits that have the same names, with the same defaults.
   double hello_seconds = 5;
   size_t hellos = 256;

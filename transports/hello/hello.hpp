@@ -1,6 +1,7 @@
 // The two round trips that start every connection. docs/internals/protocol.md describes them.
 #pragma once
 
+#include "transports/hello/token.hpp"
 #include "transports/stream/link.hpp"
 
 namespace stepwire {
@@ -12,14 +13,14 @@ inline constexpr const char* kNoAnswerToHello =
 
 // What a connection is for. Two sides that differ in this could make nothing of each other's
 // frames.
-enum class Service { kTables, kMessages };
+enum class Service : uint32_t { kTables = 1, kMessages = 2 };
 
 // What the listening side tells a peer that it admits.
 struct Welcome {
-  std::string server;
+  uint8_t server[16];  // A listener for messages has no id, and sends zeros.
   uint32_t chunk_bytes, frame_bytes;
-  uint32_t version = 1;  // Of the frames. say_hello() sets it to the highest that both sides have.
 };
+static_assert(sizeof(Welcome) == 24);
 
 // The side that dials. It blocks, and throws an os_error() where trying again may help.
 Welcome say_hello(Link* link, Service service, std::string_view token, uint64_t channel,
@@ -34,9 +35,7 @@ class HelloAnswer {
   void refuse(Link* link, const Error& why) const;
 
  private:
-  uint16_t expected_op() const noexcept;
-
-  std::string nonce_;  // It is empty until the peer's first message has been answered.
+  std::optional<Nonce> nonce_;  // There is none until the peer's first frame has been answered.
 };
 
 }  // namespace stepwire

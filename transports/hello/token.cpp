@@ -12,8 +12,7 @@ std::string_view without_line_end(std::string_view token) noexcept {
 }
 
 // The time that this takes does not tell how much of a proof is right.
-bool equal_in_constant_time(std::string_view expected, std::string_view given) noexcept {
-  if (expected.size() != given.size()) return false;
+bool equal_in_constant_time(const Hmac& expected, const Hmac& given) noexcept {
   volatile char differences = 0;
   for (size_t i = 0; i < given.size(); ++i) differences = differences | (expected[i] ^ given[i]);
   return !differences;
@@ -42,13 +41,14 @@ void check_is_guarded(const StreamListener& listener, std::string_view token, bo
                "STEPWIRE_TOKEN or pass token=, or say insecure=True (--insecure)"});
 }
 
-std::string prove(std::string_view token, std::string_view nonce) {
-  std::string proof;
-  in_hex(hmac_sha256(token, std::string("stepwire hello ").append(nonce))).append_to(&proof);
+Hmac prove(std::string_view token, const Nonce& nonce) {
+  const std::string message = std::string("stepwire hello ").append(nonce.data(), nonce.size());
+  Hmac proof;
+  hmac_sha256(token, message).copy(proof.data(), proof.size());
   return proof;
 }
 
-bool is_proved(std::string_view token, std::string_view nonce, std::string_view proof) {
+bool is_proved(std::string_view token, const Nonce& nonce, const Hmac& proof) {
   // Either side's token may have kept the line end of the file that it was made from.
   bool proved = equal_in_constant_time(prove(token, nonce), proof);
   for (const char* line_end : {"", "\n", "\r\n"}) {

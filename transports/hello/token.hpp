@@ -1,6 +1,7 @@
 // Who may connect: whoever proves the token, which itself is never sent.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "transports/stream/stream.hpp"
@@ -13,7 +14,10 @@ std::string find_token(std::optional<std::string_view> given);
 // Throws if other machines could reach the listener, and nothing would keep strangers out.
 void check_is_guarded(const StreamListener& listener, std::string_view token, bool insecure);
 
-std::string prove(std::string_view token, std::string_view nonce);
-bool is_proved(std::string_view token, std::string_view nonce, std::string_view proof);
+using Nonce = std::array<char, 32>;
+using Hmac = std::array<char, 32>;
+
+Hmac prove(std::string_view token, const Nonce& nonce);
+bool is_proved(std::string_view token, const Nonce& nonce, const Hmac& proof);
 
 }  // namespace stepwire

@@ -9,7 +9,7 @@ AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes) 
                  grouped(UINT32_MAX), ", not ", grouped(message_bytes)});
   }
   const uint32_t limit = message_bytes ? message_bytes : MessageLink::kMessageBytesDefault;
-  return {Service::kMessages, std::move(token), {}, {"", limit, limit}};
+  return {Service::kMessages, std::move(token), {}, {{}, limit, limit}};
 }
 
 std::unique_ptr<MessageLink> open_connection(std::unique_ptr<Link> link, std::string_view token,

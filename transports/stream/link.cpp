@@ -9,6 +9,12 @@
 
 namespace stepwire {
 
+void check_range(const char* field, uint64_t value, uint64_t low, uint64_t high) {
+  if (value >= low && value <= high) return;
+  throw Error(STEPWIRE_BAD_FRAME, {"the peer's `", field, "` is ", grouped(value),
+                                   ", and must be from ", grouped(low), " to ", grouped(high)});
+}
+
 size_t Link::count_moved(ssize_t result) noexcept {
   if (result < 0) {
     failure = -result;

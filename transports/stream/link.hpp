@@ -1,12 +1,18 @@
 #pragma once
 
+#include <cstring>
 #include <optional>
+#include <type_traits>
 
 #include "base/byte_queue.hpp"
 #include "transports/stream/stream.hpp"
 #include "wire/codec.hpp"
 
 namespace stepwire {
+
+// The body of a short frame is a struct with no padding, which lies in memory as on the wire.
+template <class Body>
+concept WireStruct = std::has_unique_object_representations_v<Body>;
 
 // A whole frame of a set-up or a hello, which are short and too rare for their copies to matter.
 struct ShortFrame {
@@ -17,10 +23,26 @@ struct ShortFrame {
   Error refusal() const {
     return {status == STEPWIRE_BAD_ARGUMENT ? Status{STEPWIRE_BAD_FRAME} : status, {body}};
   }
+
+  // Returns the body, or throws the refusal that the frame is. `name` names the body in an error.
+  template <WireStruct Body>
+  Body read(const char* name) const {
+    if (status) throw refusal();
+    if (body.size() != sizeof(Body)) {
+      throw Error(STEPWIRE_BAD_FRAME,
+                  {"the peer's ", name, " has ", body.size(), " bytes, and not ", sizeof(Body)});
+    }
+    Body result;
+    std::memcpy(&result, body.data(), sizeof result);
+    return result;
+  }
 };
 
+// Throws STEPWIRE_BAD_FRAME for a field of the peer's that is not from `low` to `high`.
+void check_range(const char* field, uint64_t value, uint64_t low, uint64_t high);
+
 // Frames over any stream. It has the frame being read, and the bytes that the stream has yet to
-// take. Only linger() blocks, and only the two calls for short frames throw.
+// take. Only linger() blocks, and only the calls for short frames throw.
 class Link {
  public:
   static constexpr size_t kShortBodyBytesMax = 2048;
@@ -63,6 +85,9 @@ class Link {
   bool read_early(size_t limit);
 
   void send_short(uint16_t op, std::string_view body, Status status = STEPWIRE_OK);
+  void send_struct(uint16_t op, const WireStruct auto& body) {
+    send_short(op, {reinterpret_cast<const char*>(&body), sizeof body});
+  }
   // Empty until the whole frame has come.
   std::optional<ShortFrame> receive_short();
 
@@ -70,7 +95,7 @@ class Link {
   void linger(int64_t deadline);
 
   const std::unique_ptr<Stream> stream;
-  uint64_t channel = 0;       // On a server, this is what the client named in its hello, or 0.
+  uint64_t channel = 0;       // A server of tables keeps the channel of the client's hello here.
   bool is_read_only = false;  // On a server, this says that the client proved the reading token.
   int failure = 0;            // An errno, once the link is of no more use.
   uint64_t moved_bytes = 0;

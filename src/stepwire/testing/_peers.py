@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import select
 import struct
 import threading
@@ -15,6 +16,7 @@ from stepwire.transports._registry import find_endpoint
 from stepwire.wire._codes import Op
 
 FRAME = struct.Struct("<IHHQQQ")
+TABLES, MESSAGES = 1, 2
 
 
 def sleep_on(wanted: dict[Link, bool], seconds: float) -> None:
@@ -34,18 +36,27 @@ def frame(op: int, body: object = b"", request: int = 1, table: int = 0, tag: in
     return FRAME.pack(len(body), op, 0, request, table, tag) + body
 
 
+def hello_body(service: int = TABLES, version: int = 3) -> bytes:
+    return struct.pack("<8sII", b"stepwire", version, service)
+
+
+def proof_body(channel: int | None = None, hmac: bytes = bytes(32)) -> bytes:
+    """The default channel is a new random one."""
+    return struct.pack("<32sQ", hmac, 1 + secrets.randbits(62) if channel is None else channel)
+
+
 class RawPeer:
-    """Written from docs/internals/protocol.md, without the product's codec."""
+    """A client written from docs/internals/protocol.md, without the product's codec."""
 
     table = 0
     """The id of a table, for the tests that set it."""
 
-    def __init__(self, url: str, hello: bool = True) -> None:
+    def __init__(self, url: str, hello: bool = True, channel: int | None = None) -> None:
         self.stream = find_endpoint(url).dial(PATIENCE)
         self._requests = 0
         if hello:
-            self.ask(Op.HELLO, {"versions": [1]})
-            assert self.ask(Op.PROOF, {"proof": None})[0] == 0
+            assert self.ask(Op.HELLO, hello_body())[0] == 0
+            assert self.ask(Op.PROOF, proof_body(channel))[0] == 0
 
     def close(self) -> None:
         self.stream.close()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import FRAME, RawPeer, frame
+from stepwire.testing._peers import FRAME, RawPeer, frame, hello_body
 from stepwire.testing._reference import make_table, train
 from stepwire.testing._settings import BRIEF, sized
 from stepwire.testing._sites import Site
@@ -52,7 +52,7 @@ def test_strangers_are_dropped(remote: Site, table: sw.Table) -> None:
         b"",
         b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
         frame(Op.HELLO, b"[" * 2000),
-        frame(Op.HELLO, {"versions": [1]})[:-3],
+        frame(Op.HELLO, hello_body())[:-3],
         frame(Op.PULL, bytes(8), table=table._remote.ids[0]),
         FRAME.pack(2**32 - 1, Op.HELLO, 0, 0, 0, 0),
     ]
@@ -64,15 +64,15 @@ def test_strangers_are_dropped(remote: Site, table: sw.Table) -> None:
     for stranger in strangers:
         stranger.wait_for_the_end()
     with contextlib.closing(RawPeer(remote.url, hello=False)) as newer:
-        assert newer.ask(Op.HELLO, {"versions": [99]})[0] == Code.UNSUPPORTED
+        assert newer.ask(Op.HELLO, hello_body(version=99))[0] == Code.UNSUPPORTED
 
 
 def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
     header = pack(Header(session=5, dim=5, kind=Kind.QUERY))
-    open_with = {"terms": {"world": 2}, "rank": 0, "client": 1}
+    open_with = {"terms": {"world": 2}, "rank": 0, "client": 1, "others": []}
     for op, body, fields, code in [
         (999, b"", {}, Code.UNSUPPORTED),
-        (Op.HELLO, {"versions": [1]}, {}, Code.UNSUPPORTED),
+        (Op.HELLO, hello_body(), {}, Code.UNSUPPORTED),
         (Op.PULL, bytes(7), {}, Code.BAD_SIZE),
         (Op.PULL, bytes(8), {"table": 12345}, Code.STATE_LOST),
         (Op.PULL, bytes(2_000_000), {}, Code.LIMIT_EXCEEDED),
@@ -109,11 +109,13 @@ def test_random_frames_are_all_answered(peer: RawPeer) -> None:
 
 
 def test_a_refused_step_gets_one_reply_and_fails_the_session(peer: RawPeer) -> None:
-    opening = {"terms": {"world": 1}, "rank": 0, "client": 1}
+    opening = {"terms": {"world": 1}, "rank": 0, "client": 1, "others": []}
     opened = json.loads(peer.ask(Op.OPEN, opening, table=peer.table, tag=9)[1])
     for chunk, value in enumerate([1.0, np.inf, 1.0]):
         header = Header(session=opened["session"], step=2, dim=5, chunk=chunk, chunks=3)
-        peer.write(frame(Op.COMMIT, pack(header, [42], [[value] * 5]), 50, peer.table, 9))
+        directory = struct.pack("<QQIf", 1, 0, 1, header.learning_rate)
+        body = pack(header) + directory + struct.pack("<Q5f", 42, *[value] * 5)
+        peer.write(frame(Op.STEP, body, 50, peer.table, 9))
     request, status, message = peer.reply()
     assert (request, status, b"key 42" in message) == (50, Code.NOT_FINITE, True)
     query = pack(Header(session=opened["session"], dim=5, kind=Kind.QUERY))

@@ -85,9 +85,19 @@ def test_a_reply_that_makes_no_sense_is_a_bad_frame(meddled, tmp_path, op, chang
     assert not list(tmp_path.iterdir())
 
 
-def test_a_server_whose_frames_could_hold_no_request_is_refused(meddled):
-    with pytest.raises(sw.StepwireError, match="frame_bytes"):
-        meddled(Op.PROOF, with_fields(frame_bytes=1))
+@pytest.mark.parametrize(
+    ("op", "change", "fault"),
+    [
+        (Op.HELLO, lambda body: body[:-1], "challenge has 43 bytes"),
+        (Op.PROOF, lambda body: body + b"\0", "welcome has 25 bytes"),
+        (Op.PROOF, lambda body: body[:16] + bytes(4) + body[20:], "`chunk_bytes` is 0"),
+        (Op.PROOF, lambda body: body[:20] + (1).to_bytes(4, "little"), "`frame_bytes` is 1,"),
+    ],
+)
+def test_a_server_whose_hello_makes_no_sense_is_refused(meddled, op, change, fault):
+    with pytest.raises(sw.StepwireError, match=fault) as refusal:
+        meddled(op, change)
+    assert refusal.value.code == "bad_frame"
 
 
 def mapped_bytes():

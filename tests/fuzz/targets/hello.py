@@ -5,9 +5,11 @@ Nobody may get in without the token.
 
 import contextlib
 import socket
+import struct
 from types import SimpleNamespace
 
 from stepwire import Limits, StepwireError
+from stepwire.testing._peers import hello_body, proof_body
 from stepwire.transports._links import Link
 from stepwire.transports.hello._hello import Acceptor, say_hello
 from stepwire.transports.plugins._adapter import listener_over
@@ -27,7 +29,7 @@ def _answer(ours, token, peer, arrivals):
     plugin = SimpleNamespace(url="", private=True, fileno=doorbell.fileno, close=doorbell.close)
     plugin.accept = lambda: waiting.pop() if doorbell.recv(1) else None
     with ringer, contextlib.closing(listener_over(plugin, "fuzz")) as listener:
-        welcome = Welcome("server", 1 << 10, 1 << 16)
+        welcome = Welcome("5e" * 16, 1 << 10, 1 << 16)
         with contextlib.closing(
             Acceptor.for_tables([listener], token, welcome, Limits())
         ) as acceptor:
@@ -78,9 +80,9 @@ def seeds(folder):
         whole = frame(Op.HELLO, hello, 0, 0, 0) + frame(Op.PROOF, proof, 0, 0, 0)
         yield pieces.join([bytes([side]), bytes([RAW | IN_HALVES, 0, 0]) + whole])
 
-    yield from conversation(0, pieces.json(versions=[1, 2]), pieces.json(proof="0f"))
+    yield from conversation(0, hello_body(), proof_body(7, b"\x0f" * 32))
     yield from conversation(
         AS_CLIENT | WITH_TOKEN,
-        pieces.json(version=1, nonce="0f"),
-        pieces.json(server="a", chunk_bytes=1000, frame_bytes=70000),
+        struct.pack("<8sI32s", b"stepwire", 3, b"\x0f" * 32),
+        struct.pack("<16sII", b"\x5e" * 16, 1000, 70000),
     )

@@ -12,6 +12,8 @@ from functools import partial
 import numpy as np
 
 from stepwire import StepwireError
+from stepwire.testing._peers import MESSAGES as MESSAGE_SERVICE
+from stepwire.testing._peers import hello_body, proof_body
 from stepwire.transports._links import BuiltInEndpoint
 from stepwire.wire import Header, Kind, pack
 from tests.fuzz import pieces
@@ -20,9 +22,7 @@ from tests.simulation.wire import frame
 
 OPTIONS, APPLY, ASSIGN, DELETE, EXCHANGE, FAIL, URL, MESSAGES = range(8)
 _DIM_MAX, _MESSAGE_OP = 64, 258
-_HELLO = frame(1, pieces.json(versions=[1], service="messages"), 0, 0, 0) + frame(
-    2, pieces.json(), 0, 0, 0
-)
+_HELLO = frame(1, hello_body(MESSAGE_SERVICE), 0, 0, 0) + frame(2, proof_body(0), 0, 0, 0)
 
 
 class _Host(contextlib.ExitStack):

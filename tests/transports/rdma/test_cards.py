@@ -5,7 +5,8 @@ The stand-in must be loaded before libibverbs, so each test's body runs in a pro
 
 import contextlib
 import ctypes
-import json
+import itertools
+import re
 import socket
 from pathlib import Path
 
@@ -16,9 +17,12 @@ from stepwire._machine._checks import examine
 from stepwire._machine._facts import why_no_rdma
 from stepwire.testing._peers import FRAME, frame
 from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
-from stepwire.wire._codes import Code
+from stepwire.transports import dial
+from stepwire.wire._codes import Code, Op
 from tests.support.preloading import captured_log, preloaded, preloading
-from tests.support.sites import PATIENCE, raises, unavailable, until
+from tests.support.sites import PATIENCE, in_thread, raises, unavailable, until
+from tests.support.versions import EARLIER, JSON_OFFER, JSON_OFFER_REFUSAL, LATER_BODY, mismatch
+from tests.transports.rdma.offers import OFFER, UNSET, Offer
 
 LISTEN = "rdma://127.0.0.1:0"
 # From <infiniband/verbs.h>.
@@ -78,16 +82,63 @@ def test_both_sides_send_a_grh_if_either_needs_one(devices):
         assert_trains(client)
 
 
+def receive_frame(file):
+    length, op, status, *_ = FRAME.unpack(file.read(FRAME.size))
+    return op, status, file.read(length)
+
+
+def answer_to(url, offer):
+    address = "127.0.0.1", int(url.rpartition(":")[2])
+    with socket.create_connection(address, PATIENCE) as tcp, tcp.makefile("rb") as file:
+        tcp.sendall(frame(OFFER, offer))
+        return receive_frame(file)
+
+
 @with_cards("grh_0")
-def test_a_released_peer_of_a_port_that_needs_a_grh_is_told_to_upgrade():
-    offer = {"qp": 9, "psn": 1, "lid": 7, "gid": "0" * 32, "mtu": 1024, "ring_bytes": 1 << 20}
+def test_an_offer_is_laid_out_as_documented():
+    with sw.Server(f"{LISTEN}?service_level=3&ring_bytes=131072") as server:
+        op, status, body = answer_to(server.urls[0].partition("?")[0], Offer(lid=7).pack())
+    theirs = Offer.unpack(body)
+    assert (op, status, theirs.magic, theirs.version) == (OFFER, 0, b"stepwire", 3)
+    assert (theirs.ring_bytes, theirs.grh, bool(theirs.lid)) == (131072, 1, True)
+    assert (theirs.traffic_class, theirs.service_level) == (UNSET, 3)
+
+
+@with_cards("roce_0")
+def test_a_bad_offer_is_refused_with_its_fault():
+    bad_fields = [("qp", 1 << 24), ("psn", 1 << 24), ("mtu", 128), ("mtu", 1000), ("grh", 2)]
+    bad_fields += [("ring_bytes", 4096), ("ring_bytes", 1 << 24), ("ring_bytes", 100_000)]
+    bad_fields += [("traffic_class", 256), ("service_level", 16)]
+    offers = [(Offer(**{field: value}).pack(), f"`{field}`") for field, value in bad_fields]
+    offers += [(Offer().pack()[:-1], "51 bytes"), (Offer().pack() + b"\0", "53 bytes")]
     with sw.Server(LISTEN) as server:
-        address = "127.0.0.1", int(server.urls[0].rpartition(":")[2])
-        with socket.create_connection(address, PATIENCE) as tcp, tcp.makefile("rb") as file:
-            tcp.sendall(frame(256, json.dumps(offer).encode()))
-            length, _, status, *_ = FRAME.unpack(file.read(FRAME.size))
-            assert status == Code.TRANSPORT_UNAVAILABLE
-            assert b"upgrade" in file.read(length)
+        for offer, fault in offers:
+            _, status, message = answer_to(server.urls[0], offer)
+            assert (status, fault in message.decode()) == (Code.BAD_FRAME, True), message
+
+
+@with_cards("roce_0")
+def test_an_offer_of_another_version_is_refused():
+    with sw.Server(LISTEN) as server:
+        for offer, version in [(JSON_OFFER, EARLIER), (LATER_BODY, "4")]:
+            op, status, message = answer_to(server.urls[0], offer)
+            assert (op, status) == (Op.HELLO, Code.UNSUPPORTED)
+            assert mismatch(client=version) in message.decode()
+
+
+@with_cards("roce_0")
+def test_a_server_of_another_version_is_refused_in_the_set_up():
+    answers = [(JSON_OFFER_REFUSAL, EARLIER), (frame(OFFER, LATER_BODY), "4")]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE)
+        url = f"rdma://127.0.0.1:{listener.getsockname()[1]}"
+        for connect, (answer, version) in itertools.product([sw.connect, dial], answers):
+            connecting = in_thread(connect, url, PATIENCE)
+            with listener.accept()[0] as tcp, tcp.makefile("rb") as file:
+                assert receive_frame(file)[0] == OFFER
+                tcp.sendall(answer)
+                with raises("unsupported", re.escape(mismatch(server=version))):
+                    connecting.result()
 
 
 @pytest.mark.parametrize(("card", "refused"), [("erdma_0", True), ("narrow_0", False)])

@@ -45,14 +45,10 @@ void blame_memlock(int cause, uint32_t ring_bytes) {
        ring_bytes > RdmaOptions::kRingBytesMin ? smaller : ""});
 }
 
-uint32_t power_of_two(const JsonObject& message, const char* name, uint32_t low, uint32_t high) {
-  const uint64_t value = message.number(name, low, high);
-  if (!std::has_single_bit(value)) throw message.invalid({"`", name, "` must be a power of two"});
-  return value;
-}
-
-std::string number_or_null(std::optional<uint32_t> number) {
-  return number ? concat({*number}) : "null";
+void check_power_of_two(const char* field, uint32_t value, uint32_t low, uint32_t high) {
+  check_range(field, value, low, high);
+  if (!std::has_single_bit(value))
+    throw Error(STEPWIRE_BAD_FRAME, {"the peer's `", field, "` must be a power of two"});
 }
 
 }  // namespace
@@ -73,13 +69,13 @@ std::string RdmaResources::explain(int cause) const {
 bool RdmaSetUp::ask() {
   if (stage_ == Stage::kStart) {
     open();
-    send_offer();
+    resources_.lifeline.send_struct(kRdmaOfferOp, ours_);
     stage_ = Stage::kAwaitOffer;
   }
   if (stage_ == Stage::kAwaitOffer) {
-    auto body = receive(kRdmaOfferOp);
-    if (!body) return false;
-    connect(read_offer(JsonObject(std::move(*body), "Offer")));
+    const auto theirs = receive_offer(Side::kServer);
+    if (!theirs) return false;
+    connect(*theirs);
     pin_and_send_ring();
     resources_.rings.knock();
     stage_ = Stage::kAwaitRing;
@@ -91,12 +87,11 @@ bool RdmaSetUp::ask() {
 
 bool RdmaSetUp::answer() {
   if (stage_ == Stage::kStart) {
-    auto body = receive(kRdmaOfferOp);
-    if (!body) return false;
-    const Offer theirs = read_offer(JsonObject(std::move(*body), "Offer"));
+    const auto theirs = receive_offer(Side::kClient);
+    if (!theirs) return false;
     open();
-    connect(theirs);
-    send_offer();
+    connect(*theirs);
+    resources_.lifeline.send_struct(kRdmaOfferOp, ours_);
     stage_ = Stage::kAwaitRing;
   }
   if (stage_ == Stage::kAwaitRing) {
@@ -112,14 +107,30 @@ bool RdmaSetUp::answer() {
   return false;
 }
 
-std::optional<std::string> RdmaSetUp::receive(uint16_t expected_op) {
+// Returns the frame that is expected, or a refusal, once it has all come.
+std::optional<ShortFrame> RdmaSetUp::receive(uint16_t expected_op) {
   std::optional<ShortFrame> frame = resources_.lifeline.receive_short();
   if (!frame) return std::nullopt;
   if (frame->status == STEPWIRE_UNREACHABLE) throw os_error(ENETDOWN, {frame->body});
-  if (frame->status && frame->status != STEPWIRE_BAD_FRAME) throw frame->refusal();
-  if (frame->op != expected_op)
+  if (frame->status == STEPWIRE_BAD_FRAME || (!frame->status && frame->op != expected_op))
     throw Error(STEPWIRE_BAD_FRAME, {"only one side speaks rdma://; check the URL's scheme"});
-  return std::move(frame->body);
+  return frame;
+}
+
+std::optional<RdmaSetUp::Offer> RdmaSetUp::receive_offer(Side sender) {
+  const auto first = receive(kRdmaOfferOp);
+  if (!first) return std::nullopt;
+  check_version(*first, sender);
+  const auto offer = first->read<Offer>("offer");
+  check_range("qp", offer.qp, 0, kBits24Max);
+  check_range("psn", offer.psn, 0, kBits24Max);
+  check_power_of_two("mtu", offer.mtu, 256, 4096);
+  check_power_of_two("ring_bytes", offer.ring_bytes, RdmaOptions::kRingBytesMin,
+                     RdmaOptions::kRingBytesMax);
+  check_range("grh", offer.grh, 0, 1);
+  if (offer.traffic_class != kUnset) check_range("traffic_class", offer.traffic_class, 0, 255);
+  if (offer.service_level != kUnset) check_range("service_level", offer.service_level, 0, 15);
+  return offer;
 }
 
 void RdmaSetUp::open() {
@@ -137,82 +148,50 @@ void RdmaSetUp::open() {
         "create a queue pair");
   resources_.epoll.add(queue.fd(), POLLIN);
 
-  ours_ = {{}, options_.ring_bytes, port.needs_grh, options_.traffic_class, options_.service_level};
-  ours_.path.number = queue.number();
-  random_bytes(3).copy(reinterpret_cast<char*>(&ours_.path.first_packet), 3);
-  ours_.path.mtu_bytes = port.mtu_bytes;
-  ours_.path.lid = port.lid;
-  std::memcpy(ours_.path.gid, choice.gid.address.s6_addr, sizeof ours_.path.gid);
-}
-
-void RdmaSetUp::send_offer() {
-  const Path& path = ours_.path;
-  const std::string_view gid(reinterpret_cast<const char*>(path.gid), sizeof path.gid);
-  resources_.lifeline.send_short(
-      kRdmaOfferOp,
-      concat({R"({"qp":)", path.number, R"(,"psn":)", path.first_packet, R"(,"lid":)", path.lid,
-              R"(,"gid":")", in_hex(gid), R"(","mtu":)", path.mtu_bytes, R"(,"ring_bytes":)",
-              ours_.ring_bytes, R"(,"grh":)", *ours_.grh ? "true" : "false", R"(,"traffic_class":)",
-              number_or_null(ours_.traffic_class), R"(,"service_level":)",
-              number_or_null(ours_.service_level), "}"}));
-}
-
-RdmaSetUp::Offer RdmaSetUp::read_offer(const JsonObject& message) {
-  Offer offer{};
-  offer.path.number = message.number("qp", 0, kBits24Max);
-  offer.path.first_packet = message.number("psn", 0, kBits24Max);
-  offer.path.lid = message.number("lid", 0, UINT16_MAX);
-  offer.path.mtu_bytes = power_of_two(message, "mtu", 256, 4096);
-  const std::string gid = message.string("gid");
-  if (gid.size() != 2 * sizeof offer.path.gid ||
-      gid.find_first_not_of("0123456789abcdef") != gid.npos) {
-    throw message.invalid({"`gid` must be 32 lower-case hex digits"});
-  }
-  for (size_t i = 0; i < sizeof offer.path.gid; ++i)
-    offer.path.gid[i] = *parse_digits(gid.substr(2 * i, 2), 16);
-  offer.ring_bytes =
-      power_of_two(message, "ring_bytes", RdmaOptions::kRingBytesMin, RdmaOptions::kRingBytesMax);
-  if (message.has("grh")) offer.grh = message.flag("grh");
-  if (message.has("traffic_class")) offer.traffic_class = message.number("traffic_class", 0, 255);
-  if (message.has("service_level")) offer.service_level = message.number("service_level", 0, 15);
-  return offer;
+  ours_.qp = queue.number();
+  random_bytes(3).copy(reinterpret_cast<char*>(&ours_.psn), 3);
+  ours_.mtu = port.mtu_bytes;
+  ours_.ring_bytes = options_.ring_bytes;
+  std::memcpy(ours_.gid, choice.gid.address.s6_addr, sizeof ours_.gid);
+  ours_.lid = port.lid;
+  ours_.grh = port.needs_grh;
+  ours_.traffic_class = options_.traffic_class.value_or(kUnset);
+  ours_.service_level = options_.service_level.value_or(kUnset);
 }
 
 void RdmaSetUp::connect(const Offer& theirs) {
-  if (!ours_.path.lid != !theirs.path.lid) {
+  if (!ours_.lid != !theirs.lid) {
     throw Error(STEPWIRE_TRANSPORT_UNAVAILABLE,
                 {"one side has chosen an InfiniBand port and the other RoCE; name ports of one "
                  "kind with ?device=NAME in the URLs"});
   }
-  if (ours_.path.lid && *ours_.grh && !theirs.grh) {
-    throw Error(STEPWIRE_TRANSPORT_UNAVAILABLE,
-                {place_,
-                 ", needs a global route header, which the peer's stepwire does not send on "
-                 "InfiniBand; upgrade the peer"});
-  }
   ring_bytes_ = std::min(ours_.ring_bytes, theirs.ring_bytes);
-  Path path = theirs.path;
-  path.mtu_bytes = std::min(path.mtu_bytes, ours_.path.mtu_bytes);
+  Path path{};
+  path.number = theirs.qp;
+  path.first_packet = theirs.psn;
+  path.mtu_bytes = std::min(ours_.mtu, theirs.mtu);
+  path.lid = theirs.lid;
+  std::memcpy(path.gid, theirs.gid, sizeof path.gid);
   // A queue pair drops packets whose header is not as it sends, so both sides must agree on this.
-  path.needs_grh = *ours_.grh || theirs.grh.value_or(false);
-  path.traffic_class = ours_.traffic_class.value_or(theirs.traffic_class.value_or(0));
-  path.service_level = ours_.service_level.value_or(theirs.service_level.value_or(0));
-  check(resources_.rings.queue.connect(path, ours_.path.first_packet), "find a route to the peer");
+  path.needs_grh = ours_.grh || theirs.grh;
+  const auto or_zero = [](uint16_t offered) { return offered == kUnset ? 0 : offered; };
+  path.traffic_class = options_.traffic_class.value_or(or_zero(theirs.traffic_class));
+  path.service_level = options_.service_level.value_or(or_zero(theirs.service_level));
+  check(resources_.rings.queue.connect(path, ours_.psn), "find a route to the peer");
 }
 
 void RdmaSetUp::pin_and_send_ring() {
   check(resources_.rings.pin(ring_bytes_), "register memory");
   const ibv_mr& inbox = resources_.rings.inbox();
-  resources_.lifeline.send_short(
-      kRdmaRingOp, concat({R"({"address":)", reinterpret_cast<uintptr_t>(inbox.addr), R"(,"rkey":)",
-                           inbox.rkey, "}"}));
+  resources_.lifeline.send_struct(kRdmaRingOp,
+                                  RingAddress{reinterpret_cast<uintptr_t>(inbox.addr), inbox.rkey});
 }
 
 bool RdmaSetUp::receive_ring() {
-  auto body = receive(kRdmaRingOp);
-  if (!body) return false;
-  const JsonObject ring(std::move(*body), "Ring");
-  resources_.rings.aim(ring.number("address", 0, UINT64_MAX), ring.number("rkey", 0, UINT32_MAX));
+  const auto frame = receive(kRdmaRingOp);
+  if (!frame) return false;
+  const auto ring = frame->read<RingAddress>("ring");
+  resources_.rings.aim(ring.address, ring.rkey);
   return true;
 }
 

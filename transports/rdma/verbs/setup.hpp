@@ -3,8 +3,7 @@
 #include "transports/rdma/endpoint.hpp"
 #include "transports/rdma/verbs/devices.hpp"
 #include "transports/rdma/verbs/remote_rings.hpp"
-#include "transports/stream/json.hpp"
-#include "transports/stream/link.hpp"
+#include "transports/stream/version.hpp"
 
 namespace stepwire {
 
@@ -41,17 +40,24 @@ class RdmaSetUp {
  private:
   enum class Stage { kStart, kAwaitOffer, kAwaitRing, kAwaitKnock };
 
-  struct Offer {
-    Path path;  // Its traffic class and service level are the two fields below.
-    uint32_t ring_bytes;
-    std::optional<bool> grh;  // Release 0.1.0 sends none of these three.
-    std::optional<uint32_t> traffic_class, service_level;
-  };
+  // A side that has no traffic class or service level of its own offers this value.
+  static constexpr uint16_t kUnset = UINT16_MAX;
 
-  static Offer read_offer(const JsonObject& message);
-  std::optional<std::string> receive(uint16_t expected_op);
+  struct Offer {
+    Preamble preamble;
+    uint32_t qp, psn, mtu, ring_bytes;
+    uint8_t gid[16];
+    uint16_t lid, grh, traffic_class, service_level;
+  };
+  struct [[gnu::packed]] RingAddress {
+    uint64_t address;
+    uint32_t rkey;
+  };
+  static_assert(sizeof(Offer) == 52 && sizeof(RingAddress) == 12);
+
+  std::optional<ShortFrame> receive(uint16_t expected_op);
+  std::optional<Offer> receive_offer(Side sender);
   void open();
-  void send_offer();
   void connect(const Offer& theirs);
   void pin_and_send_ring();
   bool receive_ring();

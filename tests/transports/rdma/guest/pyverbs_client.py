@@ -6,6 +6,7 @@ gradients 1, 2, 3 ... and a learning rate of 0.5, then writes the rows that it p
 
 import hashlib
 import json
+import secrets
 import socket
 import struct
 import sys
@@ -22,6 +23,8 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 FRAME = struct.Struct("<IHHQQQ")
 HELLO, PROOF, EXCHANGE, PULL, TABLE, OFFER, RING = 1, 2, 3, 5, 8, 256, 257
+MAGIC, VERSION, TABLES, UNSET = b"stepwire", 3, 1, 0xFFFF
+OFFER_BODY, RING_BODY = struct.Struct("<8s5I16s4H"), struct.Struct("<QI")
 RECEIVES, GID_INDEX, WRITE_BYTES, PSN = 64, 1, 1000, 4242
 
 
@@ -55,16 +58,17 @@ class Rings:
         for _ in range(RECEIVES):
             self.qp.post_recv(empty_receive())
 
-        gid = str(context.query_gid(1, GID_INDEX)).replace(":", "")
-        ours = {"qp": self.qp.qp_num, "psn": PSN, "lid": 0, "gid": gid, "mtu": 1024}
-        self.tcp.sendall(frame(OFFER, ours | {"ring_bytes": 1 << 16}))
-        theirs = json.loads(reply(read_tcp))
-        self.size = min(1 << 16, theirs["ring_bytes"])
-        their_gid = GID(":".join(theirs["gid"][i : i + 4] for i in range(0, 32, 4)))
+        gid = bytes.fromhex(str(context.query_gid(1, GID_INDEX)).replace(":", ""))
+        ours = MAGIC, VERSION, self.qp.qp_num, PSN, 1024, 1 << 16, gid, 0, 0, UNSET, UNSET
+        self.tcp.sendall(frame(OFFER, OFFER_BODY.pack(*ours)))
+        magic, version, qp, psn, mtu, ring_bytes, gid, *_ = OFFER_BODY.unpack(reply(read_tcp))
+        assert (magic, version) == (MAGIC, VERSION)
+        self.size = min(1 << 16, ring_bytes)
+        their_gid = GID(gid.hex(":", 2))
         route = GlobalRoute(dgid=their_gid, sgid_index=GID_INDEX, hop_limit=64)
         state.ah_attr = AHAttr(gr=route, is_global=1, port_num=1)
-        state.path_mtu = getattr(enums, f"IBV_MTU_{min(1024, theirs['mtu'])}")
-        state.dest_qp_num, state.rq_psn, state.sq_psn = theirs["qp"], theirs["psn"], PSN
+        state.path_mtu = getattr(enums, f"IBV_MTU_{min(1024, mtu)}")
+        state.dest_qp_num, state.rq_psn, state.sq_psn = qp, psn, PSN
         state.timeout, state.retry_cnt = 18, 6
         self.qp.to_rts(state)
 
@@ -73,10 +77,10 @@ class Rings:
         self.byte_credit, self.receive_credit = self.size, RECEIVES
         self.owed_bytes = self.owed_receives = self.written = self.arrived = 0
         self.unread = b""
-        self.target = {"address": 0, "rkey": 0}
-        self.tcp.sendall(frame(RING, {"address": self.inbox.buf, "rkey": self.inbox.rkey}))
+        self.address = self.rkey = 0
+        self.tcp.sendall(frame(RING, RING_BODY.pack(self.inbox.buf, self.inbox.rkey)))
         self.post(b"")
-        self.target = json.loads(reply(read_tcp))
+        self.address, self.rkey = RING_BODY.unpack(reply(read_tcp))
 
     def post(self, data):
         at = self.written % self.size
@@ -85,7 +89,7 @@ class Rings:
         parts = [SGE(self.outbox.buf + at, len(data), self.outbox.lkey)]
         request = SendWR(opcode=enums.IBV_WR_RDMA_WRITE_WITH_IMM, num_sge=1, sg=parts)
         request.imm_data = socket.htonl(self.owed_receives << 24 | self.owed_bytes)
-        request.set_wr_rdma(self.target["rkey"], self.target["address"] + at)
+        request.set_wr_rdma(self.rkey, self.address + at)
         self.qp.post_send(request)
         self.written += len(data)
         self.byte_credit -= len(data)
@@ -131,11 +135,15 @@ class Rings:
         self.write(frame(*fields))
         return reply(self.read)
 
+    def say_hello(self):
+        """Returns the server's id."""
+        self.ask(HELLO, struct.pack("<8sII", MAGIC, VERSION, TABLES))
+        return self.ask(PROOF, struct.pack("<32xQ", 1 + secrets.randbits(62)))[:16].hex()
+
 
 def main(host, port, device, name, rows):
     rings, rows = Rings(host, int(port), device), int(rows)
-    rings.ask(HELLO, {"versions": [1]})
-    server = json.loads(rings.ask(PROOF, {"proof": None}))["server"]
+    server = rings.say_hello()
     group = hashlib.sha256(json.dumps([server]).encode()).hexdigest()
     found = json.loads(rings.ask(TABLE, {"name": name, "group": group}, 1))
     table, dim = found["table"], found["settings"]["dim"]

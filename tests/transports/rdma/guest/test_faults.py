@@ -161,8 +161,7 @@ import runpy, sys
 client = runpy.run_path(sys.argv[1])
 for credit, count in [("owed_bytes", 10_000), ("owed_receives", 100)]:
     rings = client["Rings"]("192.0.2.1", int(sys.argv[2]), "rxe1")
-    rings.ask(client["HELLO"], {"versions": [1]})
-    rings.ask(client["PROOF"], {"proof": None})
+    rings.say_hello()
     setattr(rings, credit, count)
     rings.post(b"")
     assert rings.tcp.recv(1) == b""

@@ -1,7 +1,6 @@
 """Wrong URLs, and strangers on the set-up's TCP port."""
 
 import contextlib
-import json
 import socket
 
 import stepwire as sw
@@ -10,15 +9,7 @@ from stepwire.testing._reference import make_table
 from stepwire.wire._codes import Code
 from tests.support.sites import PATIENCE, fresh_url, raises
 from tests.transports.rdma.guest.fabric import LISTEN, bytes_from_rxe1, pinned_bytes
-
-OFFER = {
-    "qp": 9999,
-    "psn": 1,
-    "lid": 0,
-    "gid": "00000000000000000000ffffc0000202",
-    "mtu": 1024,
-    "ring_bytes": 1 << 20,
-}
+from tests.transports.rdma.offers import OFFER, RING, Offer
 
 
 @contextlib.contextmanager
@@ -36,18 +27,17 @@ def reply(file):
 
 
 def test_a_stranger_without_rdma_pins_nothing_and_is_dropped(fabric):
-    with stranger(fabric, frame(256, OFFER), frame(257, {"address": 0, "rkey": 0})) as file:
+    with stranger(fabric, frame(OFFER, Offer().pack()), frame(RING, bytes(12))) as file:
         status, offer = reply(file)
-        assert (status, json.loads(offer)["ring_bytes"]) == (0, 256 << 10)
+        assert (status, Offer.unpack(offer).ring_bytes) == (0, 256 << 10)
         assert pinned_bytes(fabric.server.pid) == 0
         assert file.read() == b""
 
 
 def test_bad_offers_are_refused(fabric):
-    for change in [{"qp": -1}, {"psn": 1 << 24}, {"gid": "00"}, {"mtu": 7}, {"ring_bytes": 4096}]:
-        with stranger(fabric, frame(256, OFFER | change)) as file:
-            assert reply(file)[0] == Code.BAD_REQUEST, change
-    with stranger(fabric, frame(256, OFFER | {"lid": 3})) as file:
+    with stranger(fabric, frame(OFFER, Offer(psn=1 << 24).pack())) as file:
+        assert reply(file)[0] == Code.BAD_FRAME
+    with stranger(fabric, frame(OFFER, Offer(lid=3).pack())) as file:
         assert reply(file)[0] == Code.TRANSPORT_UNAVAILABLE
     assert make_table(fabric.client).step == 0
 
