@@ -64,7 +64,7 @@ cdef class Link:
 
     @property
     def channel(self):
-        """On a server of tables, the channel that the client named in its hello."""
+        """A server of tables has here the channel that the client named in its hello."""
         return self.owned.get().channel
 
     def send(self, uint16_t op, bytes body not None, *, uint64_t table=0, uint64_t tag=0):
@@ -73,7 +73,7 @@ cdef class Link:
         self.owned.get().flush()
 
     def explain(self):
-        """Why the link has failed."""
+        """Says why the link has failed."""
         return decoded(self.owned.get().stream.explain(self.owned.get().failure))
 
     def close(self):
@@ -87,7 +87,7 @@ cdef class Link:
             self.owned.get().stream.close()
 
     def close_without_waiting(self):
-        """As close(), for a server's loop, which may wait for no peer."""
+        """Closes the link for a server's loop, which may wait for no peer."""
         if self.closed or self.owned.get().stream.has_delivered():
             return self.close()
         try:
@@ -102,7 +102,7 @@ cdef class Link:
         return self.owned.get().stream.fd()
 
     def read(self, size_t size):
-        """Up to `size` bytes, and none if none have come yet. Raises OSError after the end."""
+        """Returns up to `size` of the bytes that have come. Raises OSError after the end."""
         cdef bytearray data = bytearray(size)
         cdef iovec buffer = iovec(<char*>data, size)
         return bytes(data[:bytes_moved(self.owned.get().stream.read(&buffer, 1))])
@@ -113,7 +113,7 @@ cdef class Link:
         return bytes_moved(self.owned.get().stream.write(&buffer, 1))
 
     def events(self, bint writing):
-        """The poll events to sleep on, or 0 for no sleep. Call woke() afterwards."""
+        """Returns the poll events to sleep on, or 0 for no sleep. Call woke() afterwards."""
         return self.owned.get().stream.prepare_sleep(writing)
 
     def woke(self):
@@ -137,7 +137,7 @@ cdef class Listener:
         return self.owned.get().fd()
 
     def accept(self):
-        """The next connection, before any hello, or None. It never blocks."""
+        """Returns the next connection, before any hello, or None. The call never blocks."""
         cdef Link link = Link()
         cdef Error failure
         if not accept_stream(&failure, self.owned.get(), &link.owned):
@@ -183,7 +183,7 @@ cdef class BuiltInEndpoint:
 
 
 def cannot_listen(str url, cause, str if_busy):
-    """The error for an address that cannot be had, from the OSError that said so."""
+    """Returns the error for an address that cannot be had, from the OSError that said so."""
     cdef Error failure
     failure.cause, failure.message = cause.errno or 0, str(cause).encode(errors="replace")
     return to_exception(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 def list_urls(urls: str | Iterable[str]) -> list[str]:
-    """From a list, or from one string with commas between them."""
+    """Takes a list of URLs, or one string with commas between them."""
     given = urls.split(",") if isinstance(urls, str) else list(urls)
     if not all(isinstance(url, str) for url in given):
         raise TypeError(f"expected a URL or a list of URLs, not {urls!r}")

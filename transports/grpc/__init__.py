@@ -9,8 +9,8 @@ if importlib.util.find_spec("grpc") is None:
     raise StepwireError(
         "transport_unavailable", "grpc:// and grpcs:// need grpcio: pip install grpcio"
     )
-# Or gRPC starts threads in every forked child, which now and then crash on the old ones' state.
-# grpcio 1.80 reads this as it is imported.
+# gRPC's fork support starts threads in every child, which can crash on the old ones' state.
+# grpcio 1.80 reads the variable as it is imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from stepwire.transports.grpc._transport import GrpcTransport

@@ -6,7 +6,7 @@ from typing import Self
 from urllib.parse import parse_qsl, quote, urlsplit
 
 _OPTIONS = {"grpc": ("connections",), "grpcs": ("ca", "cert", "connections", "key")}
-# Each costs a listener two threads.
+# Each connection costs a listener two threads.
 _CONNECTIONS_DEFAULT = 1024
 
 
@@ -54,6 +54,6 @@ class Address:
         return int(self.options.get("connections", _CONNECTIONS_DEFAULT))
 
     def for_clients(self, host: str, port: int) -> str:
-        """Without the options that only a server needs."""
+        """Returns the URL without the options that only a server needs."""
         query = f"?ca={quote(self.options['ca'])}" if "ca" in self.options else ""
         return f"{self.scheme}://{join(host, port)}{query}"

@@ -21,8 +21,8 @@ class Bridge(Stream):
     def __init__(self) -> None:
         self._near, self._far = socket.socketpair()
         self._near.setblocking(False)
-        self._far.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
-        # Held while the far end is in use, so that its number is never closed under a thread.
+        self._far.setblocking(True)  # socket.setdefaulttimeout() may have said otherwise.
+        # The lock is held while the far end is in use, so that it is never closed under a thread.
         self._taking, self._giving, self._ending = (threading.Lock() for _ in range(3))
         self.ended = threading.Event()
 
@@ -50,7 +50,7 @@ class Bridge(Stream):
         self._far.close()
 
     def outgoing(self) -> Iterator[bytes]:
-        """What is written, until close() or end()."""
+        """Yields what is written, until close() or end()."""
         with contextlib.suppress(OSError):
             while True:
                 with self._taking:

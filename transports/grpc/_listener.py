@@ -65,7 +65,7 @@ class _Accepted(Bridge):
 
 
 def _resolve(address: Address) -> str:
-    """The IP address to listen on. It is tried, since gRPC does not say why a bind failed."""
+    """Returns the IP address to listen on, once tried: gRPC does not say why a bind failed."""
     family, *_, found = socket.getaddrinfo(address.host, address.port)[0]
     with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -97,7 +97,7 @@ class GrpcListener(Listener):
         self.url, self.private = address.for_clients(host, port), bound.is_loopback
         self._waiting: collections.deque[_Accepted] = collections.deque()
         self._lock, self._closed = threading.Lock(), False
-        # Counts what is waiting.
+        # The descriptor counts the streams that are waiting.
         self._bell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._server.start()
 
@@ -108,7 +108,7 @@ class GrpcListener(Listener):
             stream = _Accepted(messages, call)
             self._waiting.append(stream)
             os.eventfd_write(self._bell, 1)
-        yield b""  # Tells the client that it is connected.
+        yield b""  # An empty message tells the client that it is connected.
         yield from stream.outgoing()
 
     def fileno(self) -> int:

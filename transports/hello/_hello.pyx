@@ -60,7 +60,7 @@ log = logging.getLogger("stepwire")
 
 
 def find_token(token):
-    """The token given, or else the one in the environment, or None."""
+    """Returns the token given, or else the one in the environment, or None."""
     cdef string encoded, found
     cdef const string* given = NULL
     cdef Error failure
@@ -82,7 +82,7 @@ def require_token(Listener listener not None, token, bint insecure):
 
 
 def say_hello(Link link not None, token, uint64_t channel, double seconds):
-    """A client's side of the hello. Raises OSError where trying again may help."""
+    """Says a client's side of the hello. Raises OSError where trying again may help."""
     cdef string secret = token or b""
     cdef NativeWelcome welcome
     cdef Error failure
@@ -125,11 +125,11 @@ cdef class Acceptor:
         return new_acceptor([listener], options)
 
     def fileno(self):
-        """Readable when accept() has something to do."""
+        """Returns a descriptor that is readable when accept() has something to do."""
         return self.owned.get().fd()
 
     def accept(self, size_t open_connections):
-        """The next link that is admitted, or None. The caller says how many it still has."""
+        """Returns the next link that is admitted, or None. The caller says how many it has."""
         cdef Link link = Link()
         cdef Error failure
         with nogil:

@@ -10,7 +10,7 @@
 namespace stepwire {
 namespace {
 
-// These are kept from peers, for the host's own files, and for telling the next peer why not.
+// Spare descriptors are for the host's own files, and for telling the next peer why it is refused.
 constexpr rlim_t kSpareDescriptors = 32;
 constexpr size_t kCandidatesWhenShortMax = 4;
 // With no descriptor left, a listener stays readable, and would be tried without a break.

@@ -10,10 +10,10 @@ namespace stepwire {
 
 struct AcceptorOptions {
   Service service = Service::kTables;
-  std::string token;       // Empty admits everyone.
-  std::string read_token;  // A second one, which marks the link as read-only.
+  std::string token;       // An empty token admits everyone.
+  std::string read_token;  // A peer that proves this token gets a read-only link.
   Welcome welcome{};
-  // These are the fields of stepwire.Limits that have the same names, with the same defaults.
+  // The next three fields have the names and defaults of those in stepwire.Limits.
   double hello_seconds = 5;
   size_t hellos = 256;
   size_t connections = 1 << 17;
@@ -23,11 +23,11 @@ struct AcceptorOptions {
 // One thread uses it at a time, and nothing here blocks.
 class Acceptor {
  public:
-  // The listeners must outlive it.
+  // The listeners must outlive the acceptor.
   Acceptor(std::vector<StreamListener*> listeners, AcceptorOptions options);
   ~Acceptor();
 
-  // Readable when accept() has something to do.
+  // The descriptor is readable when accept() has something to do.
   int fd() const noexcept { return epoll_.fd(); }
   // Does what can be done now, and returns the next connection that it admits, or null.
   // `open_connections` is how many of those the caller still has.
@@ -40,8 +40,8 @@ class Acceptor {
     int fd;
     int64_t deadline;
     HelloAnswer hello{};
-    bool refused = false;   // It is only kept until the refusal has arrived.
-    bool restless = false;  // Its stream would not sleep, so the timer gives it its next turn.
+    bool refused = false;   // A refused candidate is kept until the refusal has arrived.
+    bool restless = false;  // The stream would not sleep, so the timer gives it its next turn.
   };
   using Position = std::list<Candidate>::iterator;
 

@@ -22,11 +22,11 @@ struct Welcome {
 };
 static_assert(sizeof(Welcome) == 24);
 
-// The side that dials. It blocks, and throws an os_error() where trying again may help.
+// The side that dials blocks here. An os_error() is thrown where trying again may help.
 Welcome say_hello(Link* link, Service service, std::string_view token, uint64_t channel,
                   int64_t deadline);
 
-// The side that listens. It never blocks. Call advance() until it returns true or throws, and then
+// The side that listens never blocks. Call advance() until it returns true or throws, and then
 // welcome() or refuse().
 class HelloAnswer {
  public:

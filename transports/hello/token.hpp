@@ -8,7 +8,7 @@
 
 namespace stepwire {
 
-// Returns the token that was given, or else STEPWIRE_TOKEN. It is empty if there is neither.
+// Returns the token that was given, or else STEPWIRE_TOKEN, or else an empty one.
 std::string find_token(std::optional<std::string_view> given);
 
 // Throws if other machines could reach the listener, and nothing would keep strangers out.

@@ -116,7 +116,7 @@ cdef class _Claim:
     cdef Connection connection
     cdef size_t size
     cdef double seconds
-    cdef bytearray buffer  # It is used where the ring is not.
+    cdef bytearray buffer  # The message is made here if the ring has no room for it.
 
     def __enter__(self):
         cdef MessageLink* connection = self.connection.owned.get()
@@ -246,7 +246,7 @@ cdef class Connection:
     cdef next_message(self, double seconds, bint in_place):
         cdef int64_t deadline = deadline_after(seconds)
         if self.owned.get().origin.is_inherited():
-            self.flush()  # It raises `forked`. A thread that this child lacks may hold the lock.
+            self.flush()  # flush() raises `forked`. A thread that we lack may hold the lock.
         while not self.receiving.acquire(True, min(seconds, SLICE_NS / 1e9)):
             if now_ns() >= deadline:
                 raise to_exception(not_received(seconds))
@@ -308,7 +308,7 @@ cdef class Connection:
         raise late
 
     cdef bint fill_incoming(self, int64_t deadline, bint in_place) except -1:
-        """True once `incoming` is a whole message. Nobody else sees those bytes before then."""
+        """Returns True once `incoming` is a whole message. Until then nobody else sees it."""
         cdef int64_t size = -1
         cdef int is_whole = False
         cdef Error failure

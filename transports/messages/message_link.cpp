@@ -252,7 +252,7 @@ bool MessageLink::sleep(Lock& lock, int64_t deadline) {
   pollfd polled[] = {{stream.fd(), static_cast<short>(stream.prepare_sleep(sleeper_writes_)), 0},
                      {wakeup_.fd(), POLLIN, 0}};
   // A sender cannot sleep while the peer's messages lie unread, and the peer may be waiting to send
-  // too. So it keeps them for later, up to a limit, beyond which it can only look now and then.
+  // too. So the sender keeps them, up to a limit, beyond which it can only look now and then.
   if (sleeper_writes_ && (!polled[0].events || woke_for_input_)) {
     woke_for_input_ = false;
     if (link_->read_early(message_bytes_max_)) {

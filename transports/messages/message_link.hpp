@@ -25,25 +25,25 @@ class MessageLink {
   uint64_t post(const iovec* buffers, size_t count);
   bool wait_until_sent(uint64_t end, const Deadline& deadline);
   void stop_borrowing();
-  // The place where the last message that was posted ends.
+  // Returns the place where the last message that was posted ends.
   uint64_t posted_bytes();
 
-  // A send in place has two. The first gives room for the message, in the stream itself where it
-  // can, or null at the deadline. Nothing else may be sent until the second, which is as post(),
-  // and with `is_wanted` false drops the message.
+  // A send in place has two steps. claim() gives room for the message, in the stream itself where
+  // it can, or null at the deadline. Nothing else may be sent until post_claimed(), which is as
+  // post(), and with `is_wanted` false drops the message.
   char* claim(size_t size, const Deadline& deadline);
   uint64_t post_claimed(bool is_wanted);
   bool is_claim_in_stream() const noexcept { return claim_ == Claim::kInStream; }
 
-  // A receive has two. The first gives the next message's size, or -1 at the deadline. After the
-  // second has returned false, both are repeated with the same buffer.
+  // A receive has two steps. The first gives the next message's size, or -1 at the deadline. After
+  // the second has returned false, both are repeated with the same buffer.
   int64_t wait_for_message(const Deadline& deadline, bool in_place = false);
   bool receive_into(char* message, const Deadline& deadline);
-  // In place of the second, this gives the message where it lies, until the next receive. Null if
-  // it has to be copied.
+  // In place of receive_into(), borrow() gives the message where it lies, until the next receive,
+  // or null if the message has to be copied.
   const char* borrow();
 
-  // Readable while a receive would make progress. Calls cost more once this has been asked for.
+  // The descriptor is readable while a receive would make progress. Calls cost more with it.
   int fd();
 
   // Other threads that are waiting throw. Unsent messages get until the deadline to leave.
@@ -63,7 +63,7 @@ class MessageLink {
   // What a host's own loop sleeps on.
   struct Watch {
     Epoll epoll;
-    Event ready;  // It stands for work that the stream's descriptor would not show.
+    Event ready;  // The event stands for work that the stream's descriptor would not show.
     bool is_ready = false;
     int events = POLLIN;
   };
@@ -87,7 +87,7 @@ class MessageLink {
   const uint32_t message_bytes_max_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Event wakeup_;  // It ends the sleep of the one thread that sleeps on the stream.
+  Event wakeup_;  // The event ends the sleep of the one thread that sleeps on the stream.
   std::unique_ptr<Watch> watch_;
   bool watch_is_stale_ = false;
   uint64_t posted_bytes_ = 0, sent_bytes_ = 0;
@@ -98,7 +98,7 @@ class MessageLink {
   Array<char> claimed_;
   bool asleep_ = false, sleeper_writes_ = false, closed_ = false;
   bool woke_for_input_ = false;  // A socket says that it has unread bytes only by ending a sleep.
-  Error fault_;                  // It is set if the peer has broken the protocol.
+  Error fault_;                  // The fault is set if the peer has broken the protocol.
 };
 
 }  // namespace stepwire

@@ -6,7 +6,7 @@
 
 namespace stepwire {
 
-// The options for the acceptor of a listener for messages. A `message_bytes` of 0 is the default.
+// Returns the options for the acceptor of messages. A `message_bytes` of 0 is the default.
 AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes);
 
 // Says hello on a link that has been dialled. Throws an os_error() where trying again may help.

@@ -1,4 +1,4 @@
-"""Makes links and listeners of a plug-in's objects. It takes the GIL, and lets no exception out."""
+"""Makes links and listeners of a plug-in's objects. Calls take the GIL, and never raise."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetObject
@@ -67,7 +67,7 @@ cdef class Adapted:
     cdef object plugin
     cdef str scheme, on_failure
     cdef int fd
-    cdef int ended  # An errno.
+    cdef int ended  # The stream has ended with this errno, unless it is 0.
 
     def __init__(self, plugin, str scheme, str on_failure):
         self.plugin, self.scheme, self.on_failure = plugin, scheme, on_failure
@@ -95,8 +95,8 @@ cdef class Adapted:
         """Ends a stream, since nobody knows how many bytes the failed call had moved."""
         self.ended = EIO
         if is_interruption(failure):
-            # It is for our caller, who cannot be reached from here, so it is raised when the main
-            # thread next runs Python.
+            # The exception is for our caller, who cannot be reached from here, so it is raised when
+            # the main thread next runs Python.
             self.ended = EINTR
             Py_INCREF(failure)
             Py_AddPendingCall(raise_again, <void*>failure)

@@ -81,7 +81,7 @@ class PluginListenerAdapter : public StreamListener {
   const int fd_;
 };
 
-// These two take the reference over, also when they fail.
+// Both functions take the reference over, also when they fail.
 inline bool adapt_stream(Error* error, const PluginCalls* calls, void* object, int fd,
                          std::unique_ptr<Link>* made) {
   PluginReference plugin(calls, object);

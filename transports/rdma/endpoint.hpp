@@ -9,10 +9,9 @@ namespace stepwire {
 
 // What follows the question mark in the URL.
 struct RdmaOptions {
-  // The least is a page on every machine. The most still fits an immediate's 24 bits of credit.
+  // The smallest ring is a page on every machine. The largest fits the 24 bits of a credit.
   static constexpr uint32_t kRingBytesMin = 1 << 16, kRingBytesMax = 1 << 23;
-  // A connection pins two, so a server under an 8 MiB `ulimit -l` has room for over a dozen
-  // clients.
+  // A connection pins two rings, so an 8 MiB `ulimit -l` has room for over a dozen clients.
   static constexpr uint32_t kRingBytesDefault = 256 << 10;
 
   explicit RdmaOptions(const Url& url);

@@ -1,4 +1,4 @@
-// Takes the place of verbs/ in a build that has no headers of libibverbs.
+// A build that has no headers of libibverbs has this file in place of verbs/.
 #include "transports/rdma/endpoint.hpp"
 
 namespace stepwire {

@@ -21,7 +21,7 @@ bool all_down(const Ports& ports) noexcept {
          std::none_of(ports.begin(), ports.end(), [](auto* port) { return port->active; });
 }
 
-// Lower is better. RoCE v1 and link-local addresses cross no router.
+// A lower rank is better. RoCE v1 and link-local addresses cross no router.
 auto rank_of(const Gid& gid, const std::optional<OwnAddress>& own) noexcept {
   const bool is_roce = gid.kind != GidKind::kInfiniband, wants_ipv4 = !own || own->ip.is_ipv4();
   return std::tuple(!has_address(gid, own), gid.kind == GidKind::kRoceV1,
@@ -33,7 +33,7 @@ void append_item(std::string* list, std::string_view separator, std::string_view
   list->append(list->empty() ? "" : separator).append(item);
 }
 
-// The URL's own words for what it asks for. It is empty if the URL asks for nothing.
+// Returns the URL's own words for what it asks for, which may be nothing.
 std::string describe(const WantedPort& wanted) {
   std::string asked;
   if (wanted.device) append_item(&asked, "&", "device=" + *wanted.device);
@@ -52,7 +52,7 @@ Error nothing_fits(const Hardware& hardware, const Ports& allowed,
     if (wanted.device.value_or(each.device) != each.device) continue;
     append_item(&passed_over, "; ", each.describe());
     if (remedies.find(each.remedy()) == remedies.npos) append_item(&remedies, ". ", each.remedy());
-    may_come_back |= each.has_worked;  // It may be in the middle of a reset.
+    may_come_back |= each.has_worked;  // The device may be in the middle of a reset.
   }
   if (may_come_back) return os_error(ENETDOWN, {"no RDMA port that fits is up. There is ", known});
   if (!passed_over.empty() && allowed.empty()) {

@@ -1,4 +1,4 @@
-// Chooses the device, port and GID for a connection. It looks at nothing but its arguments.
+// Chooses the device, port and GID for a connection, from nothing but the arguments.
 #pragma once
 
 #include <optional>
@@ -26,11 +26,10 @@ struct Port {
   uint8_t number;
   bool active;
   uint32_t mtu_bytes;
-  uint16_t lid;  // It is 0 on Ethernet.
+  uint16_t lid;  // The LID is 0 on Ethernet.
   std::vector<Gid> gids;
-  bool needs_grh = false;  // Even InfiniBand packets need a global route header on a virtual port.
-  uint16_t pkey_count =
-      0;  // The length of its table of partition keys, or 0 if the driver gives none.
+  bool needs_grh = false;   // Even InfiniBand packets need a global route header on a virtual port.
+  uint16_t pkey_count = 0;  // The port has so many partition keys, or 0 if the driver does not say.
 
   std::string describe() const;
 };
@@ -38,7 +37,7 @@ struct Port {
 // A device that is passed over.
 struct UnusableDevice {
   std::string device, why;
-  int cause = 0;  // An errno if the device failed, and 0 if it is of another kind.
+  int cause = 0;  // The cause is an errno if the device failed, and 0 if it is of another kind.
   bool has_worked = false;
 
   std::string describe() const { return device + " " + why; }
@@ -56,10 +55,10 @@ struct WantedPort {
   std::optional<uint32_t> port, gid_index;
 };
 
-// This side's address on the TCP socket of a set-up.
+// Our own address on the TCP socket of a set-up.
 struct OwnAddress {
   IpAddress ip;
-  std::optional<uint64_t> guid;  // Of the InfiniBand port under that address, if there is one.
+  std::optional<uint64_t> guid;  // The InfiniBand port under that address, if any, has this GUID.
 };
 
 struct PortChoice {

@@ -50,7 +50,7 @@ class TcpStream : public SocketStream {
  public:
   using SocketStream::SocketStream;
 
-  // Input that is unread at the close, or comes after it, resets the connection. That discards
+  // Input that is unread at the close, or comes after it, resets the connection. A reset discards
   // whatever the peer has yet to acknowledge.
   void drain(int64_t deadline) override {
     char discarded[16 << 10];
@@ -74,7 +74,7 @@ class TcpStream : public SocketStream {
 
 std::unique_ptr<Stream> tcp_stream(Descriptor connected) {
   set_option(connected, IPPROTO_TCP, TCP_NODELAY, 1);
-  // A peer whose machine has gone sends no reset. These notice it in about half a minute.
+  // A peer whose machine has gone sends no reset. Probes notice it in about half a minute.
   set_option(connected, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(connected, IPPROTO_TCP, TCP_KEEPIDLE, 10);
   set_option(connected, IPPROTO_TCP, TCP_KEEPINTVL, 5);

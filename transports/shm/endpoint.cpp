@@ -59,7 +59,7 @@ ShmEndpoint::ShmEndpoint(std::string_view url)
   }
   ring_bytes_ = url_.power_of_two("ring_bytes", ShmStream::kRingBytesMin, ShmStream::kRingBytesMax)
                     .value_or(kRingBytesDefault);
-  // An address that starts with a NUL is abstract. It is no file, so it goes with the process.
+  // An address that starts with a NUL is abstract: being no file, it goes with the process.
   address_.sun_family = AF_UNIX;
   address_bytes_ = offsetof(sockaddr_un, sun_path) + 1 +
                    concat({"stepwire/", geteuid(), "/", name})
@@ -92,7 +92,7 @@ std::unique_ptr<Stream> ShmEndpoint::dial(const DialOptions& options) const {
   const size_t bytes = ShmStream::segment_bytes(ring_bytes_);
   try {
     if (options.segment < 0) made = unnamed_shared_memory();
-    // Without this, a full /dev/shm would be a SIGBUS later.
+    // Unless the pages are reserved now, a full /dev/shm would be a SIGBUS later.
     if (const int cause = reserve_pages(made ? made.get() : options.segment, bytes))
       throw os_error(cause);
   } catch (const Error& cause) {

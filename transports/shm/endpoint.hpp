@@ -10,7 +10,7 @@ namespace stepwire {
 
 class ShmEndpoint : public Endpoint {
  public:
-  // Two of these for each of 8 ranks take half of a container's 64 MB.
+  // Two such rings for each of 8 ranks take half of a container's 64 MB.
   static constexpr uint32_t kRingBytesDefault = 2 << 20;
 
   explicit ShmEndpoint(std::string_view url);

@@ -18,8 +18,7 @@ class ShmStream : public SocketStream {
   }
 
   ShmStream(Descriptor connected, bool catch_sigbus) noexcept;
-  // The side that dials calls this. The other side maps the segment when it reads for the first
-  // time.
+  // The side that dials calls this. The other side maps the segment at its first read.
   void send_segment(int segment);
 
   ssize_t read(const iovec* buffers, int count) override;
@@ -40,15 +39,15 @@ class ShmStream : public SocketStream {
   void map(int segment, bool is_server);
   void receive_segment();
   void ring_doorbell();
-  // Takes one byte or more from the socket, and any descriptor. False if there was none.
+  // Takes one byte or more from the socket, and any descriptor. Returns false if there was none.
   bool listen_to_doorbell();
 
   RingSegment segment_;
-  ShrinkGuard guard_;  // It comes after the segment, so that it is released first.
+  ShrinkGuard guard_;  // The guard comes after the segment, so that it is released first.
   const bool catch_sigbus_;
   bool keeps_mapping_ = false;
   Descriptor offered_;
-  int ended_ = 0;  // An errno.
+  int ended_ = 0;  // The stream has ended with this errno, unless it is 0.
 };
 
 }  // namespace stepwire

@@ -14,7 +14,7 @@ inline size_t total_bytes(const iovec* buffers, size_t count) noexcept {
   return total;
 }
 
-// These two copy `size` bytes, which the buffers must have between them.
+// Gathering and scattering copy `size` bytes, which the buffers must have between them.
 inline void gather_bytes(const iovec* buffers, size_t size, char* flat) noexcept {
   for (; size; ++buffers) {
     const size_t piece = std::min(size, buffers->iov_len);

@@ -189,7 +189,7 @@ bool Link::write_unsent() {
       iovec& buffer = borrowed_[next_borrowed_];
       const size_t taken = std::min(sent, buffer.iov_len);
       buffer = {static_cast<char*>(buffer.iov_base) + taken, buffer.iov_len - taken};
-      next_borrowed_ += !buffer.iov_len;
+      if (!buffer.iov_len) ++next_borrowed_;
       sent -= taken;
     }
   }

@@ -19,7 +19,7 @@ struct ShortFrame {
   uint16_t op, status;
   std::string body;
 
-  // The error that a frame with a status stands for. A peer cannot judge our caller's arguments.
+  // Returns the error that the frame's status means. A peer cannot judge our caller's arguments.
   Error refusal() const {
     return {status == STEPWIRE_BAD_ARGUMENT ? Status{STEPWIRE_BAD_FRAME} : status, {body}};
   }
@@ -41,54 +41,54 @@ struct ShortFrame {
 // Throws STEPWIRE_BAD_FRAME for a field of the peer's that is not from `low` to `high`.
 void check_range(const char* field, uint64_t value, uint64_t low, uint64_t high);
 
-// Frames over any stream. It has the frame being read, and the bytes that the stream has yet to
-// take. Only linger() blocks, and only the calls for short frames throw.
+// A link carries frames over any stream. It has the frame being read, and the bytes that the stream
+// has yet to take. Only linger() blocks, and only the calls for short frames throw.
 class Link {
  public:
   static constexpr size_t kShortBodyBytesMax = 2048;
 
   explicit Link(std::unique_ptr<Stream> stream) noexcept : stream(std::move(stream)) {}
 
-  // True once `frame` holds the header of the frame being read.
+  // Returns true once `frame` holds the header of the frame being read.
   // A reader that may want lend_body() asks for the header `alone`.
   bool receive_header(bool alone = false);
-  // The whole body where it lies, until the stream's give_back(). Null if it has to be copied.
+  // Lends the whole body until the stream's give_back(), or returns null if it has to be copied.
   const char* lend_body();
-  // Goes on filling `body`, or discards the bytes if it is null. True when the frame has ended.
+  // Goes on filling `body`, or discards the bytes if it is null. Returns true at the frame's end.
   bool receive_body(char* body) { return receive_up_to(body, frame.length); }
-  // As receive_body(), for a `body` that so far has room for only the first `end` bytes.
+  // Receives into a `body` that so far has room for only the first `end` bytes.
   bool receive_up_to(char* body, size_t end);
-  // As receive_body(), for a body that fills the buffers from `*next` to before `end`, which
-  // change as they fill. The place at `end` is overwritten.
+  // Receives a body that fills the buffers from `*next` to before `end`, which change as they fill.
+  // The place at `end` is overwritten.
   bool receive_into(iovec** next, iovec* end);
   bool is_mid_frame() const noexcept { return in_frame || ahead_start_ != ahead_end_; }
 
-  // Gives room for a body, in the stream itself if it can, and post() sends it. Null on failure.
+  // Gives room for a body, in the stream itself if it can, or null on failure. post() sends it.
   char* claim(size_t length);
   void post(const Frame& frame);
   void post_copy(const Frame& frame, const char* body);
   // Sends a body of `header`, if it is not null, and then the buffers, straight from where they
-  // lie. They are borrowed until flush() returns true, or until stop_borrowing().
+  // lie. The buffers are borrowed until flush() returns true, or until stop_borrowing().
   void post_borrowed(Frame frame, const Header* header, const iovec* buffers, size_t count);
   // Copies what is left of a borrowed body, because a frame that has begun must be finished.
   void stop_borrowing() noexcept;
   size_t unsent_bytes() const noexcept { return outbox_.size() + borrowed_bytes_; }
-  // Writes what the stream will take. True when nothing is left.
+  // Writes what the stream will take. Returns true when nothing is left.
   bool flush() { return unsent_bytes() ? write_unsent() : !failure; }
 
-  // Whether bytes that have already left the stream let a receive make progress.
+  // Returns whether bytes that have already left the stream let a receive make progress.
   bool has_input() const noexcept;
   // Returns the poll events to sleep on, or 0 if there is work to do first.
   int prepare_sleep();
   // Takes the stream's bytes early, until `limit` are kept, for a sender that has to wait: a stream
-  // with unread bytes lets nobody sleep. True if it took any.
+  // with unread bytes lets nobody sleep. Returns true if it took any.
   bool read_early(size_t limit);
 
   void send_short(uint16_t op, std::string_view body, Status status = STEPWIRE_OK);
   void send_struct(uint16_t op, const WireStruct auto& body) {
     send_short(op, {reinterpret_cast<const char*>(&body), sizeof body});
   }
-  // Empty until the whole frame has come.
+  // Returns nothing until the whole frame has come.
   std::optional<ShortFrame> receive_short();
 
   // Waits until closing the stream would lose nothing that it has taken, or until the deadline.
@@ -96,8 +96,8 @@ class Link {
 
   const std::unique_ptr<Stream> stream;
   uint64_t channel = 0;       // A server of tables keeps the channel of the client's hello here.
-  bool is_read_only = false;  // On a server, this says that the client proved the reading token.
-  int failure = 0;            // An errno, once the link is of no more use.
+  bool is_read_only = false;  // A server sets this if the client has proved the reading token.
+  int failure = 0;            // The failure is an errno, once the link is of no more use.
   uint64_t moved_bytes = 0;
   const bool* is_held = nullptr;  // While this is set and true, nothing goes out.
   Frame frame{};
@@ -105,7 +105,7 @@ class Link {
   size_t body_read = 0;
 
  private:
-  // This much brings a small frame in with its header, in one system call.
+  // Looking ahead so far brings a small frame in with its header, in one system call.
   static constexpr size_t kLookaheadBytes = 4096;
 
   bool may_write() const noexcept { return !is_held || !*is_held; }

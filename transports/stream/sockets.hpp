@@ -36,7 +36,7 @@ class SocketListener : public StreamListener {
   Descriptor socket_;
 };
 
-// A stream socket that does not block.
+// Returns a stream socket that does not block.
 Descriptor new_socket(int family);
 
 }  // namespace stepwire

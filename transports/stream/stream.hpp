@@ -20,17 +20,17 @@ class Stream {
   Stream(const Stream&) = delete;
   virtual ~Stream() = default;
 
-  // The descriptor to sleep on, or -1 once the stream is closed.
+  // Returns the descriptor to sleep on, or -1 once the stream is closed.
   virtual int fd() const = 0;
 
-  // These return the bytes moved, 0 if none can be moved yet, or minus an errno after the end.
+  // Both calls return the bytes moved, 0 if none can be moved yet, or minus an errno after the end.
   virtual ssize_t read(const iovec* buffers, int count) = 0;
   virtual ssize_t write(const iovec* buffers, int count) = 0;
 
   // Gives room to write in place, or null if there is none now. publish() sends what was written.
   virtual char* reserve(size_t /*size*/) { return nullptr; }
   virtual void publish(size_t /*size*/) {}
-  // The most that reserve() is sure to give, once the peer has read all.
+  // Returns the most that reserve() is sure to give, once the peer has read all.
   virtual size_t reserved_bytes_max() const { return 0; }
   // Reads in place, or gives null unless all those bytes have come. The peer cannot reuse their
   // room until give_back().
@@ -39,10 +39,10 @@ class Stream {
   // What reserve() or lend() has given then outlasts close(), until the destructor.
   virtual void keep_mapped() {}
 
-  // Passes the descriptor of an OwnArea to the peer, ahead of what is written next. False if that
-  // has failed.
+  // Passes the descriptor of an OwnArea to the peer, ahead of what is written next. Returns false
+  // if that has failed.
   virtual bool offer_area(int /*fd*/) { return false; }
-  // Maps the area that the peer has offered. It is null if there is none, or it cannot be mapped.
+  // Maps the area that the peer has offered. `area` stays null if there is none to be mapped.
   virtual void accept_area() {}
   std::shared_ptr<PeerArea> area;
   // Lets a network card send from the start of an OwnArea, whose pages must then stay as they are.
@@ -58,7 +58,7 @@ class Stream {
   // Says why the stream ended, given the errno that it ended with.
   virtual std::string explain(int cause) { return os_error(cause).message; }
 
-  // False while close() would lose bytes that were written. Wait for fd(), wake(), and ask again.
+  // Returns false while close() would lose written bytes. Wait for fd(), wake(), and ask again.
   virtual bool has_delivered() { return true; }
   // Before a close, waits until the peer's system has all that was written, and discards input.
   virtual void drain(int64_t /*deadline*/) {}
@@ -78,24 +78,24 @@ class StreamListener {
   StreamListener(const StreamListener&) = delete;
   virtual ~StreamListener() = default;
 
-  // Readable when accept() may have something to do.
+  // The descriptor is readable when accept() may have something to do.
   virtual int fd() const = 0;
   // Returns null if nobody is waiting. A stream that needs more set-up does that as it is read.
   // Throws an os_error() when the process is short of descriptors or memory.
   virtual std::unique_ptr<Stream> accept() = 0;
 
-  std::string url;          // What a peer would dial, with the real port.
+  std::string url;          // A peer would dial this URL, which has the real port.
   bool is_private = false;  // Only this machine can connect, so no token is needed.
 };
 
 struct ListenOptions {
-  std::string advertise;      // The host for the listener's URL, if not the one listened on.
+  std::string advertise;      // The listener's URL names this host, unless it is empty.
   bool catch_sigbus = false;  // See ShrinkGuard.
 };
 
 struct DialOptions {
   int64_t deadline;
-  // An empty shared memory object for the rings of shm://, or -1 to have one made. It is borrowed.
+  // shm:// borrows this empty shared memory object for its rings, or with -1 makes one.
   int segment = -1;
 };
 
@@ -108,7 +108,7 @@ class Endpoint {
   virtual std::unique_ptr<Stream> dial(const DialOptions& options) const = 0;
 };
 
-// The error for an address that cannot be had. `if_busy` is the advice for one that is taken.
+// Returns the error for an address that cannot be had. `if_busy` is the advice if it is taken.
 Error cannot_listen(std::string_view url, const Error& cause, std::string_view if_busy);
 
 }  // namespace stepwire

@@ -14,7 +14,7 @@ class Url {
   // `form` says what the URL should look like, and `options` are the names that it may have.
   Url(std::string_view text, const char* form, std::initializer_list<const char*> options);
 
-  // In lower case. It is empty if the text has none.
+  // Returns the scheme in lower case, or nothing if the text has none.
   static std::string scheme_of(std::string_view text);
 
   const std::string& text() const noexcept { return text_; }
@@ -32,7 +32,7 @@ class Url {
 };
 
 std::string lower_case(std::string_view text);
-// The value of a text that is all digits.
+// Returns the value of a text that is all digits.
 std::optional<uint64_t> parse_digits(std::string_view text, int base = 10) noexcept;
 
 }  // namespace stepwire

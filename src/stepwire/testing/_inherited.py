@@ -20,7 +20,7 @@ _DESCRIPTORS_WANTED = 1024
 
 
 def forget_inherited() -> None:
-    """Call it on the main thread, before any process is started."""
+    """Call this function on the main thread, before any process is started."""
     for number in signal.valid_signals() - _LEFT_ALONE:
         if signal.getsignal(number) is signal.SIG_IGN:
             # With a handler, this process still survives as under nohup, and exec resets it.

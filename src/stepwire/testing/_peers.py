@@ -132,7 +132,7 @@ class Relay(threading.Thread):
                 data = waiting[direction] or source.read(1 << 16)
                 allowed = self._cut_at.get(direction, 2**62) - self.carried[direction]
                 before = self.carried[direction]
-                self.carried[direction] += min(allowed, len(data))  # Before the peer can answer.
+                self.carried[direction] += min(allowed, len(data))  # The peer may answer at once.
                 sent = target.write(data[:allowed]) if data and allowed else 0
                 self.carried[direction] = before + sent
                 waiting[direction] = data[sent:]

@@ -1,4 +1,4 @@
-"""Imported by the fork server of a light run, so that its children have nothing left to import."""
+"""A light run's fork server imports this, so that its children have nothing left to import."""
 
 import importlib
 import pkgutil

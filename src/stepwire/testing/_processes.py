@@ -22,7 +22,7 @@ processes.set_forkserver_preload(["stepwire.testing._preload"] if LIGHT else [__
 
 
 def url_to_dial(listened: str, announced: str) -> str:
-    """The address that a listener announced, with the options that it was given too."""
+    """Returns the address that a listener announced, with the options that it was given too."""
     address, _, kept = announced.partition("?")
     options = dict.fromkeys(f"{kept}&{listened.partition('?')[2]}".split("&"))
     return f"{address}?{'&'.join(filter(None, options))}".removesuffix("?")

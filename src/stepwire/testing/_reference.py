@@ -42,7 +42,7 @@ def train(client: sw.Client, rank: int, world: int, steps: int, name: str = "ite
 
 
 def expected_rows(table: sw.Table, steps_by_rank: Sequence[int]) -> Array:
-    """What train() must give, for keys 0 to 49. Call it before the training."""
+    """Returns what train() must give for keys 0 to 49, if called before the training."""
     rows = table.pull(np.arange(50), missing="initial")
     for step in range(max(steps_by_rank)):
         ranks = [rank for rank, steps in enumerate(steps_by_rank) if step < steps]

@@ -15,7 +15,7 @@ _URLS = {"shm": "shm://test", "tcp": "tcp://127.0.0.1:0"}
 
 
 def fresh_url(like: str) -> str:
-    """Where nothing listens: a URL with its port set to 0, or else with a new name.
+    """Returns a URL where nothing listens: its port is set to 0, or else it has a new name.
 
     `like` is a URL, or "shm" or "tcp".
     """

@@ -50,6 +50,6 @@ def site(request: pytest.FixtureRequest) -> Iterator[Site]:
 
 @pytest.fixture
 def remote(request: pytest.FixtureRequest) -> Iterator[Site]:
-    """As `site`, for what needs the server in a process of its own."""
+    """Takes the place of `site` for what needs the server in a process of its own."""
     with Site(request.param) as made:
         yield made

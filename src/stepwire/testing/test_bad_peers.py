@@ -145,7 +145,7 @@ def test_a_peer_that_stops_reading_delays_no_step(remote: Site, peer: RawPeer) -
     with wide.session() as session:
         session.commit([0], np.ones((1, 1024)))
     while (reply := peer.reply())[1] == 0:
-        assert not any(reply[2])  # No row from after the step.
+        assert not any(reply[2])  # No row is from after the step.
     assert reply[:2] == (7, Code.LIMIT_EXCEEDED)
 
 

@@ -24,7 +24,7 @@ from stepwire.testing._waits import in_thread, raises, until
 
 
 def cut_points(remote: Site, end: int) -> range:
-    """Every byte, or a sample where connecting again is slow."""
+    """Returns every byte, or a sample where connecting again is slow."""
     return range(0, end, 47 if LIGHT else 1 if remote.scheme in ("shm", "tcp") else 11)
 
 
@@ -58,7 +58,7 @@ def test_a_rank_killed_in_mid_chunk_is_replaced(remote: Site) -> None:
 
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote: Site, direction: str) -> None:
-    remote.serve("--limit", "chunk_bytes=256")  # Three chunks of rows of dim 1.
+    remote.serve("--limit", "chunk_bytes=256")  # Rows of dim 1 then make three chunks.
     # Up: a pull of 40 keys and three chunks, each with a directory. Down: 40 rows and the answer.
     up_bytes = 32 + 56 + 320 + 3 * (32 + 56 + 24) + 480
     step_bytes = up_bytes if direction == "up" else 32 + 160 + 32 + 8
@@ -176,7 +176,7 @@ def fork_in_a_session(_: sw.Client, url: str) -> None:
                     assert not kept, kept
                     with raises("forked", "connect"):
                         session.pull(keys)
-                    raise SystemExit  # Leaves both `with` blocks by an exception.
+                    raise SystemExit  # An exception leaves both `with` blocks.
                 status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
                 assert status == 0, status
             session.close()

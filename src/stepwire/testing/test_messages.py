@@ -19,7 +19,7 @@ from stepwire.testing._sites import fresh_url
 from stepwire.testing._waits import in_thread, raises, until
 from stepwire.transports import Connection, MessageListener, dial, listen
 
-# This is more than any transport's buffers take, so that a sender has to wait for its peer.
+# No transport's buffers take so many bytes, so a sender has to wait for its peer.
 LONG_BYTES = 1 << 20 if LIGHT else 40 << 20
 Ends = tuple[Connection, Connection]
 
@@ -255,7 +255,7 @@ def test_messages_in_place_mix_with_the_others(ends: Ends) -> None:
                 near.send(message)
                 continue
             with contextlib.suppress(KeyError), near.send_in_place(3):
-                raise KeyError  # This one is never sent.
+                raise KeyError  # This message is never sent.
             with near.send_in_place(len(message)) as room:
                 room[:] = message
 

@@ -127,7 +127,7 @@ void Device::read_events() {
       if (errno != EAGAIN && errno != EINTR) fail(os_error(errno));
       return;
     }
-    ibv_ack_async_event(&event);  // Without this, destroying the event's queue would wait for ever.
+    ibv_ack_async_event(&event);  // Destroying the event's queue waits for this call.
     if (event.event_type == IBV_EVENT_DEVICE_FATAL)
       return fail(os_error(ENODEV, {ibv_event_type_str(event.event_type)}));
     log_event(name_, event);

@@ -16,7 +16,7 @@ struct ListedDevice {
   const char* obstacle;
 };
 
-// Opens none of them.
+// Listing the devices opens none of them.
 std::vector<ListedDevice> list_devices();
 
 // An open device. Any thread may use it, and each queue pair's owner keeps it open.
@@ -30,20 +30,20 @@ class Device {
   ibv_context* context() const noexcept { return context_; }
   // Links and GID tables change, so each call reads them again.
   std::vector<Port> ports() const;
-  // False once the device has died, or Linux refuses its commands for a change of credentials.
+  // Returns false once the device has died, or a change of credentials has Linux refuse its use.
   bool is_usable() const noexcept;
 
-  // Readable when read_events() has something to read. It is -1 if the device reports no events.
+  // The descriptor is readable when the device has events, or is -1 if the device reports none.
   int events_fd() const noexcept { return events_fd_.get(); }
   // Logs the device's events, which the kernel would otherwise queue without bound.
   void read_events();
-  // The same, but at most ten times a second, for a connection that is about to sleep.
+  // Reads the events at most ten times a second, for a connection that is about to sleep.
   void read_events_if_due();
 
   // A queue pair may never report that its device has died, so these sockets are shut down then.
   void add_lifeline(int socket);
   void remove_lifeline(int socket) noexcept;
-  // What killed the device. It is empty while the device lives.
+  // Returns what killed the device, or nothing while the device lives.
   std::string failure() const;
 
  private:

@@ -16,8 +16,8 @@ struct ProcessDevices {
   std::vector<std::string> have_worked;  // The mutex of the one live Devices guards this.
 };
 
-// It is never destroyed, since other threads outlive static destructors. A forked child gets a new
-// one, because it cannot use its parent's contexts.
+// The record is never destroyed, since other threads outlive static destructors. A forked child
+// gets a new one, because it cannot use its parent's contexts.
 ProcessDevices& process_devices() {
   static ProcessDevices* current = [] {
     pthread_atfork(nullptr, nullptr, [] { current = new ProcessDevices; });
@@ -54,7 +54,7 @@ Devices::Choice Devices::choose(const std::optional<IpAddress>& ip, const Wanted
 void Devices::read_events() {
   std::unique_lock lock(mutex_);
   const std::vector<std::shared_ptr<Device>> devices = open_;
-  lock.unlock();  // Reading logs, which no lock may be held for.
+  lock.unlock();  // Reading the events logs them, and no lock may be held for that.
   for (const std::shared_ptr<Device>& device : devices) device->read_events();
   lock.lock();
   forget_unusable();

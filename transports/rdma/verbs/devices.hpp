@@ -7,7 +7,7 @@
 
 namespace stepwire {
 
-// The devices that a process's listeners and connections share. Any thread may use it.
+// The devices that a process's listeners and connections share. Any thread may use them.
 //
 // A device has room for few contexts, and opening one is slow. So a process opens each device once,
 // and keeps it for as long as it has any listener or connection.
@@ -20,10 +20,10 @@ class Devices {
   static std::shared_ptr<Devices> shared();
 
   Hardware survey();
-  // As choose_port(), among this machine's ports.
+  // Calls choose_port() with this machine's ports.
   Choice choose(const std::optional<IpAddress>& own, const WantedPort& wanted);
 
-  // Readable when a device has events. A listener watches it, and calls read_events().
+  // The descriptor is readable when a device has events. A listener then calls read_events().
   int events_fd() const noexcept { return events_.fd(); }
   void read_events();
 

@@ -6,7 +6,7 @@
 
 namespace stepwire {
 
-// The GUID of the InfiniBand port under the network interface that has this address, if any.
+// Returns the GUID of the InfiniBand port under the network interface with this address, if any.
 std::optional<uint64_t> find_port_guid(const IpAddress& address) noexcept;
 
 }  // namespace stepwire

@@ -78,8 +78,8 @@ namespace {
 std::string load_verbs() {
   if (!dlopen("libibverbs.so.1", RTLD_NOW | RTLD_GLOBAL)) return dlerror();
   if (!REAL(_ibv_query_gid_table)) return "libibverbs is older than release 32";
-  // Before Linux 5.9 a fork could take a provider's queues from under the device. This comes too
-  // late, and fails, only if the process has registered memory already.
+  // Before Linux 5.9 a fork could take a provider's queues from under the device. The call comes
+  // too late, and fails, only if the process has registered memory already.
   ibv_fork_init();
   return {};
 }

@@ -8,7 +8,7 @@
 
 namespace stepwire {
 
-// The memory of one ring. It is mapped twice in a row, so that no span wraps for the CPU. Only the
+// The memory of one ring is mapped twice in a row, so that no span wraps for the CPU. Only the
 // first view is registered, because the second would count against `ulimit -l` again.
 class PinnedRing {
  public:

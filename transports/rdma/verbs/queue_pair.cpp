@@ -138,7 +138,7 @@ int QueuePair::write(ibv_sge source, uint64_t address, uint32_t key, uint32_t im
 
 int QueuePair::drain() noexcept {
   ibv_send_wr request{};
-  request.opcode = IBV_WR_RDMA_WRITE;  // With no immediate, it needs no receive.
+  request.opcode = IBV_WR_RDMA_WRITE;  // A write with no immediate needs no receive.
   request.send_flags = IBV_SEND_SIGNALED;
   return post(request);
 }
@@ -165,7 +165,7 @@ int QueuePair::post_receives(uint32_t count) noexcept {
 int QueuePair::poll(ibv_wc* completions, int count) noexcept {
   const int found = ibv_poll_cq(completions_, count, completions);
   for (int i = 0; i < found; ++i) {
-    if (completions[i].wr_id) completed_ = completions[i].wr_id;  // A receive's is 0.
+    if (completions[i].wr_id) completed_ = completions[i].wr_id;  // A receive's id is 0.
   }
   return found;
 }
@@ -178,7 +178,7 @@ bool QueuePair::take_event() noexcept {
   ibv_cq* source;
   void* unused;
   if (!armed_ || ibv_get_cq_event(channel_, &source, &unused)) return false;
-  ibv_ack_cq_events(source, 1);  // Or ibv_destroy_cq would wait for ever.
+  ibv_ack_cq_events(source, 1);  // ibv_destroy_cq waits until every event is acknowledged.
   armed_ = false;
   return true;
 }

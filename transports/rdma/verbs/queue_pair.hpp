@@ -12,17 +12,17 @@ namespace stepwire {
 // Where the other queue pair is, and how packets get there.
 struct Path {
   uint32_t number, first_packet, mtu_bytes;
-  uint16_t lid;  // 0 on RoCE, which goes by GID.
+  uint16_t lid;  // The LID is 0 on RoCE, which goes by GID.
   uint8_t gid[16];
   uint8_t traffic_class, service_level;
-  bool needs_grh;  // Whether InfiniBand packets have a global route header. RoCE's always do.
+  bool needs_grh;  // InfiniBand packets then have a global route header, as RoCE's always do.
 };
 
-// A reliable-connected queue pair, and the verbs objects under it. It shares only the device, so a
-// peer's key opens no other connection's memory. Calls that can fail return an errno, or 0.
+// A reliable-connected queue pair, and the verbs objects under it. Pairs share only the device, so
+// a peer's key opens no other connection's memory. Calls that can fail return an errno, or 0.
 class QueuePair {
  public:
-  // Each write that arrives uses one up. The number is part of the protocol.
+  // Each write that arrives uses up a receive. The number is part of the protocol.
   static constexpr uint32_t kReceives = 64;
 
   QueuePair() = default;
@@ -38,27 +38,27 @@ class QueuePair {
 
   uint32_t number() const noexcept { return queue_->qp_num; }
   ibv_pd* domain() const noexcept { return domain_; }
-  // Readable when a completion has followed arm().
+  // The descriptor is readable when a completion has followed arm().
   int fd() const noexcept { return channel_->fd; }
 
   uint32_t free_slots() const noexcept { return kSlots - (posted_ - completed_); }
   bool is_drained() const noexcept { return posted_ == completed_; }
-  // An RDMA write with an immediate. `source` may be empty. Takes a slot.
+  // Posts an RDMA write with an immediate, which takes a slot. `source` may be empty.
   [[nodiscard]] int write(ibv_sge source, uint64_t address, uint32_t key,
                           uint32_t immediate) noexcept;
   // Asks to hear when every write so far has arrived, which is_drained() then tells. Takes a slot.
   [[nodiscard]] int drain() noexcept;
   [[nodiscard]] int post_receives(uint32_t count) noexcept;
-  // As ibv_poll_cq. Frees the slots of the writes that have completed.
+  // Calls ibv_poll_cq, and frees the slots of the writes that have completed.
   int poll(ibv_wc* completions, int count) noexcept;
 
   // Completions from before this call wake nobody, so poll() must follow it.
   [[nodiscard]] int arm() noexcept;
-  // False if fd() had nothing.
+  // Returns false if fd() had nothing.
   bool take_event() noexcept;
 
  private:
-  // Room for a write to each of the peer's receives, and for those whose completion is to come.
+  // The slots hold a write to each of the peer's receives, and those whose completion is to come.
   static constexpr uint32_t kSlots = 2 * kReceives;
   // A completion frees the slots before it too, so few writes need to ask for one.
   static constexpr uint32_t kSignalEvery = 32;

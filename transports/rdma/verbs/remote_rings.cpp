@@ -146,7 +146,7 @@ bool RemoteRings::is_possible(const RingControl& cursors) const noexcept {
   return cursors.written - cursors.consumed <= ring_bytes_;
 }
 
-// False if completions may be left.
+// Returns false if completions may be left.
 bool RemoteRings::poll() noexcept {
   ibv_wc completions[kPollBatch];
   const int count = queue.poll(completions, kPollBatch);
@@ -178,7 +178,7 @@ void RemoteRings::take(const ibv_wc& completion) noexcept {
   }
 }
 
-// Credits ride on data. They get a write of their own only when the peer may be running short.
+// Credits ride on data, and get a write of their own only when the peer may be running short.
 void RemoteRings::return_credits() noexcept {
   if (owed_bytes_ < ring_bytes_ / 4 && owed_receives_ < QueuePair::kReceives / 2) return;
   // The last receive must return one, or both sides could be left with none.

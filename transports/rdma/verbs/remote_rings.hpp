@@ -19,30 +19,30 @@ class RemoteRings {
   QueuePair queue;
   // `ring_bytes` is a power of two below 2^24. Returns an errno, or 0.
   [[nodiscard]] int pin(size_t ring_bytes) noexcept;
-  // As Stream's method. Returns an errno, or 0.
+  // Does the work of Stream::pin_area(). Returns an errno, or 0.
   [[nodiscard]] int pin_area(char* base, size_t bytes) noexcept;
   const ibv_mr& inbox() const noexcept { return incoming_.region(); }
   void aim(uint64_t address, uint32_t key) noexcept;
-  // An empty write, which needs no ring on either side.
+  // Posts an empty write, which needs no ring on either side.
   void knock() noexcept { post(0); }
   bool has_heard() const noexcept { return heard_; }
 
-  // As Stream's methods.
+  // The next methods do the work of Stream's that have the same names.
   ssize_t read(const iovec* buffers, int count) noexcept;
   ssize_t write(const iovec* buffers, int count) noexcept;
   char* reserve(size_t size) noexcept;
   void publish(size_t size) noexcept;
-  // False if there is no need to sleep.
+  // Returns false if there is no need to sleep.
   bool prepare_sleep(bool writing) noexcept;
 
-  // Takes in every completion, and has the next one wake a sleeper. False if some may be left.
+  // Takes in every completion, and has the next one wake a sleeper. Returns false if some remain.
   bool listen() noexcept;
-  // Call until it is true before closing, or the last bytes written may never arrive.
+  // The last bytes written may never arrive if the rings are closed before this returns true.
   bool has_delivered() noexcept;
   // What has arrived can still be read. The first cause, an errno, is kept.
   void end(int cause) noexcept { ended_ = ended_ ? ended_ : cause; }
   int ended() const noexcept { return ended_; }
-  // The completion that ended the rings. Its status is success if none has.
+  // Returns the completion that ended the rings. Its status is success if none has.
   const ibv_wc& failed_completion() const noexcept { return failed_; }
 
   void close() noexcept;
@@ -53,13 +53,13 @@ class RemoteRings {
   bool is_possible(const RingControl& cursors) const noexcept;
   size_t room(size_t wanted) noexcept;
   void return_credits() noexcept;
-  // Null unless the buffer is long, and the device can send it from where it lies.
+  // Returns null unless the buffer is long, and the device can send it from where it lies.
   const ibv_mr* region_of(const iovec& buffer) const noexcept;
   // The bytes are those at the ring's cursor, unless a region and a place in it are given.
   void post(size_t size, const ibv_mr* region = nullptr, const void* start = nullptr) noexcept;
 
   PinnedRing outgoing_, incoming_;
-  Array<ibv_mr*> area_regions_;  // They follow one another, as the area has grown.
+  Array<ibv_mr*> area_regions_;  // The regions follow one another, as the area has grown.
   size_t area_region_count_ = 0, area_bytes_ = 0;
   Origin origin_;
   RingControl outgoing_cursors_{}, incoming_cursors_{};

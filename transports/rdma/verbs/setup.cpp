@@ -14,7 +14,7 @@ namespace stepwire {
 namespace {
 
 constexpr uint32_t kBits24Max = (1 << 24) - 1;
-// A bound on what a hardware driver pins for a connection's queues.
+// A hardware driver pins no more than this for a connection's queues.
 constexpr uint64_t kQueueBytesMax = 256 << 10;
 
 uint64_t pinned_bytes() noexcept {
@@ -81,7 +81,7 @@ bool RdmaSetUp::ask() {
     stage_ = Stage::kAwaitRing;
   }
   if (receive_ring()) return true;
-  has_heard();  // This throws if the knock has failed.
+  has_heard();  // The call throws if the knock has failed.
   return false;
 }
 
@@ -195,7 +195,7 @@ bool RdmaSetUp::receive_ring() {
   return true;
 }
 
-// Whether a write has come. If none has, the epoll tells of the first, or of our own failing.
+// Returns whether a write has come. If none has, the epoll tells of the first, or of ours failing.
 bool RdmaSetUp::has_heard() {
   RemoteRings& rings = resources_.rings;
   while (!rings.listen()) {

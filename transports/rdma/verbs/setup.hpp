@@ -16,7 +16,7 @@ struct RdmaResources {
 
   // The TCP connection stays open, because an idle queue pair never learns that its peer has died.
   Link lifeline;
-  Epoll epoll;  // It joins the lifeline and the completion channel.
+  Epoll epoll;  // The epoll joins the lifeline and the completion channel.
   std::shared_ptr<Devices> devices;
   std::shared_ptr<Device> device;
   RemoteRings rings;
@@ -32,8 +32,7 @@ class RdmaSetUp {
   RdmaSetUp(RdmaResources* resources, RdmaOptions options) noexcept
       : resources_(*resources), options_(std::move(options)) {}
 
-  // These return true once the rings can be used. Until then, call again when the epoll is
-  // readable.
+  // Both return true once the rings can be used. Until then, call again when the epoll is readable.
   bool ask();
   bool answer();
 
@@ -68,8 +67,8 @@ class RdmaSetUp {
   const RdmaOptions options_;
   Stage stage_ = Stage::kStart;
   Offer ours_{};
-  uint32_t ring_bytes_ = options_.ring_bytes;  // In the end it is the smaller of the two sides'.
-  std::string place_;                          // The device and GID, for messages.
+  uint32_t ring_bytes_ = options_.ring_bytes;  // connect() takes the smaller of the two sides'.
+  std::string place_;                          // Messages name the device and GID by this.
 };
 
 }  // namespace stepwire

@@ -78,7 +78,7 @@ class RdmaStream : public Stream {
 
   void close() override {
     if (phase_ == Phase::kRunning && rings_.failed_completion().status != IBV_WC_SUCCESS) {
-      resources_.device->read_events();  // One of them may be the cause, such as a port going down.
+      resources_.device->read_events();  // An event may be the cause, such as a port going down.
       log_message(STEPWIRE_LOG_WARNING,
                   {"a connection on ", resources_.device->name(), " ended: ", explain(0)});
     }
@@ -140,7 +140,7 @@ void check_hardware(Devices* devices, const std::optional<IpAddress>& own,
   }
 }
 
-// It keeps the devices open between connections, and reads their events.
+// The listener keeps the devices open between connections, and reads their events.
 class RdmaListener : public StreamListener {
  public:
   RdmaListener(std::unique_ptr<StreamListener> tcp, const RdmaOptions& options)
