@@ -112,9 +112,8 @@ def breaches(path, text):
         if not top or home.name not in EXTRAS.get(top, home.name).split():
             yield whole
         elif top in ("stepwire", "csrc", "tests", "perf", "examples"):
-            if not is_among(folder_of(path_of(whole)), allowed) and not (
-                PUBLIC in allowed and is_public(module, name)
-            ):
+            used = folder_of(path_of(whole))
+            if not is_among(used, allowed) and not (PUBLIC in allowed and is_public(module, name)):
                 yield whole
     for header, file in includes(path, text):
         used = home if file is None else folder_of(file)

@@ -172,14 +172,14 @@ class Client:
         """A float32 array, for `out=` or gradients, that the transport need not copy.
 
         With one shard, a server on `shm://` writes and reads it where it lies, and `rdma://` sends
-        from it. Otherwise it is a plain array. It stays valid while it is referenced.
+        from it. Otherwise it is a plain array. The array stays valid while it is referenced.
         """
         return self._buffers.empty(shape)
 
     def drop(self, name: str) -> bool:
         """Removes a table or a dense parameter, and frees its memory. False if there is none.
 
-        It may have no session. Whoever still has a handle to it gets `state_lost`.
+        The table must have no session. Whoever still has a handle to it gets `state_lost`.
         """
         _checks.label("the table's name", name)
         self._known_tables.forget()

@@ -89,7 +89,7 @@ def _send(
             Code.LIMIT_EXCEEDED,
             f"one row takes {row_bytes:,} bytes, and the server's limit frame_bytes is {limit:,}",
         )
-    # A copy, since the keys are read twice and another thread may change the caller's.
+    # The keys are copied, since they are read twice and another thread may change the caller's.
     groups = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
     for start in range(0, max(map(len, groups)), at_once):
         pieces = [positions[start : start + at_once] for positions in groups]

@@ -22,9 +22,9 @@ from stepwire.wire._codec import DIM_MAX
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
-# Long enough that keys cost nothing, and short enough to spread a small layer over the shards.
+# A row is so long that keys cost nothing, yet short enough to spread a small layer over shards.
 _PIECE_FLOATS = 1024
-# To these it matters which weights share a row.
+# The results of these optimizers depend on which weights share a row.
 _BY_ROW = (_settings.RowwiseAdagrad, _settings.GroupAdagrad, _settings.GroupAdam)
 _UPLOAD_POLL_SECONDS = 0.05
 
@@ -140,7 +140,7 @@ def create_dense(
     deadline = cluster.deadline()
     remote = RemoteTable.find(cluster, name, settings, deadline)
     if _contents.count_rows(remote, deadline) < layout.pieces:
-        # Never over a row that is there: a rank that starts late must not undo the others' steps.
+        # No row is replaced, because a rank that starts late must not undo the others' steps.
         _contents.assign(remote, layout.keys, layout.cut("initial", array), False, deadline)
     return remote, layout
 

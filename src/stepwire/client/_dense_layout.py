@@ -23,7 +23,7 @@ class DenseLayout:
 
     @cached_property
     def keys(self) -> NDArray[np.uint64]:
-        """Not made sooner, as the shape may be a server's, which has yet to show the pieces."""
+        """The keys are made late, as a server may have given a shape that its rows do not fill."""
         return np.arange(self.pieces, dtype=np.uint64)
 
     def cut(self, name: str, values: ArrayLike) -> NDArray[np.float32]:
@@ -44,7 +44,7 @@ class DenseNames:
         self._layouts = layouts
 
     def keys(self, given: Any, out: Any) -> tuple[Any, Any]:
-        """What to pull, and the `out` for that."""
+        """Returns the keys to pull, and the `out` for that pull."""
         if not (dense := self._among(given)):
             return given, out
         for name, layout in dense.items():
@@ -88,7 +88,7 @@ class DenseNames:
 
 
 def _is_a_pair(given: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it looks like keys and gradients, and not like an array typed as a tuple."""
+    """Whether `given` looks like keys and gradients, and not like an array typed as a tuple."""
     return isinstance(given, tuple) and len(given) == 2 and np.shape(given[1]) != shape[1:]
 
 

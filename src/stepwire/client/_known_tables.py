@@ -64,7 +64,7 @@ class KnownTables:
                     cluster, name, None, deadline
                 )
                 if tables[name].settings.shape is not None:
-                    attach_dense(cluster, name)  # Its creator may still be sending its values.
+                    attach_dense(cluster, name)  # The creator may still be sending the values.
         layouts = {
             name: DenseLayout(table.settings.shape, table.settings.dim)
             for name, table in tables.items()

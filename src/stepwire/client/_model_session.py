@@ -38,7 +38,7 @@ class PendingRows:
 class ModelSession(SessionWrapper):
     """One rank of a training job on several tables. Get one from `Client.session()`.
 
-    It works as a `Session` does, with a dict by table name in place of each array.
+    The calls work as those of a `Session` do, with a dict by table name in place of each array.
     """
 
     _session: Any  # The session's calls take and give mappings.

@@ -62,7 +62,7 @@ class BaseTable:
         return _contents.count_rows(self._remote)
 
     def __bool__(self) -> bool:
-        return True  # Or `if table:` would ask the servers, and be false for a new table.
+        return True  # `if table:` must not ask the servers, or be false for a new table.
 
     def session(
         self,
@@ -130,7 +130,7 @@ class BaseTable:
     ) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
         """Every key and row once, in no set order, up to `size` at a time (by default 8 MiB).
 
-        They are those of one step, however training goes on meanwhile.
+        The rows are those of one step, however training goes on meanwhile.
         """
         size = (8 << 20) // (4 * self.dim) if size is None else _checks.integer("size", size, 1)
         return _common_snapshot.batches(self._remote, size)
@@ -141,7 +141,7 @@ class BaseTable:
 
     def abort(self) -> None:
         """Ends the table's session, whoever opened it. Steps that every shard has stay."""
-        # By id, so that a request sent twice cannot end the next session too.
+        # The session is named by id, so that a request sent twice cannot end the next one too.
         deadline = self._cluster.deadline()
         aborts = [
             Abort(status.session, "table.abort() was called") if status.session else None

@@ -4,9 +4,9 @@ from csrc.ring cimport OwnArea
 
 cdef class Area:
     cdef OwnArea own
-    cdef Monitor monitor  # It guards which pages are detached.
+    cdef Monitor monitor  # The monitor guards which pages are detached.
     cdef bint is_open
-    cdef bint is_pinned  # A network card knows its pages, so none is given back while it is open.
+    cdef bint is_pinned  # A network card knows the pages, so an open area gives none back.
     cdef size_t never_used, idle_bytes
     cdef dict idle, vacated
 

@@ -22,7 +22,7 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class Block:
-    """It is the base of one array, and keeps the area mapped."""
+    """A block is the base of one array, and keeps the area mapped."""
 
     cdef Area area
     cdef size_t offset, size
@@ -89,7 +89,7 @@ cdef class Area:
         return offset
 
     cdef give(self, size_t offset, size_t size):
-        if self.own.fd() < 0:  # This is a forked child.
+        if self.own.fd() < 0:  # A forked child has no part in the area.
             return
         # A server may still be using what was detached, so that is never given out again.
         cdef bint is_shared = self.holds(self.own.base() + offset, size)
@@ -111,7 +111,7 @@ cdef check(int cause):
 
 
 cdef size_t size_class(size_t size) noexcept:
-    """Whole pages, in four sizes for each power of two, so that arrays that vary reuse blocks."""
+    """Rounds up to whole pages, in four sizes per power of two, so that blocks are reused."""
     cdef size_t step = getpagesize()
     while step * 8 < size:
         step *= 2

@@ -31,7 +31,7 @@ cdef cnp.ndarray checked_keys(keys):
 cdef cnp.ndarray checked_grads(
     given, cnp.ndarray keys, uint32_t dim, uint32_t rank, Magnitude* peak
 ):
-    """Raises `peak` to theirs."""
+    """Returns the gradients as a plain array, and raises `peak` to their largest magnitude."""
     cdef cnp.ndarray grads = given if is_plain(given, cnp.NPY_FLOAT32) else as_floats(given)
     cdef size_t at, count = cnp.PyArray_SIZE(grads)
     if not has_row_per_key(grads, keys, dim) and (count or cnp.PyArray_SIZE(keys)):
@@ -79,7 +79,7 @@ cdef cnp.ndarray new_rows(cnp.ndarray keys, uint32_t dim):
 
 
 cdef inline bint is_plain(object array, int kind):
-    """Whether it is an array of this type whose memory can be used as it is."""
+    """Whether `array` is an array of this type whose memory can be used as it is."""
     return (
         cnp.PyArray_CheckExact(array)
         and cnp.PyArray_TYPE(<cnp.ndarray>array) == kind

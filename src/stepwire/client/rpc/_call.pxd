@@ -14,15 +14,15 @@ cdef enum class Shape:
     SUBMIT  # The pieces are cut into chunks, with gradients from their `floats`.
 
 cdef enum:
-    # With so many, a chunk's directory takes a quarter of the smallest frame.
+    # With so many sections, a chunk's directory takes a quarter of the smallest frame.
     CHUNK_SECTIONS_MAX = 1024
 
-# Some rows of one table, for one shard.
+# A piece is some rows of one table, for one shard.
 ctypedef struct Piece:
-    uint64_t table  # What a section of a directory calls it.
+    uint64_t table  # A section of a directory names the table by this number.
     const uint64_t* keys
     char* floats
-    const uint32_t* positions  # Of these rows in `floats`. NULL: they are its first, in order.
+    const uint32_t* positions  # The rows lie at these positions in `floats`, or first if NULL.
     size_t rows
     uint32_t dim
     float learning_rate
@@ -31,7 +31,7 @@ ctypedef struct Cursor:
     const Piece* piece
     size_t row
 
-# What a call asks of one shard.
+# A request is what a call asks of one shard.
 ctypedef struct ShardRequest:
     Node node
     Stage stage
@@ -42,11 +42,11 @@ ctypedef struct ShardRequest:
     size_t body_bytes
     Piece* pieces
     Piece* pieces_end
-    size_t chunk_bytes  # For the keys and gradients of one chunk.
-    Cursor cursor  # At the next row that a submit sends, or that a pull receives.
+    size_t chunk_bytes  # One chunk has this much room for keys and gradients.
+    Cursor cursor  # The cursor is at the next row that a submit sends, or that a pull receives.
     uint32_t frames_sent
-    bint in_place  # It has gone out with the places of its floats, which are in the area.
-    Magnitude peak  # Of a submit's gradients.
+    bint in_place  # The request has gone out with the places of its floats in the area.
+    Magnitude peak  # None of a submit's gradients is larger.
     uint16_t status
     uint64_t reply_tag
     char* reply

@@ -8,7 +8,7 @@ from stepwire.wire.native cimport KEY_BYTES
 
 
 cdef class Call:
-    """`done` once every shard has answered, or `refused_by` one (otherwise -1).
+    """A call is `done` once every shard has answered, or it is `refused_by` one (otherwise -1).
 
     The driver writes into a call until then, or until it is cancelled.
     """
@@ -67,7 +67,7 @@ cdef class Call:
         return self.done and not self.unanswered() and not self.is_acknowledged()
 
     def again(self):
-        """A new call that asks the same. This one must be done."""
+        """Returns a new call that asks the same as this one, which must be done."""
         cdef Call call = Call(self.count)
         cdef ShardRequest* request
         cdef size_t shard
@@ -92,7 +92,7 @@ cdef class Call:
         return self.requests[shard].status
 
     def tag(self, size_t shard):
-        """That of the reply."""
+        """Returns the tag of a shard's reply."""
         return self.requests[shard].reply_tag
 
     def unanswered(self):
@@ -121,7 +121,7 @@ cdef size_t take_rows(
 ) noexcept nogil:
     """Moves the cursor past the rows of one frame, and returns how many pieces they are of.
 
-    They take up to `room` bytes, and what they leave stays there. `taken` gets them, if given.
+    The rows take up to `room` bytes, which is left with the rest. `taken`, if given, gets them.
     """
     cdef bint is_submit = request.shape == Shape.SUBMIT
     cdef size_t count = 0, count_max = CHUNK_SECTIONS_MAX if is_submit else SIZE_MAX

@@ -17,16 +17,16 @@ cdef class Channel:
     cdef Node unsent, sent
 
     cdef Area area
-    cdef ShardRequest offer  # Of the area, on this link. It is accepted once it has no `status`.
+    cdef ShardRequest offer  # The area is offered on each link. A `status` is a refusal.
 
-    # These are for the frame that is being written.
+    # The next fields are for the frame that is being written.
     cdef Array[uint64_t] places
     cdef Array[Piece] outgoing
     cdef Array[Section] sections
     cdef Array[char] directory
     cdef Array[iovec] sources
 
-    # These are for the frame that is being read.
+    # The next fields are for the frame that is being read.
     cdef ShardRequest* receiving
     cdef Array[Piece] incoming
     cdef size_t incoming_count

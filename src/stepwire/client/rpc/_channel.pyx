@@ -18,7 +18,7 @@ from stepwire.wire.native cimport (
 )
 
 cdef enum:
-    # Then the other shards get their turn.
+    # After a channel has moved this much, the other shards get their turn.
     TURN_BYTES = 1 << 20
     # Room for a reply grows by this much as it arrives, since its length is only the peer's word.
     GROWTH_BYTES = 16 << 20
@@ -27,7 +27,7 @@ cdef enum:
 
 
 cdef class Channel:
-    """The driver's lock guards it. `usable` is false with no link, and once the link fails."""
+    """The driver's lock guards a channel. `usable` is false with no link, or a failed one."""
 
     def __cinit__(self):
         self.unsent.init(NULL)
@@ -113,7 +113,7 @@ cdef class Channel:
             self.post_chunk(request)
 
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil:
-        """The first request that could use it offers it to the server, and is itself copied."""
+        """The first request that could use the area offers it to the server, and is copied."""
         if self.area is None or not self.lies_in_area(request):
             return False
         if self.area.is_pinned:
@@ -260,7 +260,7 @@ cdef class Channel:
         self.link.receive_body(NULL)
         if self.lies_in_area(request):
             self.conclude(request)
-        else:  # Its array shares a page with one that was abandoned, so it has not got the rows.
+        else:  # The array shares a page with one that was abandoned, so it has not got the rows.
             self.withdraw(request)
             self.enqueue(request)
         return True

@@ -36,10 +36,10 @@ class Cluster:
         self.urls = list(urls)
         self.timeout, self._token = timeout, token
         self.id = 1 + secrets.randbits(62)
-        # By their tickets.
+        # The seats are listed by their tickets.
         self.seats: weakref.WeakValueDictionary[int, Resumable] = weakref.WeakValueDictionary()
         self._welcomes: dict[int, Welcome] = {}
-        self._troubles: dict[int, str] = {}  # Why each broken shard is.
+        self._troubles: dict[int, str] = {}  # Each broken shard has its cause here.
         self._silent_at: dict[int, float] = {}
         self.dialler = Dialler(urls, token)
         self.driver = self.dialler.driver
@@ -55,7 +55,7 @@ class Cluster:
 
     @property
     def group(self) -> str:
-        """Stands for these very servers, in this order."""
+        """A hash that stands for these very servers, in this order."""
         return hashlib.sha256(encode([each.server for each in self.welcomes])).hexdigest()
 
     @property
@@ -73,7 +73,7 @@ class Cluster:
                 )
 
     def twin(self) -> "Cluster":
-        """Has connections of its own to the same servers."""
+        """Returns a cluster with connections of its own to the same servers."""
         self.driver.check_usable()
         return Cluster(self.urls, self._token, self.timeout)
 
@@ -84,7 +84,7 @@ class Cluster:
         return Deadline.after(self.timeout)
 
     def wait(self, call: Call, deadline: float, until_sent: bool = False) -> bool:
-        """False if the deadline passes first. The call then stays in flight."""
+        """Returns False if the deadline passes first. The call then stays in flight."""
         pauses: dict[int, float] = {}
         while outcome := self.driver.wait(call, deadline, until_sent):
             if outcome == Outcome.WAITING:
@@ -233,7 +233,7 @@ class Cluster:
         """Dials each shard that has no connection, and waits a little. True if one has got one.
 
         `pauses` has how long each shard's next attempt waits, which grows with every attempt.
-        With `end`, it may wait that long for attempts that began before the deadline.
+        With `end`, the call may wait that long for attempts that began before the deadline.
         """
         with self.dialler.changed:
             self.driver.check_usable()
@@ -264,7 +264,8 @@ class Cluster:
         else:
             link, self._welcomes[shard] = outcome
             try:
-                for reference in self.seats.valuerefs():  # A copy, as other threads open and close.
+                # valuerefs() makes a copy, which other threads' opens and closes leave alone.
+                for reference in self.seats.valuerefs():
                     if (seat := reference()) is not None:
                         seat.resume(shard, link)
             except BaseException:

@@ -4,7 +4,7 @@ import threading
 from time import monotonic
 from typing import NamedTuple, Self
 
-# A call may end 10% or 0.25 s after its timeout, whichever is more. It plans on this share of that.
+# A call may end 10% or 0.25 s after its timeout, whichever is more, and plans on a share of that.
 _OVERTIME_SHARE = 0.7
 _OVERTIME_SECONDS_MAX = 1.0
 
@@ -20,10 +20,10 @@ def seconds_until(deadline: float) -> float:
 
 
 class Deadline(NamedTuple):
-    """One for all the requests of a call, or each slow answer would add to the call's time."""
+    """A call's requests share one deadline, so that slow answers do not add to its time."""
 
     at: float
-    """A time.monotonic()."""
+    """The deadline is a time.monotonic()."""
     timeout: float
 
     @classmethod

@@ -17,7 +17,7 @@ from stepwire.transports._registry import find_endpoint
 from stepwire.transports.hello._hello import NO_ANSWER_TO_HELLO, say_hello
 from stepwire.wire._messages import Welcome
 
-# One attempt to dial and say hello. It may outlast its caller, and then serves the next.
+# An attempt to dial and say hello has this long. One that outlasts its caller serves the next.
 _DIAL_SECONDS_MIN, _DIAL_SECONDS_MAX = 1.0, 10.0
 # A signal that goes to another thread does not interrupt a wait, so waits are this short.
 _SLICE_SECONDS = 0.1
@@ -34,7 +34,7 @@ class Dialler:
         self._channel_ids = [1 + secrets.randbits(62) for _ in urls]
         self.driver = Driver(len(urls))
         self.changed = threading.Condition()
-        """Hold it for start() and wait(), and until a link that wait() gave is attached."""
+        """Callers hold this for start() and wait(), and until a link from wait() is attached."""
         self._attempts: dict[int, Dialled | None] = {}
         self._in_hello: set[int] = set()
         self._closed = threading.Event()
@@ -49,7 +49,7 @@ class Dialler:
         return True
 
     def wait(self, deadline: float) -> tuple[int, Dialled] | None:
-        """Takes the outcome of some shard's attempt. It may give up well before the deadline."""
+        """Takes the outcome of some shard's attempt, but may give up well before the deadline."""
         if not any(self._attempts.values()):
             self.changed.wait(min(seconds_until(deadline), _SLICE_SECONDS))
         for shard, outcome in self._attempts.items():

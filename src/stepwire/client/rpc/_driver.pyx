@@ -1,4 +1,4 @@
-"""Drives every shard's channel from whichever thread is waiting. It has no thread of its own."""
+"""Drives every shard's channel from whichever thread is waiting, with no thread of its own."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject
@@ -53,7 +53,7 @@ cdef class Driver:
     cdef object __weakref__
     cdef tuple channels
     cdef size_t count
-    cdef set in_flight  # Keeps alive the calls whose memory the channels point into.
+    cdef set in_flight  # The set keeps alive the calls whose memory the channels point into.
     cdef Py_ssize_t sweep_at
     cdef Monitor monitor
     cdef Spinner spinner
@@ -113,7 +113,7 @@ cdef class Driver:
             return
         with nogil:
             self.monitor.lock()
-            call.has_reached(Stage.ANSWERED)  # Notes a refusal that no waiter has seen yet.
+            call.has_reached(Stage.ANSWERED)  # The check notes a refusal that no waiter has seen.
             self.finish(call)
             self.wake_leader()  # Another thread may be waiting for this call.
             self.monitor.notify_all()
@@ -121,7 +121,7 @@ cdef class Driver:
         self.in_flight.discard(call)
 
     def broken(self):
-        """For each shard that has no connection, what ended the last one."""
+        """Returns what ended the last connection of each shard that has none."""
         cdef Channel channel
         return {
             shard: "" if channel.owner is None else channel.owner.explain()
@@ -149,7 +149,7 @@ cdef class Driver:
             link.close()
 
     def use_area(self, Area area not None):
-        """Call it once, before any of the area's arrays is used. There must be only one shard."""
+        """Gives the only shard's channel the area, once, before any of its arrays is used."""
         cdef Channel channel = self.channels[0]
         area.is_pinned = channel.link.stream.can_pin_area
         channel.area = area
@@ -196,7 +196,7 @@ cdef class Driver:
         self.close_bell()
 
     cdef abandon_arrays(self):
-        """The server may not have noticed the close, and its user may reuse them at once."""
+        """The server may not have noticed the close, and the user may reuse the arrays at once."""
         cdef Channel channel = self.channels[0]
         cdef Call call
         for call in list(self.in_flight):

@@ -60,7 +60,7 @@ class RemoteTable:
 
 
 def drop(cluster: Cluster, name: str) -> bool:
-    """False if no shard has the table."""
+    """Returns False if no shard has the table."""
     deadline = cluster.deadline()
     found = _ask(cluster, name, deadline, range(len(cluster.urls)))
     first, *others = found
@@ -111,7 +111,7 @@ def _ask(
     shards: Sequence[int],
     settings: TableSettings | None = None,
 ) -> list[TableReply | None]:
-    """Asks these shards at once. A call for each, or one's `unknown_table` could hide worse."""
+    """Asks these shards at once. Each has its own call, as one `unknown_table` could hide worse."""
     count, group = len(cluster.urls), cluster.group
     fields = None if settings is None else settings.to_json()
     calls = [

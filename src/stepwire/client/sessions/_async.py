@@ -20,12 +20,12 @@ class AsyncSession(QueuedSession):
     def __init__(self, joining: Joining, mode: Async) -> None:
         super().__init__(joining, mode.merge)
         self._staleness = mode.staleness
-        self._allowed = -1  # The last step that is known not to be too far ahead.
+        self._allowed = -1  # Steps up to this one are known not to be too far ahead.
 
     def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
         step = self.step
         rows = super().pull(keys, out)
-        # With any key, a server has let it through, and the commit need not ask again.
+        # With any key, a server has let the step through, and the commit need not ask again.
         if any(each.size for each in (rows.values() if isinstance(rows, dict) else [rows])):
             self._allowed = max(self._allowed, step)
         return rows

@@ -82,7 +82,7 @@ class Awaited:
         return []
 
     def _status(self, shards: list[int], deadline: Deadline) -> Status | None:
-        """Of the first shard. All are asked, so that nothing more waits for the silent ones."""
+        """Returns the first shard's status. All are asked, so that the silent ones are noted."""
         asked, request = set(shards), StatusRequest(ranks=True, disconnected=True)
         requests = [request if shard in asked else None for shard in range(len(self._ids))]
         call = self._cluster.call(Op.STATUS, requests, self._ids)

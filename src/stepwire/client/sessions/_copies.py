@@ -21,11 +21,11 @@ class Copies:
     def __init__(self, settings: TableSettings) -> None:
         self._dim, self._optimizer = settings.dim, settings.optimizer
         self.rows = LocalRows(self._new_store(self._optimizer), self._dim)
-        # The fresh copies as they were fetched, and their keys.
+        # `_bases` has the fresh copies as they were fetched, and `_fresh` has their keys.
         self._bases = LocalRows(self._new_store(DEFAULT_OPTIMIZER), self._dim)
         self._fresh = [_NO_KEYS]
         self.sent_keys = _NO_KEYS
-        """Those whose changes were last sent. They are fetched again along with the next need."""
+        """The keys whose changes were last sent are fetched again along with the next need."""
         self.sent_steps = 0
         """How many of the steps that trained this table have had their changes sent."""
 

@@ -70,7 +70,7 @@ class GeoSession(QueuedSession):
                     [(name, self._copies[name].rows, *batch[name], rates[name]) for name in batch]
                 )
             except OverflowError as overflow:
-                # The next call raises it, as it would a server's refusal.
+                # The next call raises the failure, as it would a server's refusal.
                 name, cause = overflow.args
                 self._sender_failed(self._overflow(name, f"step {step} was not applied: {cause}"))
             self._send_if_due()

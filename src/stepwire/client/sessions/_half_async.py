@@ -23,8 +23,8 @@ class _Member:
     def __init__(self, session: "HalfAsyncSession") -> None:
         self._session, self._process = weakref.ref(session), os.getpid()
         self.last: QueuedStep | None = None
-        self.in_doubt = False  # Its commit of `last` was cut short.
-        self.finished_in: int | None = None  # The generation that it was in when it finished.
+        self.in_doubt = False  # The thread's commit of `last` was cut short.
+        self.finished_in: int | None = None  # The thread finished in this generation.
 
     def __del__(self) -> None:
         # A fork ends the other threads too, and one of them may have held the lock.
@@ -42,7 +42,7 @@ class HalfAsyncSession(QueuedSession):
         self._generation = self._finished = 0
         self._arrived: list[Batch] = []
         self._arrived_rates = self._default_rates
-        self._counted_twice = 0  # Threads that have finished since they submitted this step.
+        self._counted_twice = 0  # So many threads have finished since they submitted this step.
 
     def pull(self, keys: ArrayLike, out: Any = None) -> NDArray[np.float32]:
         self._check()

@@ -111,7 +111,7 @@ cdef class LocalSteps:
     def train(self, list batches):
         """Runs the optimizers for one step of `(name, rows, keys, grads, rate)`. Overwrites grads.
 
-        If a row would not stay finite, it raises OverflowError with the table's name and the cause.
+        A row that would not stay finite is an OverflowError with the table's name and the cause.
         """
         cdef LocalRows rows
         for name, rows, keys, grads, rate in batches:

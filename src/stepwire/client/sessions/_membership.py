@@ -32,7 +32,7 @@ _AMNESIA_CODES = ("unknown_session", "out_of_order", "uncommitted_close")
 
 class Joining(NamedTuple):
     tables: list[RemoteTable]
-    """In order of name. The first is the session's lead, and gets all its requests."""
+    """The tables are in order of name. The first is the session's lead, and gets its requests."""
     by_name: bool
     terms: messages.Terms
     rank: int
@@ -56,7 +56,7 @@ class Membership:
             opened = self._open(request, deadline)
             if terms.mode != "sync" and len({shard.series for shard in opened}) > 1:
                 opened = self._restart(request, deadline)
-            # Outside Sync. A shard ignores whole submits, so none may span one of these.
+            # Outside Sync, a shard ignores whole submits, so none may span one of these steps.
             self.shard_steps = frozenset(shard.steps for shard in opened)
             self._repair = Repair(self._tables, Holder(self._sessions, self._rank, self._ticket))
             with self._in_our_terms():
@@ -91,7 +91,7 @@ class Membership:
 
     def _restart(self, request: messages.Open, deadline: Deadline) -> list[messages.Opened]:
         """The shards began this seat's count at different opens, so it must begin again."""
-        # Unless another holder has come between the shards' answers, and its count is the true one.
+        # The query is refused if another holder has come in between, whose count is the true one.
         self._finish(self.query(0), "open", deadline, lambda _: [], "")
         request.restart, self._ticket = self._ticket, 1 + secrets.randbits(62)
         return self._open(request, deadline)
@@ -186,7 +186,7 @@ class Membership:
     def _tell(
         self, op: Op, each: Sequence[Struct], deadline: float, is_patient: bool = False
     ) -> bool:
-        """On the way to raising an error, in the overtime of a call that had this deadline."""
+        """Tells the shards before an error is raised, in the overtime after this deadline."""
         self._cluster.seats.pop(self._ticket, None)
         start = deadline if is_patient else min(time.monotonic(), deadline)
         until = start + overtime(self._timeout)
@@ -223,7 +223,7 @@ class Membership:
                 Code.STATE_LOST,
                 f"the server has lost a session or step that it acknowledged: {failure.message}",
             )
-        if failure.code == "session_ended":  # It ends when every seat is closed, ours too.
+        if failure.code == "session_ended":  # A session ends when all seats close, ours too.
             return error(
                 Code.FENCED,
                 f"{self.title}: a newer session has taken rank {self._rank}'s seat and closed it; "

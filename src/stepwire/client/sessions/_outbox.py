@@ -17,13 +17,13 @@ from stepwire.client.sessions._membership import Membership
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
-# The thread then ends, so that a session that is dropped can be collected. Any step starts another.
+# An idle thread ends, so that a session that is dropped can be collected. Any step starts another.
 _IDLE_SECONDS = 1.0
 # With a shorter timeout, waiters would do nothing but start threads.
 _ATTEMPT_SECONDS_MIN = 0.05
 
 Batch = dict[str, tuple[NDArray[np.uint64], NDArray[np.float32]]]
-"""The keys and gradients of the tables that it is for."""
+"""A batch has the keys and gradients of each table that it is for."""
 
 
 class OutgoingStep(NamedTuple):
@@ -52,8 +52,8 @@ class Outbox:
         self._queue: deque[OutgoingStep] = deque()
         self._thread: threading.Thread | None = None
         self._taken = self.applied = membership.first_step  # Both count steps.
-        self._call: Call | None = None  # For the steps that are taken and not applied.
-        self._late: StepwireError | None = None  # Why the thread gave up waiting for that call.
+        self._call: Call | None = None  # The call has the steps that are taken and not applied.
+        self._late: StepwireError | None = None  # The thread gave up that call's wait with this.
         self._stopped = False
 
     @property
@@ -71,11 +71,11 @@ class Outbox:
         return self._wait(lambda: self.applied >= steps, deadline)
 
     def wait_for_room(self, deadline: float) -> bool:
-        # Enough for the next send to be full while the caller keeps working.
+        # The queue holds enough for the next send to be full while the caller keeps working.
         return self._wait(lambda: len(self._queue) < 2 * self._merge, deadline)
 
     def take_lateness(self) -> StepwireError | None:
-        """The timeout that the thread met while nobody waited. It then tries again."""
+        """Returns the timeout that the thread met while nobody waited, and has it try again."""
         if self._late is None:
             return None
         with self._changed:

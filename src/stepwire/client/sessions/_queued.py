@@ -19,7 +19,7 @@ class QueuedStep(PendingStep):
 
     def __init__(self, session: "QueuedSession", step: int) -> None:
         self._session, self.step = session, step
-        self._applied = False  # As far as the caller has been told.
+        self._applied = False  # The caller has been told that the step is applied.
 
     def wait(self, timeout: float | None = None) -> int:
         seconds = self._session._seconds(timeout)
@@ -111,7 +111,7 @@ class QueuedSession(Session):
         self._outbox.stop()
 
     def _ended(self) -> StepwireError:
-        self._outbox.join(overtime(self._timeout))  # It may still be telling the other shards.
+        self._outbox.join(overtime(self._timeout))  # The sender may still be telling other shards.
         first, self._unreported = self._unreported, None
         return first or super()._ended()
 

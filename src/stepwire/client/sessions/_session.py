@@ -23,10 +23,10 @@ from stepwire.wire._codes import Code
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError, error
 from stepwire.wire._messages import Status
 
-# A pull refused for one of these says nothing against the session.
+# A pull that is refused with one of these codes says nothing against the session.
 _PASSING_CODES = ("limit_exceeded", "out_of_memory")
-# Later calls repeat these. Any other becomes session_failed, or a loop that skips the batches
-# that are not_finite would skip all the rest.
+# Later calls repeat these codes. Any other becomes session_failed, so that a loop that skips the
+# batches that are not_finite does not skip all the rest.
 _LASTING_CODES = ("fenced", "state_lost")
 
 
@@ -72,8 +72,8 @@ class Session(ABC):
         self._route, self._title = self._membership.route, self._membership.title
         self._default_rates = {each.name: each.settings.optimizer.lr for each in joining.tables}
         self._prefetches: deque[PendingPull] = deque()
-        self._turn = threading.RLock()  # For steps, closing, and taking from `_prefetches`.
-        self._end: StepwireError | None = None  # What any further use raises.
+        self._turn = threading.RLock()  # Steps, closing and taking from `_prefetches` hold this.
+        self._end: StepwireError | None = None  # Any further use raises this error.
         self._closing = False
 
     @property

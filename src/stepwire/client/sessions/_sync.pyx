@@ -1,7 +1,7 @@
 """Sync: a rank's steps go out one at a time, and wait for the other ranks.
 
-Compiled, because a small step would spend most of its time in the interpreter. Whatever goes wrong
-in a wait is left to `Session`.
+The module is compiled, because a small step would spend most of its time in the interpreter.
+Whatever goes wrong in a wait is left to `Session`.
 """
 
 from libc.stdint cimport int64_t
@@ -17,7 +17,7 @@ from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
-# Which wait for a step was cut short.
+# A step notes which wait for it was cut short.
 cdef enum InterruptedWait:
     NONE
     OWN  # The caller may think that the batch was not sent, and send it again.
@@ -33,9 +33,9 @@ cdef class StepState:
 
     cdef readonly int64_t step
     cdef SyncCalls session
-    cdef Call call  # None once the step is applied.
+    cdef Call call  # The call is None once the step is applied.
     cdef InterruptedWait interrupted
-    cdef size_t resends  # Repairs have had it sent again so many times.
+    cdef size_t resends  # Repairs have had the step sent again so many times.
 
     def wait(self, timeout=None):
         cdef SyncCalls session = self.session
@@ -74,7 +74,7 @@ cdef object new = object.__new__, SyncStep = _SyncStep, SyncPull = _SyncPull
 
 
 cdef class SyncCalls:
-    # `Session` sets these.
+    # `Session` sets these fields.
     cdef public Route _route
     cdef public object _prefetches, _turn, _end
     cdef public dict _default_rates
@@ -148,11 +148,11 @@ cdef class SyncCalls:
             self.driver.cancel(self.last.call)
 
     cdef Call begin_pull(self, keys, out, bint own_keys):
-        cdef int64_t step = self.step  # That of `last`, even if another thread now submits.
+        cdef int64_t step = self.step  # The pull follows `last`, even if another thread submits.
         if self._end is not None:
             raise self._ended()
         cdef Call before = None if self.last is None else self.last.call
-        if before is not None and not before.started:  # It must not be overtaken.
+        if before is not None and not before.started:  # The step must not be overtaken.
             self.driver.start(before)
         return self._route.pull(keys, out, self._by_name, step, own_keys)
 
@@ -173,7 +173,7 @@ cdef class SyncCalls:
             pending.call = self._route.submit(keys, grads, self._by_name, self.step, rates)
             pending.session, pending.interrupted, pending.step = self, OWN, self.step
             self.clear_the_way(deadline)
-            # This is compiled, so neither Ctrl-C nor another thread comes between the next lines.
+            # In compiled code, neither Ctrl-C nor another thread comes between the next lines.
             self.step += 1
             self.last = pending
             self.await_step(pending, deadline, self._timeout, OWN, until_sent)
@@ -207,7 +207,7 @@ cdef class SyncCalls:
                     self.send_again(pending, call, Deadline(deadline, timeout))
                 elif until_sent:
                     break
-                elif call.unanswered():  # It was cancelled, which only the session's end does.
+                elif call.unanswered():  # Only the session's end cancels a step's call.
                     raise self._ended()
                 call = pending.call
         except BaseException:
