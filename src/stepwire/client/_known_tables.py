@@ -60,9 +60,7 @@ class KnownTables:
         cluster, tables, deadline = self._cluster, known.copy(), self._cluster.deadline()
         for name in names:
             if _checks.label("a table's name", name) not in tables:
-                tables[name] = self._found.get(name) or RemoteTable.find(
-                    cluster, name, None, deadline
-                )
+                tables[name] = self.find(name, deadline)
                 if tables[name].settings.shape is not None:
                     attach_dense(cluster, name)  # The creator may still be sending the values.
         layouts = {

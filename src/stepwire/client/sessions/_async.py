@@ -50,11 +50,7 @@ class AsyncSession(QueuedSession):
 
     def _await_slowest(self, step: int, deadline: float) -> int:
         """Returns the slowest open rank's step, once `step` is not too far ahead of it."""
-        call = self._membership.query(step)
-        try:
-            self._await(call, None, deadline, self._timeout, what=f"step {step}")
-        finally:
-            self._cluster.driver.cancel(call)
+        call = self._received(self._membership.query(step), deadline, f"step {step}")
         return 1 + min(read_answer(call.reply(shard)) for shard in range(len(self._cluster.urls)))
 
     def _laggards(self, status: Status) -> list[int]:

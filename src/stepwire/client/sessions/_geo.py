@@ -150,7 +150,3 @@ class GeoSession(QueuedSession):
                 if pending.step >= self._outbox.next_step:
                     self._send()
         super()._await_step(pending, deadline, timeout)
-
-    def _receive_all(self, deadline: float) -> None:
-        self._send()
-        super()._receive_all(deadline)

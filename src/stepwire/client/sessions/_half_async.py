@@ -133,10 +133,6 @@ class HalfAsyncSession(QueuedSession):
             batches, self._arrived, self._counted_twice = self._arrived, [], 0
             self._outbox.put(OutgoingStep(self.step, batches, self._arrived_rates))
 
-    def _receive_all(self, deadline: float) -> None:
-        self._send()
-        super()._receive_all(deadline)
-
     def _not_applied(self, pending: QueuedStep, timeout: float) -> StepwireError:
         if self._end is not None or pending.step < self.step:
             return super()._not_applied(pending, timeout)

@@ -67,12 +67,12 @@ class QueuedSession(Session):
     def _fetch(self, keys: ArrayLike, out: Any, deadline: float) -> Call:
         return self._received(self._route.pull(keys, out, self._by_name, self.step), deadline)
 
-    def _received(self, pull: Call, deadline: float) -> Call:
+    def _received(self, call: Call, deadline: float, what: str = "a pull") -> Call:
         try:
-            self._await(pull, None, deadline, self._timeout)
+            self._await(call, None, deadline, self._timeout, what=what)
         finally:
-            self._cluster.driver.cancel(pull)
-        return pull
+            self._cluster.driver.cancel(call)
+        return call
 
     def _check(self) -> None:
         """Raises what has happened to the session since the last call."""
@@ -100,7 +100,11 @@ class QueuedSession(Session):
         """Waits until all that is in the outbox has been applied."""
         self._await_step(QueuedStep(self, self._outbox.next_step - 1), deadline, self._timeout)
 
+    def _send(self) -> None:
+        """Puts in the outbox whatever the mode has been holding back."""
+
     def _receive_all(self, deadline: float) -> None:
+        self._send()
         self._drain(deadline)
         super()._receive_all(deadline)
 
