@@ -60,7 +60,7 @@ def test_a_rank_killed_in_mid_chunk_is_replaced(remote: Site) -> None:
 def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote: Site, direction: str) -> None:
     remote.serve("--limit", "chunk_bytes=256")  # Rows of dim 1 then make three chunks.
     # Up: a pull of 40 keys and three chunks, each with a directory. Down: 40 rows and the answer.
-    up_bytes = 32 + 56 + 320 + 3 * (32 + 56 + 24) + 480
+    up_bytes = 4 * (32 + 56 + 24) + 320 + 480
     step_bytes = up_bytes if direction == "up" else 32 + 160 + 32 + 8
     cuts = [*cut_points(remote, step_bytes), step_bytes]
     steps = 1 + len(cuts)
