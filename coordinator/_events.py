@@ -1,24 +1,14 @@
-"""The changes of a table's session state, other than applied steps, as data that can be logged.
+"""What a table's `Steps` take, and the state that they offer.
 
-`Steps.on_event` gets each one before any reply can go out, and `_replay.redo` redoes it.
-Logs keep them, so tags and field orders never change, and a new field goes last, with a default.
+Logs keep each `Event`, so tags and field orders never change, and a new field goes last, with a
+default. A `TableEvent` is never logged by itself: a repair or a load implies it.
 """
+
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from stepwire.wire._messages import Terms
-
-
-class SeatState(Struct, frozen=True):
-    """A rank's place in a session. core/roster.hpp describes the fields."""
-
-    ticket: int
-    client: int
-    connection: int
-    connected: bool
-    closed: bool
-    steps: int
-    series: int
 
 
 class _Event(Struct, frozen=True, array_like=True):
@@ -35,7 +25,8 @@ class Started(_Event, frozen=True, tag="started"):
     divisor: int
     committed: int
     terms: Terms | None
-    others: list[str] | None = None  # Its other tables. None if its ranks speak frames version 1.
+    # The session's other tables. A raw session has None, and so has one of release 0.1.0.
+    others: list[str] | None = None
     generation: int = 0
 
 
@@ -60,7 +51,7 @@ class Ended(_Event, frozen=True, tag="ended"):
 
 
 class Confirmed(_Event, frozen=True, tag="confirmed"):
-    """A rank says that every shard has the steps before this one."""
+    """Every shard has the steps before this one, as a rank has said or its next chunk shows."""
 
     step: int
 
@@ -81,7 +72,7 @@ class Remembered(_Event, frozen=True, tag="remembered"):
 
 
 class Fenced(_Event, frozen=True, tag="fenced"):
-    """A ticket has lost its seat. `Seated` implies it, so only `summarize()` gives this one."""
+    """A ticket has lost its seat. `Seated` implies it, so only a summary has this event."""
 
     ticket: int
 
@@ -91,11 +82,11 @@ class Uneven(_Event, frozen=True, tag="uneven"):
 
 
 class RepairState(_Event, frozen=True, tag="standing"):
-    """What a table's steps and repairs have left. core/member.hpp describes the fields."""
+    """What a table's steps and repairs have left, in a summary. See core/repair_state.hpp."""
 
     uneven: bool = False
     stamp: int = 0
-    undo_session: int = 0
+    undo_session: int = 0  # The session that made the last step, while that can be undone.
     undo_is_skip: bool = False
     epoch: int = 0
     frozen: bool = False
@@ -114,3 +105,96 @@ Event = (
     | Uneven
     | RepairState
 )
+
+
+class Froze(Struct, frozen=True):
+    epoch: int
+
+
+class Undid(Struct, frozen=True):
+    """A repair takes the last step back."""
+
+
+class Kept(Struct, frozen=True):
+    """A repair has found the last step on every shard."""
+
+
+class Levelled(Struct, frozen=True):
+    """A repair brings the table up to the others, by empty steps or skips."""
+
+    clock: int
+    skipped: int
+
+
+class Thawed(Struct, frozen=True):
+    """A repair ends. With `resend`, the session that the table leads drops its chunks."""
+
+    resend: bool
+
+
+class Replaced(Struct, frozen=True):
+    """The table has other rows now, which have had so many steps."""
+
+    clock: int
+    skipped: int
+
+
+TableEvent = Froze | Undid | Kept | Levelled | Thawed | Replaced
+
+
+class SteppedTable(NamedTuple):
+    table: int
+    clock: int  # The table's clock before the step.
+    rows: int
+    dim: int
+    learning_rate: float
+    is_skipped: bool
+    is_undoable: bool
+
+
+class Stepped(NamedTuple):
+    """A step that a journal has kept. Its data is every table's keys, and then their sums."""
+
+    lead: int
+    session: int
+    step: int
+    stamp: int
+    rank: int
+    divisor: int
+    adds: bool
+    tables: list[SteppedTable]
+
+
+class SeatState(Struct, frozen=True):
+    """A rank's place in a session. core/roster.hpp describes the fields."""
+
+    ticket: int
+    client: int
+    closed: bool
+    steps: int
+    series: int
+
+
+class Presence(Struct, frozen=True):
+    """How a seat's holder is connected, which no restart keeps."""
+
+    connection: int
+    connected: bool
+
+
+class SessionState(Struct, frozen=True):
+    started: Started  # This event would start the session at its present step.
+    seats: list[SeatState]
+    failure: int
+
+
+class StepsState(Struct, frozen=True):
+    """All that a table's steps keep, other than chunks, pauses and connections."""
+
+    clock: int
+    skipped: int
+    lead: str
+    repair: RepairState
+    fenced: list[int]
+    past_sessions: list[Remembered]
+    latest: SessionState | None  # The session that the table leads, if that is live or has failed.

@@ -1,33 +1,42 @@
 """Who may take a seat in a session: first opens, repeats, takeovers and new sessions."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
-from stepwire.coordinator._events import Ended, Event, Seated, Started
+from stepwire.coordinator._events import Ended, Event, Failed, Seated, Started
 from stepwire.coordinator._steps import Steps
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Open, Opened
 
-# So many take the loop a second or so. A dead rank leaves shards at most 65,536 steps apart.
-LEVEL_STEPS_MAX = 1 << 20
 # A table remembers the connections of this many clients, beside one for each rank.
 _CLIENTS_BESIDE_RANKS = 1024
 _TABLES_NAMED_MAX = 8
 
+Apply = Callable[[Steps, Event], object]
+"""Has the steps take the event."""
+
 
 class Opens:
-    """Those of the sessions that one table leads."""
+    """Decides the opens of the sessions that one table leads. It changes no steps by itself."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._newest_connections = OrderedDict[int, int]()  # By client, least recent first.
+        # Each client's newest connection, with the least recent client first.
+        self._newest_connections = OrderedDict[int, int]()
 
     def open(
-        self, request: Open, others: tuple[Steps, ...], ticket: int, connection: int, unused_id: int
+        self,
+        request: Open,
+        others: tuple[Steps, ...],
+        ticket: int,
+        connection: int,
+        unused_id: int,
+        apply: Apply,
     ) -> Opened | Steps:
         """Takes a seat and returns the reply, or the steps that have to change before it can.
 
-        A new session, if one is needed, gets `unused_id`.
+        A new session, if one is needed, gets `unused_id`. The caller connects the seat.
         """
         steps, rank, terms = self._steps, request.rank, request.terms
         if rank >= terms.world:
@@ -37,33 +46,23 @@ class Opens:
         earlier = steps.seat(rank) if joins and steps.seat(rank).ticket else None
         self._check_not_fenced(request, ticket, earlier.ticket if earlier else 0)
         if joins and steps.repair_state.generation < request.generation:
-            steps.end()
-            self._report(Ended())
+            apply(steps, Ended())
             joins, earlier = False, None
         tables = steps, *others
         for table in (steps,) if joins else tables:
             if _waits_for_session(table, request, others, joins):
                 return table.lead
-        if self._waits_to_level(request):
-            return steps
         # A rank that takes a seat over goes on with its count of steps, unless it asks not to.
         counted = earlier if not request.restart else None
         _check_step(request, tables, counted.steps if counted else 0)
 
         if not joins:
-            self._replace_sessions(request, others, unused_id)
-        if earlier:
-            steps.leave(rank, earlier.ticket, earlier.connection)
+            _replace_sessions(request, tables, unused_id, apply)
         if not earlier or earlier.ticket != ticket:
             count, series = (counted.steps, counted.series) if counted else (0, ticket)
-            steps.take_seat(seated := Seated(rank, ticket, request.client, count, series))
-            self._report(seated)
-        steps.connect(rank, connection)
-        steps.commit_empty_steps(_level_of(request))
-        seat, standing, session = steps.seat(rank), steps.repair_state, steps.started().session
-        return Opened(
-            session, steps.clock, seat.steps, seat.series, standing.uneven, standing.generation
-        )
+            apply(steps, Seated(rank, ticket, request.client, count, series))
+        seat, generation = steps.seat(rank), steps.repair_state.generation
+        return Opened(steps.session or 0, seat.steps, seat.series, generation)
 
     def _check_connection(self, client: int, connection: int, world: int) -> None:
         """The first copy of an open can arrive last, even after its session has ended."""
@@ -72,59 +71,37 @@ class Opens:
             raise error(Code.FENCED, "this open's client has moved to a newer connection")
         newest[client] = connection
         newest.move_to_end(client)
-        while len(newest) > _CLIENTS_BESIDE_RANKS + max(world, self._steps.started().world):
+        while len(newest) > _CLIENTS_BESIDE_RANKS + max(world, self._steps.world):
             newest.popitem(last=False)
 
     def _check_not_fenced(self, request: Open, ticket: int, holder: int) -> None:
         overtaken = request.restart and holder not in (0, ticket, request.restart)
-        if overtaken or ticket in self._steps.fenced:
+        if overtaken or self._steps.is_fenced(ticket):
             raise error(
                 Code.FENCED,
                 f"table {self._steps.name!r}: a newer session took rank {request.rank}'s seat "
                 "while this one was opening; check that no two processes use the same rank",
             )
 
-    def _waits_to_level(self, request: Open) -> bool:
-        missing_steps = _level_of(request) - self._steps.clock
-        if missing_steps > LEVEL_STEPS_MAX:
-            raise too_far_behind(self._steps.name)
-        return missing_steps > 0 and self._steps.is_paused
 
-    def _replace_sessions(self, request: Open, others: tuple[Steps, ...], session: int) -> None:
-        steps, terms, tables = self._steps, request.terms, (self._steps, *others)
-        for lead in (table.lead for table in tables):
-            if lead.session is not None:
-                lead.abort(lead.session, f"no rank was connected when a job with {terms} began")
-        started = Started(
-            session,
-            terms.world,
-            steps.dim,
-            0.0,
-            terms.divisor,
-            min(table.clock for table in tables) - 1,
-            terms,
-            None if request.others is None else [table.name for table in others],
-            max(request.generation, *(table.repair_state.generation + 1 for table in tables)),
-        )
-        steps.start(started, others)
-        self._report(started)
-
-    def _report(self, event: Event) -> None:
-        if self._steps.on_event is not None:
-            self._steps.on_event(event)
-
-
-def too_far_behind(name: str) -> StepwireError:
-    return error(
-        Code.LIMIT_EXCEEDED,
-        f"this shard of table {name!r} is over {LEVEL_STEPS_MAX:,} steps behind another; save the "
-        "table and load it, to bring them level",
+def _replace_sessions(request: Open, tables: tuple[Steps, ...], session: int, apply: Apply) -> None:
+    terms = request.terms
+    for lead in (table.lead for table in tables):
+        if lead.session is not None:
+            cause = f"no rank was connected when a job with {terms} began"
+            apply(lead, Failed(Code.SESSION_FAILED, cause))
+    started = Started(
+        session,
+        terms.world,
+        tables[0].dim,
+        0.0,
+        terms.divisor,
+        min(table.clock for table in tables) - 1,
+        terms,
+        [table.name for table in tables[1:]],
+        max(request.generation, *(table.repair_state.generation + 1 for table in tables)),
     )
-
-
-def _level_of(request: Open) -> int:
-    """The clock that an open brings the table up to. In frames version 2 a repair does that."""
-    return request.level if request.terms.mode == "sync" and request.others is None else 0
+    apply(tables[0], started)
 
 
 def _difference(lead: Steps, request: Open, others: tuple[Steps, ...]) -> str | None:
@@ -133,18 +110,17 @@ def _difference(lead: Steps, request: Open, others: tuple[Steps, ...]) -> str | 
         return f"raw session {lead.session}"
     if lead.terms != request.terms:
         return f"a session with {lead.terms}, not {request.terms}"
-    if lead.others != others:
+    if lead.others != [table.name for table in others]:
         return _session_on(lead)
-    if (lead.started().others is None) != (request.others is None):
-        return "a session whose ranks run another release of stepwire than this one"
     return None
 
 
 def _session_on(lead: Steps) -> str:
-    names = [repr(table.name) for table in (lead, *lead.others)]
-    more = f" and {len(names) - _TABLES_NAMED_MAX:,} more" * (len(names) > _TABLES_NAMED_MAX)
-    listed = ", ".join(names[:_TABLES_NAMED_MAX])
-    return f"a session on {listed}{more}, and every rank must give the same tables"
+    names = [lead.name, *lead.others]
+    listed = ", ".join(map(repr, names[:_TABLES_NAMED_MAX]))
+    if len(names) > _TABLES_NAMED_MAX:
+        listed += f" and {len(names) - _TABLES_NAMED_MAX:,} more"
+    return f"a session on {listed}, and every rank must give the same tables"
 
 
 def _waits_for_session(table: Steps, request: Open, others: tuple[Steps, ...], joins: bool) -> bool:
@@ -154,12 +130,12 @@ def _waits_for_session(table: Steps, request: Open, others: tuple[Steps, ...], j
         return False
     if lead.terms is not None:
         if not joins and not lead.has_connected_rank():
-            return False  # Its job has gone, so it is replaced.
+            return False  # The session's job has gone, so the session is replaced.
         if request.rank < lead.world:
             seat = lead.seat(request.rank)
             may_reopen = joins and lead.terms.mode != "sync"
             if seat.client == request.client and seat.closed and not may_reopen:
-                return True  # This client has closed it, and is opening the next.
+                return True  # The client has closed this session, and is opening the next.
     if joins:
         return False
     holder = _difference(lead, request, others) or _session_on(lead)
@@ -176,8 +152,7 @@ def _check_step(request: Open, tables: tuple[Steps, ...], seat_steps: int) -> No
     if request.terms.mode == "sync":
         lowest = min(tables, key=lambda table: table.clock)
         # A repair may yet take a step away. The rank then judges the result itself.
-        may_go_back = request.others is not None and lowest.undo_session != 0
-        if 0 <= lowest.clock - request.step <= 1 + may_go_back:
+        if 0 <= lowest.clock - request.step <= (2 if lowest.undo_session else 1):
             return
         where = f"table {lowest.name!r} has committed {lowest.clock} steps"
     else:

@@ -1,127 +1,118 @@
-"""Rebuilds a table's session state from events. One that does not fit is a ValueError."""
+"""Checks that a journal's events fit a table's state, and sums that state up as events."""
 
-from collections.abc import Callable, Sequence
-
-from msgspec.structs import replace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from stepwire.coordinator._events import (
     Closed,
-    Confirmed,
     Ended,
     Event,
     Failed,
     Fenced,
-    Remembered,
     RepairState,
     Seated,
+    SessionState,
     Started,
-    Uneven,
+    Stepped,
+    StepsState,
 )
 from stepwire.coordinator._steps import Steps
 from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Code
 
-FindSteps = Callable[[str], Steps]
-"""Gives a table's steps by its name, or raises KeyError."""
+Key = TypeVar("Key")
 
 
-def redo(steps: Steps, event: Event, find: FindSteps) -> None:
-    """Does what the event says, without telling `on_event`."""
-    listener, steps.on_event = steps.on_event, None
-    try:
-        match event:
-            case Fenced():
-                steps.fence(event.ticket)
-            case Uneven():
-                steps.set_repair_state(replace(steps.repair_state, uneven=True))
-            case RepairState():
-                steps.set_repair_state(event)
-            case Remembered():
-                steps.remember(event)
-            case Started() if _can_start(steps, event, find):
-                steps.start(event, tuple(map(find, event.others or ())))
-            case Ended() if steps.session:
-                steps.end()
-            case Confirmed():
-                steps.confirm(event.step)
-            case Failed() if steps.session and event.code:
-                steps.fail(event.code, event.cause)
-            case Closed() if 0 <= event.rank < steps.world:
-                steps.close_rank(event.rank)
-            case Seated() if 0 <= event.rank < steps.world and steps.terms is not None:
-                steps.take_seat(event)
-            case _:
-                raise _cannot_follow(steps, str(event))
-    finally:
-        steps.on_event = listener
-
-
-def _can_start(steps: Steps, event: Started, find: FindSteps) -> bool:
-    names = [steps.name, *(event.others or ())]
-    return (
-        bool(event.session)
-        and 1 <= event.world <= WORLD_MAX
-        and names == sorted(set(names))
-        and not any(table.lead.session for table in (steps, *map(find, names[1:])))
-    )
-
-
-def restore(summaries: Sequence[tuple[Steps, Sequence[Event]]], find: FindSteps) -> None:
-    """Gives fresh tables what summarize() gave of them."""
-
-    def leads_others(events: Sequence[Event]) -> bool:
-        return any(isinstance(event, Started) and event.others for event in events)
-
-    # A table's own past sessions must have come and gone before another table's session takes it.
-    for steps, events in sorted(summaries, key=lambda each: leads_others(each[1])):
-        for event in events:
-            redo(steps, event, find)
-    # The start of a session has changed the standing of its tables.
-    for steps, events in summaries:
-        if events and isinstance(events[-1], RepairState):
-            steps.set_repair_state(events[-1])
-
-
-def redo_step(steps: Steps, session: int, rank: int, step: int) -> None:
-    """Counts, for its session, a step whose header had these fields when the sink got it."""
-    if session != steps.session or rank >= steps.world:
-        fits = False
-    elif steps.terms is not None and steps.terms.mode != "sync":
-        fits = step >= steps.seat(rank).steps
-    else:
-        fits = step == steps.committed + 1
+def check_event(steps: Steps, event: Event, others: Sequence[Steps] = ()) -> None:
+    """Raises ValueError unless take() can do this now."""
+    match event:
+        case Started():
+            names = [table.name for table in (steps, *others)]
+            fits = (
+                bool(event.session)
+                and 1 <= event.world <= WORLD_MAX
+                and event.dim == steps.dim
+                and names == sorted(set(names))
+                and not any(table.lead.session for table in (steps, *others))
+            )
+        case Ended():
+            fits = bool(steps.session)
+        case Failed():
+            fits = bool(steps.session and event.code)
+        case Closed():
+            fits = 0 <= event.rank < steps.world
+        case Seated():
+            fits = 0 <= event.rank < steps.world and steps.terms is not None
+        case _:
+            fits = True
     if not fits:
-        raise _cannot_follow(steps, f"rank {rank}'s step {step} of session {session}")
-    steps.count_step(rank, step)
+        raise _cannot_follow(steps, str(event))
 
 
-def finish_recovery(steps: Steps) -> None:
-    """Call this once, after a replay, which leaves every seat without a connection."""
+def check_step(lead: Steps, stepped: Stepped, tables: Sequence[Steps]) -> None:
+    """Raises ValueError unless replay() can do this now."""
+    terms, step, rank = lead.terms, stepped.step, stepped.rank
+    if stepped.session != lead.session or rank >= lead.world:
+        fits = False
+    elif terms is not None and terms.mode != "sync":
+        fits = lead.seat(rank).steps <= step < 2**63 - 1
+    else:
+        fits = step == lead.committed + 1
+    if not fits or len(set(tables)) < len(tables):
+        raise _cannot_follow(lead, f"rank {rank}'s step {step} of session {stepped.session}")
+    for steps, table in zip(tables, stepped.tables, strict=True):
+        if table.clock != steps.clock or steps.lead is not lead:
+            raise ValueError(f"step {table.clock} follows {steps.clock} steps")
+        if table.dim != steps.dim:
+            raise ValueError(f"a step has dim {table.dim} for a table of dim {steps.dim}")
+
+
+def lost_by_restart(steps: Steps) -> Failed | None:
+    """The failure of a recovered session that cannot go on."""
+    if not steps.session or steps.started().others is not None:
+        return None
+    if steps.terms is not None:
+        return Failed(Code.SESSION_FAILED, "its ranks ran release 0.1.0, and the server is newer")
     # The chunks of a raw session were acknowledged as they came, so nobody will send them again.
-    if steps.session and steps.terms is None:
-        steps.fail(Code.SESSION_FAILED, "the server was restarted, and lost the chunks it held")
+    return Failed(Code.SESSION_FAILED, "the server was restarted, and lost the chunks it held")
 
 
-def summarize(steps: Steps) -> list[Event]:
-    """The events that rebuild the present state, on a fresh table with the same clock."""
-    events: list[Event] = [*map(Fenced, steps.fenced)]
-    past_sessions = steps.past_sessions()
+def summarize(state: StepsState) -> list[Event]:
+    """The events that rebuild this state, on a fresh table with the same clock."""
+    events: list[Event] = [*map(Fenced, state.fenced)]
+    latest = state.latest
     # The latest session is among the past ones if it has failed, and must keep its place there.
-    failed = steps.started().session if steps.failure else None
-    if failed and all(past.session != failed for past in past_sessions):
-        events += [*_latest_session(steps), Failed(steps.failure, "")]
-    for past in past_sessions:
-        if past.session == failed:
-            events += [*_latest_session(steps), Failed(steps.failure, past.cause or "")]
+    failed = latest.started.session if latest and latest.failure else None
+    if latest and failed and all(past.session != failed for past in state.past_sessions):
+        events += [*_events_of(latest), Failed(latest.failure, "")]
+    for past in state.past_sessions:
+        if latest and past.session == failed:
+            events += [*_events_of(latest), Failed(latest.failure, past.cause or "")]
         else:
             events.append(past)
-    return [*events, *(_latest_session(steps) if steps.session else ()), steps.repair_state]
+    if latest and not failed:
+        events += _events_of(latest)
+    return [*events, state.repair]
 
 
-def _latest_session(steps: Steps) -> list[Event]:
-    events: list[Event] = [started := steps.started()]
-    for rank in range(started.world):
-        seat = steps.seat(rank)
+def in_order(summaries: Mapping[Key, Sequence[Event]]) -> Iterator[tuple[Key, Event]]:
+    """The events of several tables' summaries, in an order in which they can be taken."""
+
+    def leads_others(table: Key) -> bool:
+        return any(isinstance(event, Started) and event.others for event in summaries[table])
+
+    # A table's own past sessions must have come and gone before another table's session takes it.
+    for table in sorted(summaries, key=leads_others):
+        yield from ((table, event) for event in summaries[table])
+    # The start of a session has set the generation of all its tables.
+    for table, events in summaries.items():
+        if events and isinstance(events[-1], RepairState):
+            yield table, events[-1]
+
+
+def _events_of(session: SessionState) -> list[Event]:
+    events: list[Event] = [session.started]
+    for rank, seat in enumerate(session.seats):
         if seat.ticket:
             events.append(Seated(rank, seat.ticket, seat.client, seat.steps, seat.series))
         if seat.closed:

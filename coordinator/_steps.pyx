@@ -1,17 +1,22 @@
-"""One table's steps in the library, with what opens and recovery need to read and change them."""
+"""One table's steps in the library, which offer their state and take events."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 cimport stepwire.coordinator.native as native
 from csrc.api cimport decoded
-from csrc.base cimport Array, Budget
-from stepwire.coordinator.native cimport Event, Member, MergedStep, Mode, PastSession, Sender
+from csrc.base cimport Array, Budget, span
+from csrc.kernels cimport peak_of
+from csrc.merge cimport Rows
+from stepwire.coordinator.native cimport (
+    Event, Member, MergedStep, Mode, PastSession, RepairMove, Sender, TableStep, TableSteps
+)
 from stepwire.wire._codes cimport Code
-from stepwire.wire.native cimport SUBMIT, WireHeader
+from stepwire.wire.native cimport KEY_BYTES, SUBMIT, WireHeader
 
-from stepwire.coordinator._events import Closed, Failed, Remembered, SeatState, RepairState, Started
+from stepwire.coordinator import _events as events
 from stepwire.wire._errors import error
 from stepwire.wire._messages import Report
 
@@ -27,7 +32,7 @@ cdef enum:
 HELD_BYTES_DEFAULT = kHeldBytesDefault
 
 
-# Its memory goes back to a budget, so the collector must not take that away first.
+# A workspace's memory goes back to a budget, so the collector must not take that away first.
 @cython.no_gc_clear
 cdef class Workspace:
     """The memory that tables share when one thread serves them all."""
@@ -44,20 +49,52 @@ cdef class Workspace:
         self.shared.count_in(budget)
 
 
-cdef int refuse_step(void* context, const MergedStep& step, string* cause) noexcept nogil:
-    return <int>Code.UNSUPPORTED
+cdef class StepSink:
+    """Gets what payloads do to a table's steps. This base has no rows, and keeps nothing."""
+
+    cdef int apply(self, const MergedStep& step, string* cause) noexcept nogil:
+        """Writes a merged step, or returns a code and sets `cause`."""
+        return <int>Code.OK
+
+    cdef bint hears_every_event(self) noexcept nogil:
+        """Otherwise happened() only hears of the end of a session that leaves something to free."""
+        return False
+
+    cdef void confirmed(self, uint64_t lead_id, int64_t step) noexcept nogil:
+        """Hears of a `Confirmed` event, which can come with every step."""
+
+    def happened(self, lead_id, event):
+        """Hears of any other event that a payload has caused. It must not raise."""
 
 
-cdef void report(void* context, Event event, uint64_t subject) noexcept with gil:
-    cdef Steps steps = <Steps>context
+# The library calls back through to_sink() and notify(), with the `Steps` as its context.
+
+cdef int to_sink(void* steps, const MergedStep& step, string* cause) noexcept nogil:
+    return (<Steps>steps).sink.apply(step, cause)
+
+
+cdef void notify(void* steps, Event event, uint64_t subject) noexcept nogil:
+    if event == Event.kConfirmed:
+        (<Steps>steps).sink.confirmed((<Steps>steps).core.own.id, subject)
+    elif (<Steps>steps).sink.hears_every_event() or has_left_something(<Steps>steps):
+        report(<Steps>steps, event, subject)
+
+
+cdef inline bint has_left_something(Steps steps) noexcept nogil:
+    return not steps.core.session.is_live() and (steps.core.own.can_undo or steps.has_others)
+
+
+cdef void report(Steps steps, Event event, uint64_t subject) noexcept with gil:
     if event == Event.kStarted:
-        steps.listener(steps.started())
+        heard = steps.started()
     elif event == Event.kRankClosed:
-        steps.listener(Closed(subject))
+        heard = events.Closed(subject)
     elif event == Event.kFailed:
-        steps.listener(Failed(steps.failure, decoded(steps.core.history.find(subject).cause)))
+        cause = decoded(steps.core.history.find(subject).cause)
+        heard = events.Failed(steps.core.session.failure, cause)
     else:
-        steps.listener(Remembered(subject, -1, decoded(steps.core.history.find(subject).cause)))
+        heard = events.Remembered(subject, -1, decoded(steps.core.history.find(subject).cause))
+    steps.sink.happened(steps.core.own.id, heard)
 
 
 cdef string encoded(str text) except *:
@@ -67,18 +104,20 @@ cdef string encoded(str text) except *:
 # The chunks go back to the workspace, so the collector must not take that away first.
 @cython.no_gc_clear
 cdef class Steps:
-    """A table's clock, the session that it leads, and its past ones. Its owner sets the sink.
+    """A table's clock, the session that it leads, and its past ones.
 
-    `fenced` has the tickets that have lost a seat, oldest first. `others` has the other tables of
-    the session, until forget_others().
+    Payloads change them in the library. Everything else changes them by take() or replay().
     """
 
-    def __init__(self, str name not None, uint32_t dim, Workspace workspace not None):
-        self.name, self.workspace, self.fenced, self.others = name, workspace, {}, ()
+    def __init__(
+        self, str name not None, uint32_t dim, Workspace workspace not None, StepSink sink not None
+    ):
+        self.name, self.workspace, self.sink = name, workspace, sink
+        self.fenced = {}  # The tickets that have lost a seat, oldest first.
         self.core = new native.Steps(
-            encoded(name), dim, &workspace.shared, native.Sink(refuse_step, NULL)
+            encoded(name), dim, &workspace.shared, native.Sink(to_sink, <void*>self)
         )
-        self.core.observer.context = <void*>self
+        self.core.observer = native.Observer(notify, <void*>self)
 
     def __dealloc__(self):
         del self.core
@@ -94,22 +133,38 @@ cdef class Steps:
 
     @property
     def repair_state(self):
-        cdef Member* own = &self.core.own
-        return RepairState(
-            own.uneven, own.stamp, own.undo_session, own.undo_is_skip, own.epoch, own.frozen,
-            own.generation,
+        cdef native.RepairState* repair = &self.core.own.repair
+        return events.RepairState(
+            repair.is_uneven(), repair.stamp, self.undo_session, repair.step_is_skip, repair.epoch,
+            repair.is_frozen(), self.core.own.generation,
         )
 
     @property
     def undo_session(self):
         """The session that made the last step, while that can be undone. Otherwise 0."""
-        return self.core.own.undo_session
+        return self.core.own.repair.step_session if self.core.own.repair.is_undoable() else 0
 
     def report(self):
         cdef Member* own = &self.core.own
         return Report(
-            self.name, own.clock, own.skipped, own.uneven, own.stamp, own.undo_session != 0,
-            own.epoch, own.frozen, own.lead != NULL,
+            self.name, own.clock, own.skipped, own.repair.is_uneven(), own.repair.stamp,
+            own.repair.is_undoable(), own.repair.epoch, own.repair.is_frozen(), own.lead != NULL,
+        )
+
+    def state(self):
+        cdef const PastSession* past
+        cdef size_t n
+        past_sessions, latest = [], None
+        for n in range(self.core.history.size()):
+            past = &self.core.history[n]
+            cause = decoded(past.cause) if past.failed else None
+            past_sessions.append(events.Remembered(past.id, past.committed, cause))
+        if self.core.session.config.session:
+            seats = [self.seat(rank) for rank in range(self.core.session.config.world)]
+            latest = events.SessionState(self.started(), seats, self.core.session.failure)
+        return events.StepsState(
+            self.clock, self.skipped, self.lead.name, self.repair_state, list(self.fenced),
+            past_sessions, latest,
         )
 
     @property
@@ -118,16 +173,10 @@ cdef class Steps:
         return <Steps>self.core.own.lead.observer.context if self.core.own.lead else self
 
     @property
-    def on_event(self):
-        """None, or a function that gets each of `_events.Event` as it happens, and never raises."""
-        return self.listener
-
-    @on_event.setter
-    def on_event(self, listener):
-        self.listener = listener
-        self.core.observer.notify = NULL
-        if listener is not None:
-            self.core.observer.notify = report
+    def others(self):
+        """The names of the live session's other tables."""
+        cdef size_t n
+        return [decoded(self.core.members()[n].name) for n in range(1, self.core.members().size())]
 
     @property
     def dim(self):
@@ -140,58 +189,38 @@ cdef class Steps:
 
     @property
     def terms(self):
-        """Those of the latest session, or None if that was raw."""
+        """The terms of the latest session, or None if that was raw."""
         return self.opened_terms if self.core.session.is_opened() else None
 
     @property
-    def failure(self):
-        """The code with which the latest session has failed, or 0."""
-        return self.core.session.failure
-
-    @property
     def world(self):
-        """Of the live session, or 0."""
+        """The ranks of the live session, or 0."""
         return self.core.session.config.world if self.core.session.is_live() else 0
 
     @property
     def committed(self):
         return self.core.session.committed
 
-    @property
-    def is_paused(self):
-        return self.core.own.pauses != 0
-
     def started(self):
         """The event that starts the latest session where it is now. Its id is 0 if it ended."""
         cdef WireHeader* config = &self.core.session.config
-        terms = self.terms
-        rate = config.learning_rate if terms is None else 0.0
-        others = None
-        if self.core.session.version > 1:
-            others = [each.name for each in self.others] if self.session else []
-        return Started(
-            config.session, config.world, config.dim, rate, config.divisor, self.committed, terms,
-            others, self.core.own.generation,
+        others = self.others if self.names_others and self.core.session.is_opened() else None
+        return events.Started(
+            config.session, config.world, config.dim, config.learning_rate, config.divisor,
+            self.committed, self.terms, others, self.core.own.generation,
         )
 
     def seat(self, uint32_t rank):
         """A copy of a rank's seat in the latest session."""
         cdef native.Seat* seat = self.find_seat(rank)
-        return SeatState(
-            seat.ticket, seat.client, seat.connection, seat.connected, seat.closed, seat.steps,
-            seat.series,
-        )
+        return events.SeatState(seat.ticket, seat.client, seat.closed, seat.steps, seat.series)
 
-    def past_sessions(self):
-        """The sessions that are over, as events, oldest first."""
-        cdef const PastSession* past
-        cdef size_t n
-        events = []
-        for n in range(self.core.history.size()):
-            past = &self.core.history[n]
-            cause = decoded(past.cause) if past.failed else None
-            events.append(Remembered(past.id, past.committed, cause))
-        return events
+    def presence(self, uint32_t rank):
+        cdef native.Seat* seat = self.find_seat(rank)
+        return events.Presence(seat.connection, seat.connected)
+
+    def is_fenced(self, ticket):
+        return ticket in self.fenced
 
     def ranks(self):
         """The ranks that others wait for, that have never opened, and that have not closed."""
@@ -208,7 +237,7 @@ cdef class Steps:
         return awaited, unopened, unclosed
 
     def disconnected_ranks(self):
-        """Those that have opened and not closed, and whose connection is gone."""
+        """The ranks that have opened and not closed, and whose connection is gone."""
         cdef uint32_t rank
         cdef native.Seat* seat
         ranks = []
@@ -244,20 +273,55 @@ cdef class Steps:
         if status:
             raise error(status, self.explain(status, header))
 
-    # The changes that follow are told to `on_event`, where they matter.
+    def take(self, event, tuple others=()):
+        """Does what the event says, and tells no sink. `Started` needs its other tables' steps."""
+        self.core.observer.notify = NULL
+        try:
+            if isinstance(event, events.Event):
+                self.take_event(event, others)
+            else:
+                self.take_table_event(event)
+        finally:
+            self.core.observer.notify = notify
 
-    def abort(self, uint64_t session, str cause):
-        """Fails `session`, if it is still the live one."""
-        if session == self.session:
-            self.fail(Code.SESSION_FAILED, cause)
+    def replay(self, stepped, list tables not None, const unsigned char[::1] data):
+        """Takes a journal's step along the path that it first took. The caller has checked it."""
+        cdef vector[TableStep] parts = vector[TableStep](len(tables))
+        cdef vector[Rows] chunks = vector[Rows](len(tables))
+        cdef const uint64_t* keys = <const uint64_t*>&data[0]
+        cdef size_t n, floats, total = sum([table.rows for table in stepped.tables])
+        cdef float* sums = <float*>(&data[0] + total * KEY_BYTES)
+        cdef TableStep* part
+        cdef string cause
+        for n, table in enumerate(stepped.tables):
+            part = &parts[n]
+            part.table, part.rows = &(<Steps?>tables[n]).core.own, table.rows
+            part.learning_rate, floats = table.learning_rate, part.rows * part.table.dim
+            part.is_skipped, part.is_undoable = table.is_skipped, table.is_undoable
+            chunks[n] = Rows(keys, sums, part.rows, peak_of(sums, floats), False)
+            part.chunks = span[Rows](&chunks[n], 1)
+            keys += part.rows
+            sums += floats
+        cdef int status = self.core.replay(
+            stepped.step, stepped.rank, stepped.stamp, TableSteps(parts.data(), parts.size()),
+            &cause,
+        )
+        if status:
+            raise error(status, f"cannot apply step {stepped.step} again: {decoded(cause)}")
 
-    def fail(self, int code, str cause):
-        """Fails the live session."""
-        self.core.fail(code, encoded(cause))
+    # Connections and pauses end with the process, so they are no events.
 
-    def close_rank(self, uint32_t rank):
-        self.find_seat(rank)
-        self.core.close_rank(rank)
+    def connect(self, uint32_t rank, uint64_t connection):
+        """The seat's holder is on this connection, and sends its step from the start."""
+        cdef native.Seat* seat = self.find_seat(rank)
+        if seat.connected:
+            self.core.drop_chunks(rank)
+        seat.connected, seat.connection = True, connection
+
+    def disconnect(self, uint32_t rank):
+        """The seat's holder is gone, and its chunks go with it."""
+        self.find_seat(rank).connected = False
+        self.core.drop_chunks(rank)
 
     def pause(self):
         """Keeps complete steps from being applied until resume(), so that the store holds still."""
@@ -267,47 +331,66 @@ cdef class Steps:
         with nogil:
             self.core.resume()
 
-    def realign(self, bint resend):
-        """Has the session follow its tables' clocks. With `resend` it drops its chunks."""
-        self.core.realign(resend)
-
     def commit_complete(self):
-        """Call this once a repair has ended, and has been recorded."""
+        """Applies the step that a repair has held back, if there is one."""
         with nogil:
             self.core.commit_complete()
 
-    def connect(self, uint32_t rank, uint64_t connection):
-        cdef native.Seat* seat = self.find_seat(rank)
-        seat.connected, seat.connection = True, connection
+    cdef take_event(self, event, tuple others):
+        if isinstance(event, events.Started):
+            self.start(event, others)
+        elif isinstance(event, events.Seated):
+            self.take_seat(event)
+        elif isinstance(event, events.Closed):
+            self.find_seat(event.rank)
+            self.core.close_rank(event.rank)
+        elif isinstance(event, events.Ended):
+            self.core.end()
+        elif isinstance(event, events.Confirmed):
+            self.core.confirm(event.step)
+        elif isinstance(event, events.Failed):
+            self.core.fail(event.code, encoded(event.cause))
+        elif isinstance(event, events.Remembered):
+            self.remember(event)
+        elif isinstance(event, events.Fenced):
+            self.fence(event.ticket)
+        elif isinstance(event, events.Uneven):
+            self.restore(events.RepairState(uneven=True))
+        else:
+            self.restore(event)
 
-    def leave(self, uint32_t rank, uint64_t ticket, uint64_t connection):
-        """The seat's holder is gone from this connection, and its chunks go with it."""
-        if self.has_seat(rank, ticket) and self.core.roster[rank].connection <= connection:
-            self.core.drop_chunks(rank)
-            self.core.roster[rank].connected = False
+    cdef take_table_event(self, event):
+        cdef Member* own = &self.core.own
+        if isinstance(event, events.Froze):
+            self.move(RepairMove.kFreeze)
+            own.repair.epoch = event.epoch
+            self.core.realign(False)
+        elif isinstance(event, events.Kept):
+            self.move(RepairMove.kConfirm)
+        elif isinstance(event, events.Thawed):
+            self.move(RepairMove.kThaw)
+            self.core.realign(event.resend)
+        elif isinstance(event, events.Undid):
+            self.move(RepairMove.kUndo)
+            own.clock, own.repair.stamp = own.clock - 1, 0
+            if own.repair.step_is_skip:
+                own.skipped -= 1
+        else:
+            self.move(RepairMove.kLevel if isinstance(event, events.Levelled) else RepairMove.kStep)
+            own.clock, own.skipped, own.repair.stamp = event.clock, event.skipped, 0
 
-    def commit_empty_steps(self, int64_t clock):
-        """Commits empty steps until the table has had `clock`."""
-        cdef WireHeader header = self.core.session.config
-        cdef int status
-        while self.core.own.clock < clock:
-            header.step = self.core.session.committed + 1
-            if not self.core.chunks.empty():
-                raise error(Code.OUT_OF_ORDER, f"step {header.step} has begun, and is not empty")
-            status = self.core.apply(header, 0, 0)
-            if status:
-                raise error(status, self.explain(status, header))
+    cdef move(self, RepairMove move):
+        if not self.core.own.repair.allows(move):
+            raise ValueError(f"a repair cannot do that to a table that has {self.report()}")
+        self.core.own.repair.take(move)
 
-    # These do what an event says, and tell nobody.
-
-    def start(self, started, tuple others):
+    cdef start(self, started, tuple others):
         cdef native.Session session
         session.config = WireHeader(
             started.session, 0, 0, started.world, started.dim, 0, 0, 1, SUBMIT,
             started.learning_rate, started.divisor, 1,
         )
         session.committed = started.committed
-        session.version = 1 if started.others is None else 2
         cdef int64_t staleness = -1
         terms = started.terms
         if terms is not None and terms.mode == "sync":
@@ -324,44 +407,29 @@ cdef class Steps:
             members.data()[n] = &(<Steps?>others[n]).core.own
         if self.core.start(session, staleness, native.Members(members.data(), count)):
             raise error(Code.OUT_OF_MEMORY, f"not enough memory for {started.world} seats")
-        self.opened_terms, self.others = terms, others
+        self.opened_terms, self.names_others = terms, started.others is not None
+        self.has_others = count > 0
         for n in range(count + 1):
             self.core.members()[n].generation = generation
+        if not self.names_others:  # A session of release 0.1.0 began as a raw one does.
+            self.move(RepairMove.kConfirm)
+            self.core.own.repair.stamp = 0
 
-    def end(self):
-        self.core.end()
-
-    def forget_others(self):
-        """Call this once the session is over, so that it keeps no dropped table alive."""
-        if not self.core.session.is_live():
-            self.others = ()
-
-    def confirm(self, int64_t step):
-        self.core.confirm(step)
-
-    def set_clock(self, int64_t clock, int64_t skipped):
-        self.core.own.clock, self.core.own.skipped = clock, skipped
-
-    def set_repair_state(self, standing):
-        cdef Member* own = &self.core.own
-        own.uneven, own.stamp, own.epoch = standing.uneven, standing.stamp, standing.epoch
-        own.undo_session, own.undo_is_skip = standing.undo_session, standing.undo_is_skip
-        own.frozen, own.generation = standing.frozen, standing.generation
-
-    def take_seat(self, seated):
+    cdef take_seat(self, seated):
         """Fences the seat's last holder. The new one is not connected yet."""
         if earlier := self.find_seat(seated.rank).ticket:
             self.fence(earlier)
+            self.disconnect(seated.rank)
         self.core.roster.take(
             seated.rank, seated.ticket, seated.client, seated.steps, seated.series
         )
 
-    def fence(self, uint64_t ticket):
+    cdef fence(self, uint64_t ticket):
         self.fenced[ticket] = None
         if len(self.fenced) > FENCED_MAX:
             del self.fenced[next(iter(self.fenced))]
 
-    def remember(self, remembered):
+    cdef remember(self, remembered):
         cdef PastSession past
         past.id, past.committed = remembered.session, remembered.committed
         past.failed, past.cause = remembered.cause is not None, encoded(remembered.cause or "")
@@ -369,17 +437,15 @@ cdef class Steps:
             raise MemoryError
         self.core.history.add(past)
 
-    def count_table(self, Steps table not None, bint is_skipped, uint64_t stamp):
-        """Counts a step for one of the session's tables. With a stamp it can be undone."""
-        self.core.count_table(&table.core.own, is_skipped, stamp)
-
-    def count_step(self, uint32_t rank, int64_t step):
-        """Counts, for the session, a step that had this rank and step in its header."""
-        self.find_seat(rank)
-        self.core.count_step(rank, step)
+    cdef restore(self, repair):
+        cdef Member* own = &self.core.own
+        own.repair = native.RepairState(repair.undo_session != 0, repair.uneven, repair.frozen)
+        own.repair.stamp, own.repair.epoch = repair.stamp, repair.epoch
+        own.repair.step_session, own.repair.step_is_skip = repair.undo_session, repair.undo_is_skip
+        own.generation = repair.generation
 
     cdef str explain(self, int status, const WireHeader& header):
-        """The message for a refusal. Call it before anything else happens to the table."""
+        """The message for a refusal. Ask before anything else happens to the table."""
         return decoded(native.explain(self.core[0], status, header))
 
     cdef native.Seat* find_seat(self, uint32_t rank) except NULL:

@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.string cimport string
 
-from csrc.base cimport Budget, Buffer, BufferPool, ThreadPool
-from csrc.merge cimport Merged
+from csrc.base cimport Budget, Buffer, BufferPool, ThreadPool, span
+from csrc.merge cimport Merged, Rows
 from csrc.ring cimport PeerArea
 from stepwire.wire.native cimport Directory, Section, WireHeader
 
@@ -26,7 +26,6 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         Mode mode
         int64_t committed
         int failure
-        uint32_t version
         bint is_live() noexcept
         bint is_opened() noexcept
         bint is_asynchronous() noexcept
@@ -60,16 +59,29 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         size_t size() noexcept
         const PastSession& operator[](size_t n) noexcept
 
+    cdef enum class RepairMove:
+        kStep, kConfirm, kFreeze, kUndo, kLevel, kThaw
+
+    cdef cppclass RepairState:
+        RepairState() noexcept
+        RepairState(bint is_undoable, bint is_uneven, bint is_frozen) noexcept
+        uint64_t stamp, step_session, epoch
+        bint step_is_skip
+        bint allows(RepairMove move) noexcept
+        void take(RepairMove move) noexcept
+        bint is_undoable() noexcept
+        bint is_uneven() noexcept
+        bint is_frozen() noexcept
+
     cdef cppclass Member:
         string name
-        uint32_t dim
+        uint32_t dim, pauses
         int64_t clock, skipped
-        uint64_t stamp, undo_session, epoch, generation, id
-        bint uneven, undo_is_skip, frozen, can_skip, can_undo
-        uint32_t pauses
+        RepairState repair
+        uint64_t generation, id
+        bint can_skip, can_undo
         Steps* lead
-        void* store
-        void* owner
+        void* served_table
 
     cdef cppclass Members "std::span<stepwire::Member* const>":
         Members() noexcept
@@ -92,11 +104,15 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
 
     cdef cppclass TableStep:
         Member* table
+        span[Rows] chunks
+        size_t rows
         Merged merged
         float learning_rate
         bint is_skipped, is_undoable, is_written
 
     cdef cppclass TableSteps "std::span<stepwire::TableStep>":
+        TableSteps() noexcept
+        TableSteps(TableStep* first, size_t count) noexcept
         size_t size() noexcept const
         TableStep& operator[](size_t n) noexcept const
 
@@ -106,13 +122,14 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         WireHeader header
         Mode mode
         uint64_t stamp
+        bint is_replay
 
     cdef struct Sink:
         int (*apply)(void* context, const MergedStep& step, string* cause) noexcept nogil
         void* context
 
     cdef enum class Event "stepwire::Observer::Event":
-        kStarted, kRankClosed, kFailed, kAbortedEarly
+        kStarted, kConfirmed, kRankClosed, kFailed, kAbortedEarly
 
     cdef struct Observer:
         void (*notify)(void* context, Event event, uint64_t subject) noexcept nogil
@@ -129,9 +146,9 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         History history
         int start(Session started, int64_t staleness, Members others) noexcept
         Members members() noexcept
-        int apply(WireHeader header, uint32_t first, uint32_t end) noexcept
-        void count_table(Member* table, bint is_skipped, uint64_t stamp) noexcept
-        void count_step(uint32_t rank, int64_t step) noexcept
+        int replay(
+            int64_t step, uint32_t rank, uint64_t stamp, TableSteps tables, string* cause
+        ) noexcept
         void confirm(int64_t step) noexcept
         void realign(bint resend) noexcept
         void commit_complete() noexcept

@@ -14,7 +14,7 @@ cdef extern from "log/appender.hpp" namespace "stepwire" nogil:
         void begin(uint32_t kind, uint64_t body_bytes) noexcept
         void add(const void* data, size_t count) noexcept
         void add_sums(const Merged& merge) noexcept
-        void end() noexcept
+        void end(bint awaited) noexcept
         void sync() noexcept
         int failure() noexcept
         uint64_t size() noexcept

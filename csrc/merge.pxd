@@ -9,6 +9,7 @@ cdef extern from "merge/merge.hpp" namespace "stepwire" nogil:
         float* grads
         size_t count
         Magnitude peak
+        bint is_shared
 
     cdef enum class MergeResult:
         kMerged, kOverflow, kNoMemory

@@ -7,11 +7,9 @@ from csrc.kernels cimport Optimizer, OptimizerKind, Step
 from csrc.merge cimport Merged
 
 cdef extern from "table/table.hpp" namespace "stepwire" nogil:
-    const size_t kSegmentEntriesMax "stepwire::Entries::kSegmentEntriesMax"
-
     cdef cppclass Watching:
         size_t bytes
-        bool has_news
+        bool wants_attention
         uint64_t steps
         bint is_full() noexcept
 
@@ -73,8 +71,6 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         size_t bytes() noexcept
         Digest digest() noexcept
         uint64_t version() noexcept
-        size_t segments() noexcept
-        size_t list_keys(size_t segment, uint64_t* keys) noexcept
 
 cdef extern from "table/multi_table.hpp" namespace "stepwire" nogil:
     cdef struct TablePull:
@@ -101,7 +97,7 @@ cdef extern from "table/multi_table.hpp" namespace "stepwire" nogil:
 cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
     cdef cppclass Changes:
         Changes(Table* table, double share) except +
-        bint wants_news
+        bint reports_next_change
         bint is_lost() noexcept
         bint is_empty() noexcept
         void add_last_step() noexcept

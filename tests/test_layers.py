@@ -26,6 +26,7 @@ EXTRAS = {
     "pyspark": "spark",
     "pyarrow": "formats spark",
     "pandas": "spark",
+    "cramjam": "formats",
     "grpc": "grpc",
     "pytest": "testing",
 }

@@ -1,4 +1,4 @@
-# The numbers on the wire. They never change meaning; docs/internals/protocol.md lists them.
+# The numbers on the wire. An error's never changes meaning. docs/internals/protocol.md lists them.
 
 cpdef enum class Code(int):
     OK = 0
@@ -29,7 +29,6 @@ cpdef enum class Code(int):
     INTERNAL = 25
     HANDLER_FAILED = 26
     STORE_FAILED = 27
-    TABLE_CHANGED = 28
     FILE_ERROR = 29
     NO_CHECKPOINT = 30
     BAD_CHECKPOINT = 31
@@ -42,7 +41,7 @@ cpdef enum class Code(int):
     READ_ONLY = 38
     DATA_DAMAGED = 45
     DATA_DIR_IN_USE = 46
-    # From here on, raised where they happen and never sent.
+    # The codes from here on are raised where they happen and never sent.
     TIMEOUT = 100
     UNREACHABLE = 101
     STEP_PENDING = 102
@@ -54,30 +53,36 @@ cpdef enum class Code(int):
     MEMLOCK_LIMIT = 108
     TRANSPORT_UNAVAILABLE = 109
     BAD_ARGUMENT = 110
-    # Not an error: the answer has to wait for other ranks.
+    # WAIT is no error: the answer has to wait for other ranks.
     WAIT = 255
 
 cpdef enum class Op(int):
     HELLO = 1
     PROOF = 2
+    # The data path has five operations.
     EXCHANGE = 3
-    COMMIT = 4
-    PULL = 5
-    PULL_INITIAL = 6
-    PULL_SESSION = 7
+    STEP = 32
+    PULL = 33
+    PULL_SESSION = 34
+    SHARE_AREA = 39
+    # Tables and their rows have the next seven.
     TABLE = 8
-    OPEN = 9
-    LEAVE = 10
-    ABORT = 11
     STATUS = 12
-    DIGEST = 13
     CALL = 14
     ASSIGN = 15
     DELETE = 16
-    SCAN = 17
+    STATS = 30
+    DROP = 31
+    # Sessions and repairs have the next six.
+    OPEN = 9
+    LEAVE = 10
+    ABORT = 11
+    FREEZE = 35
+    SETTLE = 36
+    CONFIRM = 37
+    # The rest belong to transfers.
     SAVE = 18
     COMPARE = 19
-    GET_PART = 20
     WRITE_SHARE = 21
     PUBLISH = 22
     LOAD = 23
@@ -87,18 +92,8 @@ cpdef enum class Op(int):
     SWAP = 27
     PROGRESS = 28
     END = 29
-    STATS = 30
-    DROP = 31
-    # These are new in frames of version 2.
-    STEP = 32
-    PULL_TABLES = 33
-    PULL_SESSION_TABLES = 34
-    FREEZE = 35
-    SETTLE = 36
-    CONFIRM = 37
     REWIND = 38
-    SHARE_AREA = 39
     NEXT_PART = 40
-    DIGEST_SNAPSHOT = 41
+    DIGEST = 41
     FOLLOW = 42
     DISCARD = 43

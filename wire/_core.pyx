@@ -1,7 +1,7 @@
 """The only code that reads or writes the bytes of a commit header, a frame or a directory.
 
-It is compiled into libstepwire, and is never imported. So nothing here may touch a Python object:
-the linker drops the module's own set-up, and fails if any use of Python is left.
+The module is compiled into libstepwire, and is never imported. So nothing here may touch a Python
+object: the linker drops the module's own set-up, and fails if any use of Python is left.
 """
 
 from libc.math cimport isfinite
@@ -83,7 +83,7 @@ cdef int check_rows(const WireHeader* header, ErrorText* error) noexcept nogil:
     return STEPWIRE_OK
 
 
-# For the library's own use. codec.hpp declares these.
+# The library alone uses the next functions, which codec.hpp declares.
 
 cdef public int stepwire_decode_header(
     const char* data, size_t size, WireHeader* header, ErrorText* error
@@ -170,7 +170,7 @@ cdef public void stepwire_encode_frame(const Frame* frame, char* out) noexcept n
     memcpy(out, frame, FRAME_BYTES)
 
 
-# The public functions. stepwire.h declares and describes these.
+# The rest are public, and stepwire.h declares and describes them.
 
 cdef public int stepwire_pack(
     const WireHeader* header, const uint64_t* keys, const float* grads, void* out, size_t capacity,

@@ -22,7 +22,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Rank = Annotated[int, Meta(ge=0, lt=WORLD_MAX)]
 # Far above the highest clock that a load can set, and far below where counting on would overflow.
 Steps = Annotated[int, Meta(ge=0, le=3 << 61)]
-Rows = Annotated[int, Meta(ge=0, le=2**40)]  # Of one shard, so that their sum fits len().
+Rows = Annotated[int, Meta(ge=0, le=2**40)]  # One shard has so few that the sum fits len().
 
 
 class Welcome(Struct):
@@ -46,7 +46,7 @@ class TableRequest(Struct):
 class TableReply(Struct):
     table: Id
     settings: dict[str, Any]
-    load: int = 0  # Stands for the load that last replaced the table.
+    load: int = 0  # The id of the load that last replaced the table.
 
 
 class Terms(Struct, frozen=True):
@@ -77,27 +77,24 @@ class Open(Struct):
     rank: Rank
     client: Id
     step: Count | None = None
-    restart: Id | None = None  # If this ticket still holds the seat, it counts from 0 again.
-    level: Count = 0  # With frames of version 1, empty steps are first committed up to this clock.
-    # These two are new in version 2. The tables are those after the frame's, in order of name.
-    others: list[Id] | None = None
-    generation: Steps = 0  # An earlier one's session is over on another shard, so it ends here.
+    restart: Id | None = None  # If this ticket still holds the seat, the seat counts from 0 again.
+    others: list[Id] = []  # The session's tables after the frame's, in order of name.
+    generation: Steps = (
+        0  # A session of an earlier generation is over on another shard, so it ends.
+    )
 
 
 class Opened(Struct):
     session: Id
-    clock: Steps
-    # For the asynchronous modes: the seat's steps, and the ticket of the open that they count from.
-    steps: Steps = 0
-    series: int = 0
-    uneven: bool = False  # The table's last step was asynchronous.
-    generation: Steps = 0  # It is new in version 2.
+    steps: Steps  # The seat's steps, in the asynchronous modes.
+    series: int  # The ticket of the open that those steps count from.
+    generation: Steps
 
 
 class Freeze(Struct):
     tables: list[Name]
     epoch: Steps  # With 0, nothing is frozen and the tables are only reported.
-    # A rank gives these two, and must then hold its seat.
+    # A rank gives its session and number, and must then hold its seat.
     session: Count = 0
     rank: Rank = 0
 
@@ -125,7 +122,9 @@ class Target(Struct):
     """Where a repair takes a table on every shard."""
 
     name: Name
-    keep: Steps | None = None  # A step after these is undone. With None the table stays as it is.
+    keep: Steps | None = (
+        None  # A step past this clock is undone. With None the table stays as it is.
+    )
     applied: Steps = 0  # Empty steps bring those that were not skipped up to so many.
     level: Steps = 0  # Skips then bring the clock up to this.
 
@@ -159,35 +158,27 @@ class StatusRequest(Struct):
 class Status(Struct):
     clock: Count
     session: int | None
-    # These four are None with a plug-in store. One that counts its rows has those, and one page.
-    rows: Rows | None = None
-    bytes: int | None = None
-    version: int | None = None
-    pages: Count | None = None
-    awaited: list[int] = []  # Open, and yet to send the whole of the step in flight.
+    rows: Rows | None = None  # A plug-in store may not count them.
+    awaited: list[int] = []  # Open ranks that have yet to send the whole of the step in flight.
     unopened: list[int] = []
     unclosed: list[int] = []
     disconnected: list[int] = []
 
 
 class Drop(Struct):
-    table: Id  # Here and not in the frame, so that a repeat is answered as the first was.
-    check: bool = False  # Only refuses what a drop would.
-
-
-class Scan(Struct):
-    page: Count
+    table: Id  # With the id in the frame, a repeat would be refused as being for no table.
+    check: bool = False  # A check only refuses what a drop would.
 
 
 class Assign(Struct):
-    """Followed by the keys, then their rows."""
+    """The keys follow this message, and then their rows."""
 
     replace: bool = True
-    slots: bool = False  # Each row's slots follow its weights. It is new in version 2.
+    slots: bool = False  # Each row's slots follow its weights.
 
 
 class HandlerCall(Struct):
-    """Followed by the handler's argument."""
+    """The handler's argument follows this message."""
 
     name: Name
 

@@ -43,11 +43,11 @@ class Stats(Struct):
     max_memory: Count | None
     latency_bounds: list[float]
     tables: list[TableStats]
-    scratch_bytes: Count | None = None  # Servers of release 0.1.0 do not count it, nor the rest.
-    seconds: dict[str, float] | None = None
-    bytes_in_place: Count | None = None
-    snapshot_bytes: Count | None = None
-    following: Following | None = None
+    scratch_bytes: Count
+    seconds: dict[str, float]
+    bytes_in_place: Count
+    snapshot_bytes: Count | None
+    following: Following | None
 
     def __post_init__(self) -> None:
         buckets = len(self.latency_bounds) + 1

@@ -1,5 +1,5 @@
-// Declares the codec to C++. It is written in Cython, in _core.pyx, which also defines the codec's
-// public functions. The compiler checks these declarations against it.
+// Declares the codec to C++. The codec is written in Cython, in _core.pyx, which also defines the
+// codec's public functions. The compiler checks these declarations against it.
 #pragma once
 
 #include <stepwire/stepwire.h>
@@ -17,9 +17,9 @@ struct Frame {
   uint64_t request, table, tag;
 };
 
-// One table's rows in a frame of version 2. A directory is a u64 count, and then so many of these.
+// One table's rows in a step or a pull. A directory is a u64 count, and then so many of these.
 struct Section {
-  uint64_t table;  // Its position in the session or, in a pull with no session, its id.
+  uint64_t table;  // The table's position in the session or, in a pull with no session, its id.
   uint32_t rows;
   float learning_rate;
 };
@@ -31,8 +31,8 @@ struct Directory {
   uint64_t rows;
   uint64_t* keys;
   size_t bytes_after_keys;
-  // If the floats are in the client's area: where each section's start, and then the peak of them
-  // all. These follow the keys. Otherwise it is null.
+  // If the floats are in the client's area, the keys are followed by where each section's start,
+  // and then by the peak of them all. Otherwise `places` is null.
   const uint64_t* places;
 };
 
@@ -46,7 +46,7 @@ constexpr size_t directory_bytes(size_t sections) noexcept {
 inline constexpr size_t kHeaderBytes = 56, kFrameBytes = 32;
 inline constexpr uint32_t kWorldMax = 65536, kDimMax = 65536, kChunksMax = 1048576;
 
-// These structs lie in memory exactly as they do on the wire.
+// The three structs lie in memory exactly as they do on the wire.
 static_assert(std::endian::native == std::endian::little);
 static_assert(sizeof(Header) == kHeaderBytes && sizeof(Frame) == kFrameBytes &&
               sizeof(Section) == 16);
@@ -66,7 +66,8 @@ inline float* grads_of(const char* payload, size_t rows) noexcept {
 }  // namespace stepwire
 
 extern "C" {
-// These two write a message only if `error` is not null. The first allows any bytes to follow.
+// The two decoders write a message only if `error` is not null. The first allows any bytes to
+// follow.
 stepwire_status stepwire_decode_header(const char* data, size_t size, stepwire_header* header,
                                        stepwire_error* error);
 stepwire_status stepwire_decode_payload(const char* data, size_t size, stepwire_header* header,

@@ -31,7 +31,7 @@ Status call_host(void* context, const MergedStep& merged, std::string* cause) {
   int result = 0;
   try {
     result = host.apply(host.context, &step, &error);
-  } catch (const std::exception& thrown) {  // It must not leave the session in mid-step.
+  } catch (const std::exception& thrown) {  // An exception would leave the session in mid-step.
     *cause = concat({"apply threw an exception: ", thrown.what()});
     return STEPWIRE_APPLY_FAILED;
   }

@@ -85,8 +85,8 @@ bool ChunkCollector::take_early(Workspace* workspace, EarlyChunk* chunk) noexcep
   return true;
 }
 
-// It goes rank by rank, because a map's own clear() takes as long as the largest step there ever
-// was.
+// Clearing goes rank by rank, because a map's own clear() takes as long as the largest step there
+// ever was.
 void ChunkCollector::clear() noexcept {
   while (!ranks_.empty()) drop(ranks_.begin()->first);
   if (chunks_.bucket_count() <= kKeptChunksMax) return;

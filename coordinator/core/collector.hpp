@@ -14,9 +14,9 @@ namespace stepwire {
 // A chunk of a step, as it was received.
 struct Chunk {
   Buffer* payload;  // Whoever keeps the chunk sets this to null.
-  // It lies in the payload, and fits the session's tables. A payload of version 1 has none.
+  // The directory lies in the payload, and fits the session's tables. A raw payload has none.
   const Directory* directory = nullptr;
-  PeerArea* area = nullptr;  // The sender's, which the directory's places are in.
+  PeerArea* area = nullptr;  // The directory's places are in this area of the sender's.
 };
 
 // What a host needs to look a held chunk's keys up before its step is complete.
@@ -39,7 +39,7 @@ class ChunkCollector {
   Status add(const Header& header, Chunk* chunk, std::span<Member* const> tables) noexcept;
   // Judges a chunk's gradients and size as add() would, without keeping it.
   Status check(const Header& header, const Chunk& chunk, std::span<Member* const> tables) noexcept;
-  // After STEPWIRE_NOT_FINITE, these are the key whose gradient was at fault, and its table.
+  // After STEPWIRE_NOT_FINITE, this key of this table had the gradient that was at fault.
   uint64_t refused_key() const noexcept { return refused_key_; }
   const Member* refused_table() const noexcept { return refused_table_; }
 
@@ -69,12 +69,12 @@ class ChunkCollector {
   struct BufferedChunk {
     Buffer* payload;
     Directory directory;
-    Section only;  // It stands in for the directory of a payload of version 1.
+    Section only;  // A raw payload has this section in place of a directory.
     Magnitude peak;
     uint32_t rank;
     uint32_t earlier;  // The chunk of this rank that came before this one.
     std::shared_ptr<PeerArea> area = nullptr;
-    size_t cost = 0;  // It counts towards the limit on held bytes.
+    size_t cost = 0;  // The bytes that count towards the limit on held bytes.
     std::span<Member* const> tables{};
     Node in_early_chunks{};
 

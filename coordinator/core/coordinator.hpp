@@ -13,8 +13,8 @@
 namespace stepwire {
 
 // The raw sessions of any number of tables, for a host that brings its own transport and storage.
-// It adds the locks and the waiting that Steps leaves out: any thread may call it, calls for one
-// table take turns, and different tables do not wait for each other. Refusals are thrown.
+// The class adds the locks and the waiting that Steps leaves out: any thread may call it, calls for
+// one table take turns, and different tables do not wait for each other. Refusals are thrown.
 class Coordinator {
  public:
   explicit Coordinator(size_t held_bytes_max) noexcept : held_bytes_max_(held_bytes_max) {}
@@ -25,7 +25,7 @@ class Coordinator {
   // Returns false, with what is awaited in `*why`, if the step is not committed by the deadline.
   bool wait(std::string_view table, uint64_t session, int64_t step, int64_t deadline,
             int64_t* committed, std::string* why);
-  // It is set whenever a wait may have ended.
+  // The descriptor is set whenever a wait may have ended.
   int fd();
 
  private:
@@ -35,7 +35,7 @@ class Coordinator {
     Workspace workspace;
     Steps steps;
     std::mutex turn;   // A call that changes the table holds this throughout.
-    std::mutex mutex;  // It guards `steps`, and is let go during a sink, so that waits can end.
+    std::mutex mutex;  // This lock guards `steps`. A sink runs without it, so that waits can end.
     std::condition_variable changed;
     // The thread that is inside exchange(), and so may be in a sink.
     std::atomic<pthread_t> applier{};
@@ -47,7 +47,7 @@ class Coordinator {
   void announce(Table* table, uint64_t changes_before) noexcept;
 
   const size_t held_bytes_max_;
-  std::mutex mutex_;  // It guards the fields below.
+  std::mutex mutex_;  // This lock guards the fields below.
   std::condition_variable table_added_;
   std::map<std::string, Table, std::less<>> tables_;
   std::unique_ptr<Event> event_;

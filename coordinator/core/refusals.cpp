@@ -39,8 +39,9 @@ std::string explain_mismatch(const Steps& steps, const Header& header) noexcept 
 
 std::string reason_for(const Steps& steps, Status status, const Header& header) noexcept {
   const PastSession* const past = steps.history.find(header.session);
+  // An opened session's mismatch of learning rates has failed it, and its cause has the details.
   const bool is_own_fault = status == STEPWIRE_FENCED ||
-                            (status == STEPWIRE_CONFIG_MISMATCH && steps.session.version == 1);
+                            (status == STEPWIRE_CONFIG_MISMATCH && !steps.session.is_opened());
   if (past && past->failed && !is_own_fault) {
     return concat(
         {"the session has failed, because ", past->cause, ". Start a new session to go on"});

@@ -41,8 +41,6 @@ bool has_same_shape(const Header& header, const Header& config) noexcept {
 
 // Whether the chunk's sections are for the session's tables, and their gradients fill it.
 bool fits(const Steps& steps, const Chunk& chunk) noexcept {
-  if (steps.session.version == 1 || !chunk.directory)
-    return steps.session.version == 1 && !chunk.directory;
   const std::span<Member* const> tables = steps.members();
   if (chunk.directory->count > tables.size()) return false;
   const uint64_t* place = chunk.directory->places;
@@ -114,9 +112,13 @@ Status commit(Steps* steps, const Header& header, Sender sender, Chunk* chunk, i
   if (identify(*steps, header, sender)) return poll_commit(*steps, header, sender, committed);
   const CommitRule& rule = rule_for(steps->session.mode);
   if (header.kind == STEPWIRE_SUBMIT) {
+    const bool begins_step = steps->session.mode == Mode::kSync && steps->chunks.empty();
     const Status status = fits(*steps, *chunk)
                               ? rule.submit(steps, header, sender.earlier_steps, chunk)
                               : STEPWIRE_BAD_SIZE;
+    // A rank sends a step only once every shard has the one before. If this chunk has completed
+    // its step, nothing is left to confirm, so the journal gets no second record.
+    if (begins_step) steps->confirm(header.step);
     // If the session went on, the rank's next batch would be taken for a repeat of this one.
     if (status && steps->session.is_live()) {
       steps->fail(STEPWIRE_SESSION_FAILED,
@@ -154,7 +156,7 @@ Status poll_commit(const Steps& steps, const Header& header, Sender sender,
   if (header.kind == STEPWIRE_SUBMIT && steps.is_frozen()) return kSendAgain;
   if (header.kind == STEPWIRE_SUBMIT && header.step > *committed) {
     if (steps.chunks.is_complete(header.rank)) return kWait;
-    return session.is_repairable() ? kSendAgain : STEPWIRE_OUT_OF_ORDER;
+    return session.mode == Mode::kSync ? kSendAgain : STEPWIRE_OUT_OF_ORDER;
   }
   // A rank that closed at once could open its next session before the others had joined this one.
   if (header.kind == STEPWIRE_CLOSE && !steps.roster.all_taken() && !session.is_asynchronous())

@@ -7,7 +7,7 @@ namespace stepwire {
 
 // A rank's place in a session. In a raw session, only `closed` is used.
 struct Seat {
-  uint64_t ticket;      // It names the newest open of this seat, and is 0 until there is one.
+  uint64_t ticket;      // The newest open of this seat drew it. It is 0 until there is one.
   uint64_t client;      // The client that sent that open.
   uint64_t connection;  // The newest connection that has used the ticket.
   bool connected, closed;
@@ -15,8 +15,7 @@ struct Seat {
   // The rest is for the asynchronous modes, in which each seat counts its own steps.
   int64_t steps;
   uint64_t series;       // The ticket of the open from which `steps` counts.
-  int64_t pending_step;  // These two describe the submit whose chunks are being collected.
-  float pending_rate;
+  int64_t pending_step;  // The step whose chunks are being collected.
 };
 
 // The ranks of one session: who has each seat, who has closed, and who is slowest.
@@ -40,17 +39,17 @@ class Roster {
   void close(uint32_t rank) noexcept;
   void set_steps(uint32_t rank, int64_t steps) noexcept;
 
-  // It stands for the ranks that have not closed and for who holds their seats, and is never 0.
+  // The stamp stands for the ranks that have not closed and for their tickets, and is never 0.
   uint64_t stamp() const noexcept { return open_tickets_ << 1 | 1; }
 
   bool has_staleness() const noexcept { return staleness_ != kUnbounded; }
-  // The fewest steps of any seat that is taken and not closed. It is kept only with a staleness.
+  // The fewest steps of any seat that is taken and not closed. Only a staleness has it kept.
   int64_t slowest() const noexcept { return slowest_; }
   bool is_too_far_ahead(int64_t step) const noexcept {
     return has_staleness() && step - slowest_ > staleness_;
   }
 
-  // It grows whenever something here may have ended a reply's wait.
+  // The count grows whenever something here may have ended a reply's wait.
   uint64_t changes() const noexcept { return changes_; }
 
  private:
@@ -61,7 +60,7 @@ class Roster {
   int64_t staleness_ = kUnbounded;
   int64_t slowest_ = INT64_MAX;
   uint32_t slowest_seats_ = 0;
-  uint64_t open_tickets_ = 0;  // Their sum.
+  uint64_t open_tickets_ = 0;  // The sum of the tickets of the seats that have not closed.
   uint64_t changes_ = 0;
 };
 

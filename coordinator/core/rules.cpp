@@ -3,7 +3,7 @@
 namespace stepwire {
 namespace {
 
-// A step commits once every rank has sent all of it. This is RecStore's rule.
+// A step commits once every rank has sent all of it. RecStore has this rule.
 class RawRule : public CommitRule {
  public:
   Status submit(Steps* steps, const Header& header, uint32_t, Chunk* chunk) const override {
@@ -44,23 +44,8 @@ class RawRule : public CommitRule {
   virtual uint32_t excused_ranks(const Steps&) const noexcept { return 0; }
 };
 
-// As in a raw session, but nobody waits for a rank that has closed, and each step has its own
-// learning rate. That of a payload of version 1 is fixed by the step's first chunk.
+// The rule of a raw session, except that nobody waits for a rank that has closed.
 class SyncRule : public RawRule {
- public:
-  Status submit(Steps* steps, const Header& header, uint32_t earlier_steps,
-                Chunk* chunk) const override {
-    float& rate = steps->session.config.learning_rate;
-    if (steps->chunks.empty()) {
-      rate = header.learning_rate;
-      steps->confirm(header.step);
-    }
-    if (header.step > steps->session.committed && header.learning_rate != rate)
-      return STEPWIRE_CONFIG_MISMATCH;
-    return RawRule::submit(steps, header, earlier_steps, chunk);
-  }
-
- private:
   uint32_t excused_ranks(const Steps& steps) const noexcept override {
     return steps.roster.closed_ranks();
   }
@@ -74,12 +59,8 @@ class AsyncRule : public CommitRule {
     Seat& seat = steps->roster[header.rank];
     if (header.step < seat.steps) return STEPWIRE_OK;
     if (header.step - earlier_steps != seat.steps || seat.closed) return STEPWIRE_OUT_OF_ORDER;
-    if (!steps->chunks.announced(header.rank)) {
-      seat.pending_step = header.step;
-      seat.pending_rate = header.learning_rate;
-    } else if (seat.pending_step != header.step || seat.pending_rate != header.learning_rate) {
-      return STEPWIRE_CONFLICTING_RETRY;
-    }
+    if (!steps->chunks.announced(header.rank)) seat.pending_step = header.step;
+    if (seat.pending_step != header.step) return STEPWIRE_CONFLICTING_RETRY;
     if (const Status status = steps->chunks.add(header, chunk, steps->members())) return status;
     return commit_if_complete(steps, header.rank);
   }
@@ -112,7 +93,6 @@ class AsyncRule : public CommitRule {
     Header header = steps->session.config;
     header.rank = rank;
     header.step = steps->roster[rank].pending_step;
-    header.learning_rate = steps->roster[rank].pending_rate;
     return steps->apply(header, rank, rank + 1);
   }
 };

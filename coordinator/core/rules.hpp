@@ -5,12 +5,12 @@
 
 namespace stepwire {
 
-// This is no error, and is never sent: the answer has to wait for other ranks.
+// kWait is no error, and is never sent: the answer has to wait for other ranks.
 inline constexpr Status kWait = 255;
 // A repair has come between a step and its answer.
 inline constexpr Status kSendAgain = 37;
 
-// A rule has no state of its own. It is only asked about a session of its mode.
+// A rule has no state of its own. A rule is only asked about a session of its mode.
 class CommitRule {
  public:
   // Takes a chunk of a submit, and commits the step if that completes it. `earlier_steps` is how

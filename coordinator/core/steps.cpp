@@ -4,6 +4,12 @@
 #include "coordinator/core/rules.hpp"
 
 namespace stepwire {
+namespace {
+
+constexpr const char* kNoMemoryToMerge =
+    "there is not enough memory to merge it, so no row was changed";
+
+}  // namespace
 
 Status Steps::start(Session started, int64_t staleness, std::span<Member* const> others) noexcept {
   const size_t count = 1 + others.size();
@@ -21,8 +27,10 @@ Status Steps::start(Session started, int64_t staleness, std::span<Member* const>
   member_count_ = count;
   for (Member* table : members()) {
     table->lead = this;
-    // Such ranks take a shard that is ahead as it is, and would not expect it to go back.
-    if (session.version == 1) table->undo_session = table->stamp = 0;
+    // Raw ranks take a shard that is ahead as it is, and would not expect it to go back.
+    if (session.is_opened()) continue;
+    table->repair.take(RepairMove::kConfirm);
+    table->repair.stamp = 0;
   }
   return STEPWIRE_OK;
 }
@@ -34,65 +42,83 @@ void Steps::release_members() noexcept {
 
 Status Steps::apply(Header header, uint32_t first, uint32_t end) {
   std::string cause;
-  size_t count = 0;
-  Status status = merge(header, first, end, &count, &cause);
-  const std::span<TableStep> tables(table_steps_.data(), status ? 0 : count);
-  const uint64_t stamp = session.is_repairable() ? roster.stamp() : 0;
-  // A store gives up its undo record as soon as it is asked to reserve another step.
-  for (const TableStep& step : tables) step.table->undo_session = 0;
-  if (!status) {
-    header.kind = STEPWIRE_SUBMIT;
-    header.rows = count ? tables[0].merged.size() : 0;
-    header.chunk = 0;
-    header.chunks = 1;
-    status = sink.apply(sink.context, {&own, tables, header, session.mode, stamp}, &cause);
-  }
-  for (const TableStep& step : tables) {
-    if (!status || step.is_written)
-      count_table(step.table, step.is_skipped, step.is_undoable ? stamp : 0);
-  }
+  std::span<TableStep> tables;
+  const uint64_t stamp = session.mode == Mode::kSync ? roster.stamp() : 0;
+  Status status = deal(header, first, end, &tables, &cause);
+  if (!status) status = commit({&own, tables, header, session.mode, stamp, false}, &cause);
   if (status) {
+    // A store gives up its undo record as soon as it is asked to reserve another step.
+    confirm(session.is_asynchronous() ? INT64_MAX : header.step);
     // The other ranks sent nothing wrong, so they only hear that the session has failed.
     fail(status == STEPWIRE_CONFIG_MISMATCH ? STEPWIRE_SESSION_FAILED : status,
          concat({"step ", header.step, " could not be applied: ", cause}));
-    return status;
-  }
-  if (session.is_asynchronous()) {
+  } else if (session.is_asynchronous()) {
     chunks.drop(header.rank);
   } else {
     chunks.clear();
     ++changes_;
   }
-  count_step(header.rank, header.step);
+  return status;
+}
+
+Status Steps::replay(int64_t step, uint32_t rank, uint64_t stamp, std::span<TableStep> tables,
+                     std::string* cause) {
+  Header header = session.config;
+  header.step = step;
+  header.rank = rank;
+  return commit({&own, tables, header, session.mode, stamp, true}, cause);
+}
+
+Status Steps::commit(MergedStep step, std::string* cause) {
+  if (const Status status = merge(step.header.dim, step.tables, cause)) return status;
+  step.header.kind = STEPWIRE_SUBMIT;
+  step.header.rows = step.tables.empty() ? 0 : step.tables[0].merged.size();
+  step.header.chunk = 0;
+  step.header.chunks = 1;
+  const Status status = sink.apply(sink.context, step, cause);
+  for (const TableStep& part : step.tables) {
+    if (!status || part.is_written) count(part, step.stamp);
+  }
+  if (status) return status;
+  ++session.committed;
+  if (session.is_asynchronous()) roster.set_steps(step.header.rank, step.header.step + 1);
   return STEPWIRE_OK;
 }
 
-Status Steps::merge(const Header& header, uint32_t first, uint32_t end, size_t* count,
-                    std::string* cause) noexcept {
-  const std::span<TableStep> tables(table_steps_.data(), member_count_);
+Status Steps::deal(const Header& header, uint32_t first, uint32_t end, std::span<TableStep>* tables,
+                   std::string* cause) noexcept {
+  const std::span<TableStep> all(table_steps_.data(), member_count_);
   for (size_t n = 0; n < member_count_; ++n) {
     Member* const table = members_[n];
-    const bool may_skip = session.version > 1 && table->can_skip;
-    const bool is_undoable = session.is_repairable() && table->can_undo;
-    tables[n] = {table, {}, {}, header.learning_rate, 0, may_skip, is_undoable, false};
+    const bool may_skip = session.is_opened() && table->can_skip;
+    const bool is_undoable = session.mode == Mode::kSync && table->can_undo;
+    all[n] = {table, {}, {}, header.learning_rate, 0, may_skip, is_undoable, false};
   }
-  Status status = chunks.deal(first, end, tables, cause);
+  const Status status = chunks.deal(first, end, all, cause);
+  if (status == STEPWIRE_OUT_OF_MEMORY) *cause = concat({kNoMemoryToMerge});
+  const auto has_it_already = [&](const TableStep& step) {
+    return session.mode == Mode::kSync && step.table->clock > header.step;
+  };
+  *tables = {all.begin(), std::remove_if(all.begin(), all.end(), has_it_already)};
+  return status;
+}
+
+Status Steps::merge(uint32_t lead_dim, std::span<TableStep> tables, std::string* cause) noexcept {
   const auto dim_of = [&](const TableStep& step) {
-    return step.table == &own ? header.dim : step.table->dim;
+    return step.table == &own ? lead_dim : step.table->dim;
   };
   Merge::Place next{};
-  for (size_t n = 0; !status && n < member_count_; ++n) {
-    // A table that is ahead of its session has this step already.
-    if (session.mode == Mode::kSync && tables[n].table->clock > header.step) continue;
-    const size_t floats = Merge::private_floats(tables[n].chunks, dim_of(tables[n]));
-    tables[n].place = std::exchange(
-        next, {next.table + 1, next.first_row + tables[n].rows, next.first_float + floats});
-    if (*count != n) tables[*count] = tables[n];
-    ++*count;
+  for (TableStep& step : tables) {
+    const size_t floats = Merge::private_floats(step.chunks, dim_of(step));
+    step.place = std::exchange(
+        next, {next.table + 1, next.first_row + step.rows, next.first_float + floats});
   }
   Merge& merge = workspace->merge;
   const Timed timed(&workspace->threads->profile.merging, next.first_row);
-  if (!status && !merge.begin(next)) status = STEPWIRE_OUT_OF_MEMORY;
+  if (!merge.begin(next)) {
+    *cause = concat({kNoMemoryToMerge});
+    return STEPWIRE_OUT_OF_MEMORY;
+  }
   const auto merge_table = [&](size_t n) {
     TableStep& step = tables[n];
     step.merge_result =
@@ -100,45 +126,47 @@ Status Steps::merge(const Header& header, uint32_t first, uint32_t end, size_t* 
   };
   constexpr size_t kPieceRows = 2048;
   const auto size = [&](size_t n) { return tables[n].rows; };
-  if (!status) workspace->threads->for_each(*count, kPieceRows, size, merge_table);
-  for (const TableStep& step : tables.first(*count)) {
-    if (status || step.merge_result == MergeResult::kMerged) continue;
-    status = STEPWIRE_NOT_FINITE;
+  workspace->threads->for_each(tables.size(), kPieceRows, size, merge_table);
+  for (const TableStep& step : tables) {
+    if (step.merge_result == MergeResult::kMerged) continue;
     *cause =
         concat({in_table(*this, *step.table), "the gradients of key ", step.merged.overflowed_key(),
                 " add up to more than float32 can hold, so no row was changed; clip or scale "
                 "them"});
+    return STEPWIRE_NOT_FINITE;
   }
-  if (status == STEPWIRE_OUT_OF_MEMORY)
-    *cause = concat({"there is not enough memory to merge it, so no row was changed"});
-  return status;
+  return STEPWIRE_OK;
 }
 
-void Steps::count_table(Member* table, bool is_skipped, uint64_t stamp) noexcept {
-  ++table->clock;
-  table->skipped += is_skipped;
-  table->uneven = session.is_asynchronous();
-  table->stamp = stamp;
-  table->undo_session = stamp ? session.config.session : 0;
-  table->undo_is_skip = is_skipped;
-  table->frozen = false;  // Only a session that repairs are not for can have made this step.
+void Steps::count(const TableStep& step, uint64_t stamp) noexcept {
+  Member& table = *step.table;
+  ++table.clock;
+  if (step.is_skipped) ++table.skipped;
+  table.repair.take(step.is_undoable            ? RepairMove::kUndoableStep
+                    : session.is_asynchronous() ? RepairMove::kUnevenStep
+                                                : RepairMove::kStep);
+  table.repair.stamp = step.is_undoable ? stamp : 0;
+  table.repair.step_session = session.config.session;
+  table.repair.step_is_skip = step.is_skipped;
 }
 
-void Steps::count_step(uint32_t rank, int64_t step) noexcept {
-  ++session.committed;
-  if (session.is_asynchronous()) roster.set_steps(rank, step + 1);
+void Steps::confirm(int64_t step) {
+  if (confirm_tables(step)) notify(Observer::Event::kConfirmed, step);
 }
 
-void Steps::confirm(int64_t step) noexcept {
-  if (!session.is_repairable()) return;
+bool Steps::confirm_tables(int64_t step) noexcept {
+  bool has_confirmed = false;
   for (Member* table : members()) {
-    if (table->clock <= step) table->undo_session = 0;
+    if (table->clock > step || !table->repair.is_undoable()) continue;
+    table->repair.take(RepairMove::kConfirm);
+    has_confirmed = true;
   }
+  return has_confirmed;
 }
 
 void Steps::realign(bool resend) noexcept {
   ++changes_;
-  if (!session.is_repairable()) return;
+  if (session.mode != Mode::kSync) return;
   // A session that has failed must no longer acknowledge a step that has been undone.
   int64_t clock = session.is_live() ? own.clock : std::min(own.clock, session.committed + 1);
   for (const Member* table : members()) clock = std::min(clock, table->clock);
@@ -149,7 +177,7 @@ void Steps::realign(bool resend) noexcept {
 
 void Steps::close_rank(uint32_t rank) {
   if (roster[rank].closed) return;
-  confirm(session.committed + 1);
+  if (session.mode == Mode::kSync) confirm_tables(session.committed + 1);
   roster.close(rank);
   if (roster.all_closed()) end();
   notify(Observer::Event::kRankClosed, rank);

@@ -16,38 +16,37 @@ namespace stepwire {
 enum class Mode { kRaw, kSync, kAsync, kGeo };
 
 struct Session {
-  Header config{};  // Its `session` is 0 if there has been none, or if the last one has ended.
+  Header config{};  // `config.session` is 0 if there has been none, or the last one has ended.
   Mode mode = Mode::kRaw;
   int64_t committed = -1;
   Status failure = STEPWIRE_OK;
-  uint32_t version = 1;  // Of the frames that its ranks speak.
-  std::string title;     // What messages call it.
+  std::string title;  // What messages call the session.
 
   bool is_live() const noexcept { return config.session && !failure; }
   bool is_opened() const noexcept { return mode != Mode::kRaw; }
   bool is_asynchronous() const noexcept { return mode == Mode::kAsync || mode == Mode::kGeo; }
-  // Whether its ranks bring the shards back together when they are apart.
-  bool is_repairable() const noexcept { return version > 1 && mode == Mode::kSync; }
 };
 
 struct MergedStep {
   const Member* lead;
-  std::span<TableStep> tables;  // Their clocks are still those from before the step.
-  Header header;  // In the asynchronous modes it has the rank, and that rank's number for the step.
+  std::span<TableStep> tables;  // The tables' clocks are still those from before the step.
+  Header header;  // An asynchronous step has its rank here, and that rank's number for it.
   Mode mode;
   uint64_t stamp;
+  bool is_replay;  // The step was acknowledged once, so it must be written even if it overflows.
 };
 
-// Gets each merged step once, empty ones too. If it fails, it writes the cause.
+// A sink gets each merged step once, empty ones too. One that fails writes the cause.
 struct Sink {
   Status (*apply)(void* context, const MergedStep& step, std::string* cause);
   void* context;
 };
 
-// Hears of each change of the session other than a step, after it and before any reply can go out.
+// An observer hears of each change that a payload makes other than by a step, after the change and
+// before any reply can go out.
 struct Observer {
-  enum class Event { kStarted, kRankClosed, kFailed, kAbortedEarly };
-  // `subject` is the rank for kRankClosed, and otherwise the session.
+  enum class Event { kStarted, kConfirmed, kRankClosed, kFailed, kAbortedEarly };
+  // `subject` is the step for kConfirmed, the rank for kRankClosed, and otherwise the session.
   void (*notify)(void* context, Event event, uint64_t subject);
   void* context;
 };
@@ -56,22 +55,23 @@ class Steps {
  public:
   Steps(std::string name, uint32_t dim, Workspace* workspace, Sink sink) noexcept
       : own{std::move(name), dim}, workspace(workspace), sink(sink), chunks(workspace) {}
-  ~Steps() { release_members(); }
+  // The tables of a live session may be destroyed in any order.
+  ~Steps() { (own.lead ? own.lead : this)->release_members(); }
 
-  // Starts a session, with empty seats, in place of one that is over. It is on this table and on
-  // `others`, which have no live session either, and which must last for as long as it is live.
+  // Starts a session, with empty seats, in place of one that is over. The session is on this table
+  // and on `others`, which have no live session either.
   Status start(Session started, int64_t staleness, std::span<Member* const> others = {}) noexcept;
   // The tables of the live session, this one first.
   std::span<Member* const> members() const noexcept { return {members_.data(), member_count_}; }
   // Gives the sink the merged chunks of the ranks from `first` to before `end`, or fails the
   // session.
   Status apply(Header header, uint32_t first, uint32_t end);
-  // These count a step that the sink has had, for one table and then for the session. In the
-  // asynchronous modes it is this rank's alone.
-  void count_table(Member* table, bool is_skipped, uint64_t stamp) noexcept;
-  void count_step(uint32_t rank, int64_t step) noexcept;
+  // Takes a step that a journal has kept through the same merge and sink. Each of `tables` is one
+  // of the session's, with its sums as one chunk. A failure leaves the session as it was.
+  Status replay(int64_t step, uint32_t rank, uint64_t stamp, std::span<TableStep> tables,
+                std::string* cause);
   // Notes that every shard has the steps before this one, which can then no longer be undone.
-  void confirm(int64_t step) noexcept;
+  void confirm(int64_t step);
   // Follows the tables' clocks after a repair. With `resend` the ranks must send their step again.
   void realign(bool resend) noexcept;
   // Commits what is complete in the live session, if any, and has been held until now.
@@ -88,15 +88,15 @@ class Steps {
   // Remembers an id as failed, unless a session has had it.
   Status fail_in_advance(uint64_t id, std::string cause);
 
-  // Between these two, complete steps wait, so that this table's store holds still. Pauses may
-  // overlap.
+  // Between pause() and resume(), complete steps wait, so that this table's store holds still.
+  // Pauses may overlap.
   void pause() noexcept { ++own.pauses; }
   void resume();
   // Whether a complete step has to wait, for a pause of one of its tables or for a repair.
   bool is_held() const noexcept;
-  bool is_frozen() const noexcept { return own.frozen && session.is_repairable(); }
+  bool is_frozen() const noexcept { return own.repair.is_frozen() && session.mode == Mode::kSync; }
 
-  // It grows whenever a reply that was told to wait may have become ready.
+  // The count grows whenever a reply that was told to wait may have become ready.
   uint64_t changes() const noexcept { return changes_ + roster.changes(); }
   void notify(Observer::Event event, uint64_t subject) const;
 
@@ -110,9 +110,15 @@ class Steps {
   History history;
 
  private:
-  // Sets `*count` to how many tables take part, which are then the first of `table_steps_`.
-  Status merge(const Header& header, uint32_t first, uint32_t end, size_t* count,
-               std::string* cause) noexcept;
+  // Sets `*tables` to those that take part in the step, each with its rows.
+  Status deal(const Header& header, uint32_t first, uint32_t end, std::span<TableStep>* tables,
+              std::string* cause) noexcept;
+  Status merge(uint32_t lead_dim, std::span<TableStep> tables, std::string* cause) noexcept;
+  // Merges the step, gives it to the sink, and counts it.
+  Status commit(MergedStep step, std::string* cause);
+  void count(const TableStep& step, uint64_t stamp) noexcept;
+  // True if some table's last step could have been undone until now.
+  bool confirm_tables(int64_t step) noexcept;
   void release_members() noexcept;
 
   Array<Member*> members_;

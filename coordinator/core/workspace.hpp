@@ -28,10 +28,10 @@ struct Workspace {
 
   BufferPool pool;
   Merge merge;
-  Node early_chunks;  // For ChunkCollector::take_early().
+  Node early_chunks;  // ChunkCollector::take_early() takes from this list.
   ThreadPool no_helpers;
   ThreadPool* threads = &no_helpers;
-  size_t held_bytes_max = kHeldBytesDefault;  // For one session's step in flight.
+  size_t held_bytes_max = kHeldBytesDefault;  // The cap is on one session's step in flight.
 };
 
 }  // namespace stepwire

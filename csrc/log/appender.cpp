@@ -15,7 +15,7 @@ struct Header {
   uint64_t body_bytes;
   // 1 if all that was logged before this record is on the disk, and 2 if they will share a sync.
   uint32_t follows_sync;
-  uint32_t crc;  // Of the bytes before it.
+  uint32_t crc;  // The checksum of the bytes before this field.
 };
 static_assert(sizeof(Header) == 24 && std::has_unique_object_representations_v<Header>);
 
@@ -29,7 +29,7 @@ bool Appender::attach(int fd, uint64_t size, bool sync) noexcept {
 }
 
 void Appender::begin(uint32_t kind, uint64_t body_bytes) noexcept {
-  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, owes_sync ? 2u : sync_, 0};
+  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, has_unsynced_ ? 2u : sync_, 0};
   header.crc = crc32c(0, reinterpret_cast<const char*>(&header), offsetof(Header, crc));
   add(&header, sizeof header);
   summed_ = buffered_;
@@ -58,16 +58,18 @@ void Appender::add_sums(const Merged& merge) noexcept {
   }
 }
 
-void Appender::end() noexcept {
+void Appender::end(bool awaited) noexcept {
   sum_buffered();
   const uint32_t crc = crc_;
   add(&crc, sizeof crc);
   flush();
-  owes_sync = sync_;
+  has_unsynced_ = sync_;
+  if (awaited) owes_sync = sync_;
 }
 
 void Appender::sync() noexcept {
-  if (std::exchange(owes_sync, false) && !failure_ && fdatasync(fd_)) failure_ = errno;
+  owes_sync = false;
+  if (std::exchange(has_unsynced_, false) && !failure_ && fdatasync(fd_)) failure_ = errno;
 }
 
 void Appender::sum_buffered() noexcept {

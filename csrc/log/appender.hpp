@@ -17,8 +17,9 @@ class Appender {
   void begin(uint32_t kind, uint64_t body_bytes) noexcept;
   void add(const void* bytes, size_t count) noexcept;
   void add_sums(const Merged& merge) noexcept;
-  void end() noexcept;
-  // Brings the records so far to the disk, if one is owed that. Several may share a sync.
+  // A record that is not `awaited` holds no reply back, and shares the sync of the next one.
+  void end(bool awaited) noexcept;
+  // Brings the records so far to the disk, if the log is to be synced. Several may share a sync.
   void sync() noexcept;
   // An errno, or 0. After a failure nothing more is written.
   int failure() const noexcept { return failure_; }
@@ -34,7 +35,7 @@ class Appender {
   void flush() noexcept;
 
   int fd_ = -1;
-  bool sync_ = false;
+  bool sync_ = false, has_unsynced_ = false;
   int failure_ = 0;
   uint64_t size_ = 0;
   Array<char> buffer_;

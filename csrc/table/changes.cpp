@@ -26,7 +26,7 @@ void Changes::add_last_step() noexcept {
 }
 
 void Changes::will_change(std::span<const uint64_t> keys, const Entries::Id* ids) noexcept {
-  if (std::exchange(wants_news, false)) watching_.has_news = true;
+  if (std::exchange(reports_next_change, false)) watching_.wants_attention = true;
   if (!make_room(keys.size(), 0)) return;
   if (!listed_.cover(table_->entries(), false)) return lose_track();
   constexpr size_t kAtOnce = 1024;
@@ -43,7 +43,7 @@ void Changes::will_free(uint64_t key, Entries::Id id) noexcept {
   has_freed_ |= listed_.take(id);
   // Whoever has the entry has its age too, and lets it expire without being told.
   if (!table_->entries().is_live(id)) return;
-  if (std::exchange(wants_news, false)) watching_.has_news = true;
+  if (std::exchange(reports_next_change, false)) watching_.wants_attention = true;
   if (make_room(0, 1)) removed_[removed_count_++] = key;
 }
 

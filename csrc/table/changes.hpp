@@ -24,7 +24,8 @@ class Changes final : Watcher {
   void add_last_step() noexcept;
   void lose_track() noexcept override;
 
-  bool wants_news = false;  // The next change clears this flag, and sets the storage's `has_news`.
+  // The next change clears this flag, and sets the storage's `wants_attention`.
+  bool reports_next_change = false;
 
  private:
   friend class Snapshot;

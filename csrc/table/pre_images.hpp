@@ -37,7 +37,7 @@ class PreImages {
       block->next = nullptr;
       last_ = (first_ ? last_->next : first_) = block;
       count(block_bytes());
-      if (watching_.is_full()) watching_.has_news = true;
+      if (watching_.is_full()) watching_.wants_attention = true;
     }
     ++size_;
     return at(last_, place);

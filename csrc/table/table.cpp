@@ -416,15 +416,6 @@ void Table::reset_slots(float* row) const noexcept {
   }
 }
 
-size_t Table::list_keys(size_t segment, uint64_t* keys) const noexcept {
-  Entries::Id ids[Entries::kSegmentEntriesMax];
-  size_t kept = 0;
-  entries_.visit_rows(ids, entries_.list(segment, keys, ids), [&](size_t i, const float* row) {
-    if (row) keys[kept++] = keys[i];
-  });
-  return kept;
-}
-
 Digest Table::digest() const noexcept {
   Digest digest;
   for (size_t segment = 0; segment < entries_.segments(); ++segment) {

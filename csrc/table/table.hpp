@@ -82,11 +82,8 @@ class Table {
   size_t dim() const noexcept { return settings_.dim; }
   size_t slot_floats() const noexcept { return row_floats_ - settings_.dim; }
 
-  // While version() stays the same, so do the rows, and each is in exactly one segment.
+  // While version() stays the same, so do the rows.
   uint64_t version() const noexcept { return version_; }
-  size_t segments() const noexcept { return entries_.segments(); }
-  // Writes up to Entries::kSegmentEntriesMax keys, and returns how many.
-  size_t list_keys(size_t segment, uint64_t* keys) const noexcept;
 
  private:
   void gather_batch(const uint64_t* keys, const Entries::Id* ids, size_t count, bool initial,

@@ -8,9 +8,10 @@
 
 namespace stepwire {
 
-// What all the watchers of one storage share. Helper threads add to it, for different tables.
+// What all the watchers of one storage share. Helper threads add to the counts, for different
+// tables.
 struct Watching {
-  // Below this, a reader could hardly get through a table that is being trained.
+  // With less room than this, a reader could hardly get through a table that is being trained.
   static constexpr size_t kRoomMin = size_t{8} << 20, kPreImageBytesMax = size_t{256} << 20;
 
   // What the tables and the scratch leave of the limits, but at least kRoomMin.
@@ -25,12 +26,15 @@ struct Watching {
   }
 
   const Budget* const budget;
-  std::atomic<size_t> bytes{0}, pre_image_bytes{0};  // The second is part of the first.
-  std::atomic<bool> has_news{false};                 // The owner should look at its watchers.
-  uint64_t steps = 0;                                // It counts the steps on all tables.
+  std::atomic<size_t> bytes{0}, pre_image_bytes{0};  // The second count is part of the first.
+  // The pre-images are over their bound, or a change that a follower waits for has come. The
+  // server's loop looks at this flag after each round.
+  std::atomic<bool> wants_attention{false};
+  uint64_t steps = 0;  // The steps on all tables.
 };
 
-// Hears of every change to a table's entries, on the thread that makes it. An id is Entries::Id.
+// A watcher hears of every change to a table's entries, on the thread that makes it. An id is
+// Entries::Id.
 class Watcher {
  public:
   Watcher() = default;

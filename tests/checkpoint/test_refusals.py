@@ -13,7 +13,7 @@ from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.store._settings import TableSettings
-from stepwire.testing._peers import RawPeer
+from stepwire.testing._peers import RawPeer, directory
 from stepwire.wire._codes import Code, Op
 from tests.checkpoint.support import files, has_no_leftovers, items, manifest, state, train
 from tests.support.sites import RankProcess, ServerProcess, fresh_url, raises, until
@@ -56,9 +56,9 @@ def test_harm_to_the_last_part_changes_no_table(servers, tmp_path, job, kind, ha
 
 
 def test_a_newer_format(servers, tmp_path, job):
-    for directory in (tmp_path / "saved", servers.shares(job[0], "saved")[1]):
+    for folder in (tmp_path / "saved", servers.shares(job[0], "saved")[1]):
         later = {"format": "stepwire-checkpoint", "version": 3, "anything": []}
-        (directory / "manifest.json").write_text(json.dumps(later))
+        (folder / "manifest.json").write_text(json.dumps(later))
     with raises("newer_format", "version 3.*upgrade"):
         job[0].load(tmp_path / "saved")
     with raises("newer_format", "shard 1"):
@@ -296,7 +296,7 @@ def test_the_shards_of_an_asynchronous_table_may_differ(servers, tmp_path):
     header = sw.wire.Header(
         session=json.loads(ahead.ask(Op.OPEN, terms, **seat)[1])["session"], dim=4
     )
-    assert ahead.ask(Op.COMMIT, sw.wire.pack(header, [], np.empty((0, 4))), **seat)[0] == 0
+    assert ahead.ask(Op.STEP, sw.wire.pack(header) + directory(0, b""), **seat)[0] == 0
     client.save(tmp_path / "saved")
     client.checkpoint("saved")
     assert ahead.ask(Op.LEAVE, {"rank": 0}, **seat)[0] == 0

@@ -18,10 +18,9 @@ import stepwire as sw
 from stepwire._disk import _files
 from stepwire.checkpoint import _part
 from stepwire.checkpoint._draft import Draft
-from stepwire.checkpoint._tables import StoredTable, read_share
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
-from tests.support.shares import write_share
+from tests.support.shares import StoredTable, read_share, write_share
 from tests.support.sites import raises
 
 
@@ -43,7 +42,7 @@ def summary(tables):
 
 
 def read(directory):
-    return summary(read_share(directory, NativeStorage(None).open)[1])
+    return summary(read_share(directory)[1])
 
 
 def listing(directory):
@@ -53,7 +52,7 @@ def listing(directory):
 def test_tables_come_back_as_they_were(tmp_path):
     tables = [stored(10_000), stored(0, "../empty\n")]
     write_share(tmp_path / "a" / "b", tables, 2, 5)
-    manifest, back = read_share(tmp_path / "a" / "b", NativeStorage(None).open)
+    manifest, back = read_share(tmp_path / "a" / "b")
     assert summary(back) == summary(tables)
     assert (manifest.shard, manifest.shards) == (2, 5)
 

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.checkpoint._tables import StoredTable
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
 from tests.support.exports import FORMATS, by_key, sample
-from tests.support.shares import write_share
+from tests.support.shares import StoredTable, write_share
 from tests.support.sites import until
 
 

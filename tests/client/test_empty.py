@@ -200,7 +200,7 @@ def test_random_places_are_served_or_refused(client):
         place, spare = rng.choice(edges), rng.choice([0, 0, 0, 1, -1])
         head = struct.pack("<QQIf2Q", 2**63 + 1, table._remote.ids[0], 2, 0, 1, 2)
         body = head + struct.pack("<3Q", place, 0, 0)[: 16 + 8 * spare]
-        call = call_with_bytes(Op.PULL_TABLES, [body])
+        call = call_with_bytes(Op.PULL, [body])
         client._cluster.wait(call, float("inf"))
         assert call.status(0) == (3 if spare or place not in (0, 4, 2**34 - 64) else 0)
         seen.add(call.status(0))

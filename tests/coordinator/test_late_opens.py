@@ -1,18 +1,17 @@
 import pytest
 
-from stepwire.coordinator._opens import Opens
-from stepwire.coordinator._steps import Steps, Workspace
 from stepwire.wire._messages import Open, Terms
+from tests.coordinator.tables import Tables
 from tests.support.sites import raises
 
 
 @pytest.mark.parametrize("world", [1, 3000])
 def test_a_table_remembers_the_connections_of_its_ranks_and_of_1024_more_clients(world):
-    opens, tickets = Opens(Steps("t", 1, Workspace(1 << 20))), iter(range(1, 10_000))
+    tables, tickets = Tables("ab"), iter(range(1, 10_000))
 
     def open_as(client, connection):
         request = Open(Terms(world), client % world, client)
-        return opens.open(request, (), next(tickets), connection, 7)
+        return tables.open(request, next(tickets), connection, 7)
 
     for client in range(1, world + 1025):
         open_as(client, connection=2)

@@ -17,7 +17,7 @@ from tests.fuzz import pieces
 from tests.pins.conversation import Frame
 from tests.simulation.wire import FRAME
 
-PULLS = (Op.PULL, Op.PULL_INITIAL, Op.PULL_SESSION, Op.PULL_TABLES, Op.PULL_SESSION_TABLES)
+PULLS = (Op.PULL, Op.PULL_SESSION)
 # A reply's head: flags, its shard, the operation that it answers, its status, how far its request
 # id is below the right one, and how many bytes its body lacks. Nothing follows one that lacks some.
 HEAD = "<BBBHBI"

@@ -13,7 +13,15 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import FRAME, RawPeer, frame, hello_body, proof_body
+from stepwire.testing._peers import (
+    FRAME,
+    RawPeer,
+    directory,
+    frame,
+    hello_body,
+    proof_body,
+    pull_frame,
+)
 from stepwire.wire._codes import Op
 from tests.hardening.job import Job
 from tests.hardening.usage import cap, cap_descriptors, cpu_seconds, holdings, status
@@ -63,7 +71,7 @@ def test_junk_half_frames_and_peers_that_never_read(remote):
     rng = np.random.default_rng(0)
     with training(remote, *[f"--limit={each}" for each in limits]) as job:
         table = job.table._remote.ids[0]
-        pull = frame(Op.PULL, bytes(8 * 10_000), table=table)
+        pull = pull_frame(table, bytes(8 * 10_000))
         with contextlib.ExitStack() as stack:
 
             def peer_that_wrote(data, hello=True):
@@ -76,11 +84,11 @@ def test_junk_half_frames_and_peers_that_never_read(remote):
             bare.sendall(rng.bytes(1000))
             peers = [peer_that_wrote(rng.bytes(50_000), hello) for hello in [False, True] * 10]
             peers += [peer_that_wrote(pull[:end]) for end in (1, 31, 32, 33, len(pull) - 1)]
-            peers.append(peer_that_wrote(FRAME.pack(200 << 20, Op.COMMIT, 0, 1, table, 1)))
+            peers.append(peer_that_wrote(FRAME.pack(200 << 20, Op.STEP, 0, 1, table, 1)))
             # Long replies, then a great many short ones. Reading would let these two go on.
             wide = remote.client.table("wide", 1024)._remote.ids[0]
-            peer_that_wrote(frame(Op.PULL, bytes(8 * 50_000), table=wide))
-            peer_that_wrote(frame(Op.PULL, table=12345) * 100_000)
+            peer_that_wrote(pull_frame(wide, bytes(8 * 50_000)))
+            peer_that_wrote(pull_frame(12345, b"") * 100_000)
             job.goes_on()
             wait_for_the_end(bare)
             for peer in peers:
@@ -118,7 +126,7 @@ def test_a_thousand_idle_connections(many_descriptors, remote):
         ]
         job.goes_on()
         assert status(pid, "RssAnon") - memory < count * (16 << 10)
-        assert all(peer.ask(Op.PULL, bytes(8), table=table)[0] == 0 for peer in idle)
+        assert all(peer.ask(Op.PULL, directory(table, bytes(8)))[0] == 0 for peer in idle)
 
 
 def test_a_thousand_strangers_keep_no_client_out(many_descriptors, remote):
@@ -218,7 +226,7 @@ def shm():
 
 def long_pull(site):
     """Its reply fills the server's ring, and keeps the server writing there."""
-    return frame(Op.PULL_INITIAL, bytes(8000), table=site.client.table("wide", 256)._remote.ids[0])
+    return pull_frame(site.client.table("wide", 256)._remote.ids[0], bytes(8000), initial=True)
 
 
 def test_a_peer_that_scribbles_over_its_cursors_and_lengths(shm):

@@ -13,7 +13,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.server.net._request import Request
-from stepwire.testing._peers import FRAME, RawPeer, Relay, frame, hello_body
+from stepwire.testing._peers import FRAME, RawPeer, Relay, frame, hello_body, pull_frame
 from stepwire.testing._reference import make_table
 from stepwire.wire import Header, pack
 from stepwire.wire._codes import Code, Op
@@ -158,7 +158,7 @@ def requests_that_wait_for_another_rank(server):
 @trial(backlog_bytes=sw.Limits().backlog_bytes)
 def a_reply_of_256_gib_that_is_not_read(server):
     wide, peer = server.client.table("wide", 65_536, initializer=sw.Zeros()), server.peer()
-    peer.write(frame(Op.PULL, bytes(8 << 20), table=wide._remote.ids[0]))
+    peer.write(pull_frame(wide._remote.ids[0], bytes(8 << 20)))
     assert peer.reply()[1] == 0
     wide.assign([0], np.ones((1, 65_536)))
     while (reply := peer.reply())[1] == 0:

@@ -12,11 +12,11 @@ GROWTH_MAX = Memory(16 << 20, 16 << 20)
 
 LEAKY_SERVER = """
 import mmap, os
-from stepwire.server.requests._operations import Control
+from stepwire.server.requests._operations import Operations
 from tests.hardening.weighed_server import main
 
-kept, dropped = [], Control.dropped
-Control.dropped = lambda *arguments: (kept.append({leak}), dropped(*arguments))
+kept, dropped = [], Operations.dropped
+Operations.dropped = lambda *arguments: (kept.append({leak}), dropped(*arguments))
 main()
 """
 

@@ -7,8 +7,7 @@ import time
 import numpy as np
 
 import stepwire as sw
-from stepwire.testing._peers import RawPeer, frame
-from stepwire.wire._codes import Op
+from stepwire.testing._peers import RawPeer, pull_frame
 from tests.support.sites import PATIENCE
 
 DIM, KEYS = 8, 2000
@@ -58,7 +57,7 @@ class Visit:
             self.client.save(f"{folder}/saved")
 
     def misbehave(self):
-        pull = frame(Op.PULL, bytes(8 * KEYS), table=self.table._remote.ids[0])
+        pull = pull_frame(self.table._remote.ids[0], bytes(8 * KEYS))
         hello, data = [
             (False, self.rng.bytes(100)),
             (True, self.rng.bytes(100)),

@@ -34,15 +34,15 @@ SPANS = {
     ("server", Op.HELLO): [slice(12, 44)],  # The nonce.
     ("client", Op.PROOF): [slice(0, 32), slice(32, 40)],  # The proof and the channel.
     ("server", Op.PROOF): [slice(0, 16)],  # The server's id.
-    ("client", Op.PULL_TABLES): [slice(8, 16)],  # The id of the only table.
+    ("client", Op.PULL): [slice(8, 16)],  # The id of the only table.
     **{
         ("client", op): [slice(0, 8)]  # The session's id.
-        for op in (Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.STEP, Op.PULL_SESSION_TABLES)
+        for op in (Op.EXCHANGE, Op.PULL_SESSION, Op.STEP)
     },
 }
 # The values of that kind in JSON.
 IDENTITY = re.compile(
-    rb'(?<=")(table":|client":|session":|series":|stamp":|others":\[)([1-9][0-9]*)'
+    rb'(?<=")(table":|id":|client":|session":|series":|stamp":|others":\[)([1-9][0-9]*)'
 )
 
 

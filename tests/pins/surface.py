@@ -38,7 +38,12 @@ NOT_CONSTRUCTED = {
     "Table",
 }
 PRIVATE_BASES = ("_", "BaseDense", "BaseTable", "SessionWrapper", "Struct", "TableModule")
-MESSAGE_MODULES = ("wire._messages", "wire._stats_messages", "wire._transfer_messages")
+MESSAGE_MODULES = (
+    "wire._messages",
+    "wire._stats_messages",
+    "checkpoint._description",
+    "checkpoint._transfer_messages",
+)
 
 
 @functools.cache

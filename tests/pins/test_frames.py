@@ -22,9 +22,9 @@ def test_the_client_speaks_to_the_recorded_server():
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        (b'"uneven"', b'"unlike"'),  # A field's name.
+        (b'"generation"', b'"generatiom"'),  # A field's name.
         (bytes.fromhex("8000000000001000"), bytes.fromhex("8100000000001000")),  # The welcome.
-        (b'"clock":2', b'"clock":3'),  # A number that is no identity.
+        (b'"generation":2', b'"generation":7'),  # A number that is no identity.
         (b'"series":', b'"series":1'),  # An identity that is not the one given before.
         (bytes.fromhex("000030c1"), bytes.fromhex("010030c1")),  # One bit of a row.
     ],

@@ -11,12 +11,12 @@ import pytest
 
 import stepwire as sw
 from stepwire.checkpoint._checkpoint import Checkpoint
+from stepwire.checkpoint._transfer_messages import NextPart, Save
 from stepwire.client.checkpoints._common_snapshot import hold
 from stepwire.client.checkpoints._transfer import Transfer
-from stepwire.server.snapshots import _reader
+from stepwire.server.snapshots import _pre_images
 from stepwire.testing._peers import RawPeer, frame
 from stepwire.wire._codes import Op
-from stepwire.wire._transfer_messages import NextPart
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, until
 
 KEYS = np.arange(40_000)
@@ -140,7 +140,7 @@ client.save("saved", wait=False)
 
 
 def test_at_the_bound_writers_wait_for_a_reader_and_one_that_has_stopped_is_given_up(monkeypatch):
-    monkeypatch.setattr(_reader, "PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr(_pre_images, "PATIENCE_SECONDS", 1.5)
     grads = np.ones((len(KEYS), 128), "f")
     with servers(1, max_memory=25 << 20) as connect:
         table, reader = counting(connect()), connect()
@@ -176,7 +176,7 @@ def test_a_saver_that_stops_at_once_holds_the_shards_only_briefly():
     with servers(2) as connect:
         table = counting(connect(), dim=1)
         with Transfer(connect()._cluster, "a test") as transfer, table.session() as session:
-            transfer.ask(Op.SAVE, transfer.begins())
+            transfer.ask(Op.SAVE, [Save(*place) for place in transfer.places()])
             assert session.commit([1], [[1.0]]) == 0
 
 

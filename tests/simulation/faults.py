@@ -1,16 +1,19 @@
 """What can befall a job. A plan names the methods, and each picks its own victim."""
 
+import numpy as np
+
 import stepwire as sw
-from stepwire.checkpoint._tables import read_share
-from stepwire.store._native import NativeStorage
 from tests.simulation.plan import WORLD_MAX
 from tests.simulation.process import Process
+from tests.support.shares import read_share
 
 
 class Faults:
+    SIDE = "side"  # No rank trains the table of this name.
+
     def __init__(self, job):
         self.job, self.world = job, job.world
-        self._is_saving = False
+        self._is_saving = self._has_chores = False
         self._ambushes = 0
 
     def cut(self):
@@ -91,12 +94,30 @@ class Faults:
             finally:
                 self._is_saving = False
             self.world.seen["save"] += 1
-            self.job.history.add_save(read_share(path, NativeStorage(None).open)[1])
+            self.job.history.add_save([t for t in read_share(path)[1] if t.name != self.SIDE])
 
         if not self._is_saving:
             self._is_saving = True
             self.world.note("fault: save")
-            self._operate(save_and_read, "unknown_table", "interrupted")
+            self._operate(save_and_read, "unknown_table", "interrupted", "half_loaded")
+
+    def chores(self):
+        """An operator makes every other kind of change, on a table beside the job's."""
+
+        def work(client):
+            table = client.table(self.SIDE, 2, optimizer=sw.Adagrad(1), evict_after=3)
+            table.assign(range(6), np.ones((6, 2)), slots=np.full((6, 2), 2.0))
+            client.save(path := self.job.folder / "side", tables=[self.SIDE])
+            table.delete([1, 2])
+            client.load(path, discard_old=self.world.chance(0.5))
+            if self.world.chance(0.5):
+                client.drop(self.SIDE)
+            self.world.seen["chores"] += 1
+
+        if not self._has_chores:
+            self._has_chores = True
+            self.world.note("fault: chores")
+            self._operate(work, "interrupted")
 
     def ambush(self):
         """Keeps a death and another fault for the middle of a repair."""

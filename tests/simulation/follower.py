@@ -1,18 +1,21 @@
 """A follower of one shard, which is killed now and then, and checks every state that it shows."""
 
+from unittest import mock
+
 import stepwire as sw
 from stepwire.checkpoint._snapshot import Snapshot
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.coordinator._steps import Workspace
 from stepwire.server.following._follower import Subscription
 from stepwire.server.following._replica import Replica
-from stepwire.server.shard._catalog import Catalog
+from stepwire.server.requests._change_feed import ChangeFeed
+from stepwire.server.shard._shard import Shard
 from stepwire.store._native import NativeStorage
 from tests.simulation.process import TIMEOUT_TICKS, Process
 from tests.support.shares import rest_of
 
 
-def state_of(catalog):
+def weights_of(catalog):
     """Every table's clock and weights, read whole."""
     return {
         table.id: (
@@ -27,15 +30,25 @@ def state_of(catalog):
     }
 
 
+def watching_feeds(shards):
+    """Has each shard note what a follower must show, at the moment when its change set is cut."""
+
+    def read(feed, tables, real=ChangeFeed._read):
+        [shard] = (each for each in shards if each.catalog is feed.context.catalog)
+        shard.states_at_sets.append(weights_of(shard.catalog))
+        return real(feed, tables)
+
+    return mock.patch.object(ChangeFeed, "_read", read)
+
+
 class Follower:
     def __init__(self, job):
         self.job, self.world, self.shard = job, job.world, job.shards[-1]
         self._start()
 
     def _start(self):
-        storage = NativeStorage(None)
-        self.catalog = Catalog(Workspace(1 << 20), storage, 100)
-        self.replica = Replica(self.catalog, storage)
+        copy = Shard(NativeStorage(None), Workspace(1 << 20), is_copy=True)
+        self.catalog, self.replica = copy.catalog, Replica(copy)
         Process(self.job, "follower", self._run)
 
     def _run(self, process):
@@ -55,10 +68,10 @@ class Follower:
     def _follow(self, process, subscription):
         for count in range(60):
             is_over = all(rank.finished for rank in self.job.ranks)
-            # A request that comes late, on a replaced connection, cuts a batch that nobody reads.
-            self.shard.states_at_batches = []
-            subscription.take_batch(0)
-            assert state_of(self.catalog) in self.shard.states_at_batches
+            # A request that comes late, on a replaced connection, cuts a set that nobody reads.
+            self.shard.states_at_sets = []
+            subscription.take_changes(0)
+            assert weights_of(self.catalog) in self.shard.states_at_sets
             self.world.seen["follower's delta"] += count > 0
             if is_over:
                 self.world.seen["follower at rest"] += 1

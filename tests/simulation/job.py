@@ -1,11 +1,12 @@
 """One run: the shards, the ranks, and a supervisor that starts again whatever has failed."""
 
+import random
 import tempfile
 from pathlib import Path
 
 from tests.simulation.async_rank import AsyncRank, Tally
 from tests.simulation.faults import Faults
-from tests.simulation.follower import Follower
+from tests.simulation.follower import Follower, watching_feeds
 from tests.simulation.history import History, WrongRows
 from tests.simulation.plan import WORLD_MAX, draw
 from tests.simulation.process import simulated
@@ -17,6 +18,7 @@ from tests.simulation.world import World
 EVENTS_MAX = 200_000  # Runs take a few thousand at most.
 WATCH_TICKS = 100
 APART_FAULT_CHANCE = 0.3  # At each event while a step is on only some shards, if the plan aims.
+AUDIT_CHANCE = 0.01  # At each event. Every crash and the end of the run have an audit too.
 MAX_MEMORY = 1 << 20  # It has room for any batch but a greedy one.
 
 
@@ -28,6 +30,7 @@ class Job:
         self.size, self.session_tables = self.plan.world, list(self.history.settings)
         self._all_ranks = [kind(self, number) for number in range(WORLD_MAX)]
         self.shards, self.processes = [], []
+        self._auditor = random.Random(f"audits {seed}")
         self.excused = set()  # The errors that the faults so far can explain.
 
     @property
@@ -43,6 +46,7 @@ class Job:
         with (
             tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
             simulated(self.world, self.plan.chunk_bytes),
+            watching_feeds(self.shards),
         ):
             self.folder = Path(folder)
             try:
@@ -98,8 +102,15 @@ class Job:
             if planned and self.world.chance(self._fault_chance()) and not self._is_over():
                 getattr(faults, planned.pop())()
             faults.spring_ambush()
+            self._audit()
         hanging = [rank.number for rank in self.ranks if not rank.finished]
         assert not hanging, f"ranks {hanging} never finish"
+
+    def _audit(self):
+        """Rebuilds a shard now and then. Its chance is its own, so that the run stays the same."""
+        shard = self._auditor.choice(self.shards)
+        if shard.running and self._auditor.random() < AUDIT_CHANCE:
+            shard.check_journal()
 
     def _fault_chance(self):
         running = (shard.steps_taken for shard in self.shards if shard.running)
@@ -127,6 +138,8 @@ class Job:
         if (plan.mode == "sync" or plan.epochs == 1) and not seen["resize"]:
             unclosed = [shard.unclosed_ranks() for shard in self.shards]
             assert not any(unclosed), "every rank has closed, and a session is still live"
+        for shard in self.shards:
+            shard.check_journal()
         committed = self.history.check(self.shards)
         planned = {
             (step, rank)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 MODES = ["sync", "async", "sync", "half_async", "sync", "geo", "sync", "raw", "sync", "sync"]
 WORLD_MAX = 3
 
-_NETWORK_FAULTS = ["cut", "cut", "crash", "tear", "tear", "compact", "pause"]
+_NETWORK_FAULTS = ["cut", "cut", "crash", "tear", "tear", "compact", "pause", "chores"]
 _RANK_FAULTS = ["takeover", "death", "death"]
 _SYNC_FAULTS = ["leave", "restart", "resize", "abort", "overflow", "greed", "save", "ambush"]
 

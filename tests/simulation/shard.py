@@ -1,27 +1,23 @@
 """A real server with no threads: its loop and its workers run only when the world says so."""
 
+import itertools
 import os
 import select
 import socket
 from concurrent.futures import Executor, Future
 
-from msgspec.structs import replace
-
-from stepwire.coordinator._replay import summarize
 from stepwire.server._core import Core
 from stepwire.server.net._limits import Limits
 from stepwire.server.shard._journal import Journal
 from stepwire.store._native import NativeStorage
 from stepwire.transports._links import Link
-from tests.simulation.follower import state_of
+from tests.simulation.state import differences, rebuilt_from, state_of
 
 LIMITS = Limits()
 
 
-def _events_of(steps):
-    """The next step's first chunk confirms a step without a record, so a recovery can undo more."""
-    *events, standing = summarize(steps)
-    return [*events, replace(standing, undo_session=0)]
+class IncompleteJournal(AssertionError):
+    pass
 
 
 class Workers(Executor):
@@ -46,9 +42,10 @@ class Shard:
     def __init__(self, world, number, path, max_memory=None):
         self.world, self.number, self.path = world, number, path
         self._max_memory = max_memory
+        # With a channel for each connection, late copies arrive too, which is harder on a server.
+        self._channels = itertools.count(1)
         self.running = self.tears = False
-        self.wires, self.states_at_batches = [], []
-        self._state = None  # What a recovery must give, where that is known.
+        self.wires, self.states_at_sets = [], []
         self.start()
 
     def start(self):
@@ -60,34 +57,18 @@ class Shard:
             handlers={},
             data_dir=self.path,
         )
-        self.catalog, self._loop, self._durability = core.catalog, core.loop, core.durability
+        self.catalog, self._loop, self._durability = core.shard.catalog, core.loop, core.durability
         self.running, self.steps_taken = True, 0
-        self._watch_batches(core.snapshots)
         self._durability.open()
-        if self._state is not None:
-            assert self.state() == self._state, "a recovery changed the state"
-            assert self._undoable() >= self._was_undoable, "a recovery changed what can be undone"
         self.world.note("shard", self.number, "starts at", self.clocks())
         self.serve()
 
-    def _watch_batches(self, snapshots):
-        """Notes what a follower must show, at the moment when its batch is cut."""
-
-        def watched(entries, holds_writers=True, rest_factor=None):
-            if rest_factor is not None:
-                self.states_at_batches.append(state_of(self.catalog))
-            return real(entries, holds_writers)
-
-        real, snapshots.open = snapshots.open, watched
-
-    def state(self):
-        return [
-            (table.id, table.steps.clock, table.store.digest(), _events_of(table.steps))
-            for table in self.catalog.tables
-        ]
-
-    def _undoable(self):
-        return {(t.id, t.steps.undo_session) for t in self.catalog.tables if t.steps.undo_session}
+    def check_journal(self):
+        """A shard that is rebuilt from the journal must equal the live one in every field."""
+        self.world.seen["journal checked"] += 1
+        self.world.seen["journal checked in a load"] += bool(self.catalog.loads)
+        if found := list(differences(state_of(self._core.shard), rebuilt_from(self.path))):
+            raise IncompleteJournal("\n".join(found))
 
     def clocks(self):
         return {table.steps.name: table.steps.clock for table in self.catalog.tables}
@@ -107,7 +88,7 @@ class Shard:
 
     def accept(self, wire):
         near, far = socket.socketpair()
-        self._loop.adopt(Link.over_socket(far))
+        self._loop.adopt(Link.over_socket(far, next(self._channels)))
         self._poll.register(near, select.POLLIN)
         self.wires.append(wire)
         return near
@@ -120,7 +101,7 @@ class Shard:
 
     def serve(self):
         before = self._newest_log() if self.tears else None
-        self._loop.serve_ready(self._core.dispatcher, self._core.control.dropped)
+        self._loop.serve_ready()
         steps = max([0, *self.clocks().values()])
         self.world.seen["undo"] += steps < self.steps_taken
         self.steps_taken = steps
@@ -134,7 +115,7 @@ class Shard:
                 wire.collect()
 
     def compact(self):
-        if not self._durability._is_compacting:
+        if not self._durability._is_compacting and not self.catalog.loads:
             self.world.seen["compaction"] += 1
             self._durability.compact()
 
@@ -155,8 +136,7 @@ class Shard:
         self.world.seen[
             "crash while compacting" if self._durability._is_compacting else "crash"
         ] += 1
-        self.catalog.end_recovery(Journal())  # This also fails a raw session, as a recovery must.
-        self._state, self._was_undoable = self.state(), self._undoable()
+        self.check_journal()
         wires = self.wires.copy()
         self.stop()
         for wire in wires:
@@ -167,7 +147,7 @@ class Shard:
         """Writes nothing more, as if it had been killed."""
         if self.running:
             self.running = self._workers.alive = self.tears = False
-            self.catalog.end_recovery(Journal())
+            self._core.shard._step_writer.journal = Journal()
             self._loop.close()
             self._core.tasks.abandon()
             self._durability.close()
@@ -180,7 +160,6 @@ class Shard:
         self.world.seen["torn record"] += 1
         self.world.note("shard", self.number, "crashes while it appends")
         self.crash()
-        self._state = None
         # Ids are random, and so are records' lengths, so the cut is placed by whole records first.
         data = log.read_bytes()
         starts = [at for at in range(start, end) if data.startswith(b"swlg", at)]

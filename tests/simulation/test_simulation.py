@@ -4,21 +4,24 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from stepwire.client.sessions._local import LocalRows
-from stepwire.log._notes import Happened
+from stepwire.client.sessions._membership import Membership
+from stepwire.coordinator._events import Closed, Confirmed, Undid
+from stepwire.log._changes import Assigned, Frozen, Happened, LoadPart
 from stepwire.server.journal import _write_ahead_log
+from stepwire.server.journal._step_journals import LogJournal
 from stepwire.server.shard import _repairs
-from stepwire.server.shard._journal import LogJournal
-from stepwire.store._native import NativeStore
+from stepwire.server.shard._shard import Shard as RealShard
+from stepwire.wire import Kind
 from stepwire.wire._codes import Op
 from tests.simulation.history import KEY_COUNT, WrongRows
 from tests.simulation.job import Job
 from tests.simulation.plan import MODES
+from tests.simulation.shard import IncompleteJournal, Shard
 from tests.simulation.wire import FRAME
 
 REACHED = {
@@ -27,7 +30,8 @@ REACHED = {
     *("takeover", "death", "leave", "restart", "resize", "abort", "overflow", "greed", "save"),
     *("pause", "compaction", "crash", "crash while compacting", "torn record", "fault in a repair"),
     *("fenced", "session_failed", "not_finite", "out_of_memory", "raw session failed"),
-    *("undo", "send again", "partial steps"),
+    *("undo", "send again", "partial steps", "chores"),
+    *("journal checked", "journal checked in a load"),
     *("follower's delta", "follower killed", "follower lost its leader", "follower at rest"),
 }
 
@@ -38,7 +42,7 @@ def test_every_run_ends_with_the_right_rows(first):
     assert not REACHED - set(seen)
 
 
-@pytest.mark.parametrize("seed", [11, 24])
+@pytest.mark.parametrize("seed", [12, 24])
 def test_a_seed_replays_in_another_process(seed):
     command = [sys.executable, "-m", "tests.simulation", str(seed)]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
@@ -67,7 +71,7 @@ class WithoutDuplicateDetection(Job):
 
     def tamper(self, shard, data):
         _, op, merged, _, table_id, _ = FRAME.unpack_from(data)
-        if op != Op.STEP:
+        if op != Op.STEP or data[FRAME.size + 40] != Kind.SUBMIT:
             return data
         steps = shard.catalog.with_id(table_id).steps
         rank = int.from_bytes(data[FRAME.size + 16 : FRAME.size + 20], "little")
@@ -84,14 +88,27 @@ def test_it_notices_when_duplicates_are_applied(mode):
     assert "python -m tests.simulation" in wrong.__notes__[0]
 
 
-def test_it_notices_when_closes_are_not_logged(monkeypatch):
+@pytest.mark.parametrize("kind", [Closed, Frozen, Assigned, LoadPart])
+def test_it_notices_a_change_that_is_not_journalled(monkeypatch, kind):
     class Forgetful(LogJournal):
-        def record(self, note, data=b""):
-            if not (isinstance(note, Happened) and type(note.event).__name__ == "Closed"):
-                super().record(note, data)
+        def record(self, change, data):
+            if not isinstance(change.event if isinstance(change, Happened) else change, kind):
+                super().record(change, data)
 
     monkeypatch.setattr(_write_ahead_log, "LogJournal", Forgetful)
-    assert "a recovery changed" in str(first_failure(AssertionError, range(200)))
+    assert "its journal has" in str(first_failure(IncompleteJournal, range(300)))
+
+
+def test_it_notices_when_the_confirmation_by_a_first_chunk_is_not_replayed(monkeypatch):
+    def apply(shard, change, data=b"", real=RealShard.apply):
+        is_recovering = type(shard._step_writer.journal) is not LogJournal
+        if not (is_recovering and isinstance(getattr(change, "event", None), Confirmed)):
+            real(shard, change, data)
+
+    monkeypatch.setattr(RealShard, "apply", apply)
+    # Without a flush, only the next step's first chunk confirms a step.
+    monkeypatch.setattr(Membership, "_confirmation", lambda *_: None)
+    assert "undo_session" in str(first_failure(IncompleteJournal, range(300)))
 
 
 ALL_KEYS = np.arange(KEY_COUNT, dtype=np.uint64)
@@ -118,15 +135,11 @@ def keep_new_rows(store):
 
 @pytest.mark.parametrize("undo", [leave_the_rows, lose_the_slots, keep_new_rows])
 def test_it_notices_a_broken_undo(monkeypatch, undo):
-    def move(table, *target, real=_repairs._move):
-        store = SimpleNamespace(
-            undo_step=lambda: undo(table.store), apply_empty_step=table.store.apply_empty_step
-        )
-        real(
-            SimpleNamespace(steps=table.steps, store=store, finish_pulls=table.finish_pulls),
-            *target,
-        )
+    def undo_wrongly(table):
+        if not table.steps.repair_state.undo_is_skip:
+            undo(table.store)
+        table.steps.take(Undid())
 
-    monkeypatch.setattr(_repairs, "NativeStore", NativeStore | SimpleNamespace)
-    monkeypatch.setattr(_repairs, "_move", move)
+    monkeypatch.setattr(_repairs, "undo", undo_wrongly)
+    monkeypatch.setattr(Shard, "check_journal", lambda _: None)  # The serial run must notice.
     assert first_failure(WrongRows, range(300))

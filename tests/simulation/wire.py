@@ -51,7 +51,7 @@ class Wire:
             _, op, _, request, _, _ = FRAME.unpack_from(data)
             self._note("request", request, Op(op).name, "to")
             self._up.append((data, True))
-            if op in (Op.STEP, Op.COMMIT) and self.world.chance(0.03):
+            if op == Op.STEP and self.world.chance(0.03):
                 self.world.seen["doubled frame"] += 1
                 self._up.append((data, True))
         self._rise()

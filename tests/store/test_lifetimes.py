@@ -52,12 +52,11 @@ def test_reading_unseen_keys_changes_nothing(client, admission):
     with table.session() as session:
         for _ in range(2):
             session.commit(np.arange(100), np.ones((100, 4)))
-        before = len(table), table.step, table.digest(), table._remote.status()
+        before = len(table), table.step, table.digest(), client.stats()[0]["bytes"]
         assert not table.pull(unseen).any()
         assert (session.pull(unseen) == table.pull(unseen, missing="initial")).all()
-    after = len(table), table.step, table.digest(), table._remote.status()
-    assert after[:3] == before[:3]
-    assert after[3][0].bytes == before[3][0].bytes
+    after = len(table), table.step, table.digest(), client.stats()[0]["bytes"]
+    assert after == before
 
 
 def test_a_row_is_absent_from_exactly_the_step_that_it_expires(client):
@@ -102,6 +101,6 @@ def test_an_endless_stream_of_new_keys_levels_off(client):
     with table.session() as session:
         for step in range(600):
             session.commit(np.arange(2000) + 1000 * step, np.ones((2000, 8), np.float32))
-            sizes.append(table._remote.status()[0].bytes)
+            sizes.append(client.stats()[0]["bytes"])
     assert len(table) == 20_000
     assert sizes[-1] < 1.15 * sizes[200]

@@ -51,7 +51,7 @@ def test_a_step_that_the_index_has_no_room_for_is_taken_back(site, admission):
     with raises("out_of_memory", "max_memory is 1,000,000"):
         fill(table, 0, 40_000 if admission else 48_000)
     assert snapshot(table) == before
-    assert table._remote.status()[0].bytes > 900_000
+    assert table.client.stats()[0]["bytes"] > 900_000
     fill(table, 0, 3000)
     assert len(table) == (2000 if admission else 3000)
 

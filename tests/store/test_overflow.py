@@ -1,18 +1,15 @@
 """No step stores a NaN or an infinity, and no other step is refused for one."""
 
-import struct
-
 import numpy as np
 import pytest
 
 import stepwire as sw
 from stepwire.checkpoint._columns import restore
 from stepwire.checkpoint._part import Part
-from stepwire.checkpoint._tables import StoredTable
-from stepwire.log._writer import Kind, StepReplayer
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
-from tests.support.shares import parts_of, write_share
+from tests.support.replaying import Replaying
+from tests.support.shares import StoredTable, parts_of, write_share
 from tests.support.sites import raises
 
 OPTIMIZERS = [
@@ -98,16 +95,12 @@ class Unchecked:
     """A table that takes every step, as one does when it replays its log."""
 
     def __init__(self, settings):
-        self.settings, self.clock = settings, 0
-        self.store = NativeStorage(None).open("items", settings)
+        self._replaying = Replaying("items", settings)
+        self.store = self._replaying.store
 
     def step(self, keys, grads, lr):
         """Whether every weight and slot is finite afterwards."""
-        replayer = StepReplayer()
-        start = struct.pack("<QQqqIIfI", 0, 0, 0, self.clock, 0, 1, lr, 0)
-        [part] = replayer.read(Kind.TABLE_STEP, start + keys.tobytes() + grads.tobytes())[-1]
-        replayer.apply(part, self.store, self.settings.dim, self.clock)
-        self.clock += 1
+        self._replaying.step(keys, grads, lr)
         parts = list(parts_of(self.store))
         return all(np.isfinite(each).all() for p in parts for each in (p.values, p.slots))
 

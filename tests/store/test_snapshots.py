@@ -8,10 +8,9 @@ import pytest
 import stepwire as sw
 from stepwire.checkpoint import _part
 from stepwire.checkpoint._columns import fingerprints
-from stepwire.checkpoint._snapshot import Changes, Snapshot
-from stepwire.log._writer import Kind, StepReplayer
-from stepwire.store._native import NativeStorage
+from stepwire.checkpoint._snapshot import ChangedKeys, Snapshot
 from stepwire.store._settings import TableSettings
+from tests.support.replaying import Replaying
 from tests.support.shares import parts_of, rest_of
 
 
@@ -33,27 +32,31 @@ def entries(parts, below=None):
 
 class Trained:
     def __init__(self, seed, evict_after):
-        self.rng, self.draws, self.clock = random.Random(seed), np.random.default_rng(seed), 0
+        self.rng, self.draws = random.Random(seed), np.random.default_rng(seed)
         settings = TableSettings(
             3, sw.Adagrad(0.1), admission=sw.MinCount(2), evict_after=evict_after
         )
-        self.storage = NativeStorage(None)
-        self.store, self.can_undo = self.storage.open("t", settings), False
+        self._replaying, self.can_undo = Replaying("t", settings), False
+        self.storage, self.store = self._replaying.storage, self._replaying.store
         for _ in range(4):
             self.step()
+
+    @property
+    def clock(self):
+        return self._replaying.clock
 
     def keys(self):
         # There are enough of them for the index to split while it is being read.
         return self.draws.integers(3000 + 600 * self.clock, size=2500).astype(np.uint64)
 
     def step(self):
-        keys, replayer = np.unique(self.keys()), StepReplayer()
-        head = np.array([1, 1, 0, 7, 1 << 32, 1 << 32, 1, 0, len(keys) | 3 << 32], np.uint64)
-        rate_and_flags = np.float32(0.1).tobytes() + np.uint32(2).tobytes()
-        grads = self.draws.random((len(keys), 3), np.float32)
-        body = head.tobytes() + rate_and_flags + keys.tobytes() + grads.tobytes()
-        replayer.apply(replayer.read(Kind.STEP, body)[-1][0], self.store, 3, self.clock)
-        self.clock, self.can_undo = self.clock + 1, True
+        keys = np.unique(self.keys())
+        self._replaying.step(keys, self.draws.random((len(keys), 3), np.float32), 0.1, True)
+        self.can_undo = True
+
+    def undo(self):
+        self._replaying.undo()
+        self.can_undo = False
 
     def change(self):
         kind, keys = self.rng.choice(["step", "step", "undo", "assign", "delete"]), self.keys()
@@ -63,8 +66,7 @@ class Trained:
         elif kind == "delete":
             self.store.delete(keys[:300])
         elif kind == "undo" and self.can_undo:
-            self.store.undo_step()
-            self.clock, self.can_undo = self.clock - 1, False
+            self.undo()
         else:
             self.step()
 
@@ -96,8 +98,7 @@ def test_a_rewound_snapshot_is_the_table_after_an_undo(table):
     table.store.assign(table.keys()[:50], np.ones((50, 3), np.float32), True)
     table.store.delete(table.keys()[:50])
     (snapshot := Snapshot(table.store)).rewind()
-    table.store.undo_step()
-    table.clock, table.can_undo = table.clock - 1, False
+    table.undo()
     expected = entries(parts_of(table.store))
     assert snapshot.rows == table.store.rows
     assert entries(table.read_meanwhile(snapshot)) == expected
@@ -105,7 +106,7 @@ def test_a_rewound_snapshot_is_the_table_after_an_undo(table):
 
 @pytest.mark.parametrize("rewinds", [False, True])
 def test_a_delta_by_comparing_and_one_by_listed_changes_both_give_the_table(table, rewinds):
-    base, changes = parts_of(table.store), Changes(table.store, 10)
+    base, changes = parts_of(table.store), ChangedKeys(table.store, 10)
     for _ in range(3):
         table.change()
     table.step()

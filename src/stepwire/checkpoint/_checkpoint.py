@@ -4,7 +4,6 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +12,16 @@ from numpy.typing import NDArray
 from stepwire._disk._files import PathLike, as_path
 from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._columns import take
-from stepwire.checkpoint._manifest import highest_clock
+from stepwire.checkpoint._description import TableDescription, highest_clock
 from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._share import PartFile, Share, open_share, read_ahead, sealed_ids
-from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
 Paths = PathLike | Iterable[PathLike]
 
 
-@dataclass(frozen=True)
-class SavedTable:
-    name: str
-    settings: TableSettings
-    clock: int
-    skipped: int
-    rows: int
+class SavedTable(TableDescription, kw_only=True):
     layers: list[list[PartFile]]
     """The files of a whole table, then those of each delta in turn."""
 
@@ -40,7 +32,7 @@ class SavedTable:
     def parts(self) -> Iterator[Part]:
         """Every row and counter once, as the newest delta has it, and no deleted keys.
 
-        It keeps 8 bytes in memory for each key that a delta mentions.
+        The reading keeps 8 bytes in memory for each key that a delta mentions.
         """
         newer = np.empty(0, np.uint64)
         for layer in reversed(self.layers):
@@ -181,11 +173,7 @@ def _tables(layer: list[Share], earlier: dict[str, SavedTable]) -> dict[str, Sav
         # The shares take turns, so that a load keeps all the servers busy.
         turns = itertools.zip_longest(*map(Share.files, layer, entries))
         files = [file for turn in turns for file in turn if file is not None]
-        tables[name] = SavedTable(
-            name,
-            first.settings,
-            *highest_clock(entries),
-            sum(each.rows for each in entries),
-            [*below.layers, files] if below else [files],
-        )
+        (clock, skipped), rows = highest_clock(entries), sum(each.rows for each in entries)
+        layers = [*below.layers, files] if below else [files]
+        tables[name] = SavedTable(name, first.settings, clock, rows, skipped, layers=layers)
     return tables

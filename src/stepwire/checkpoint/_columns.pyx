@@ -1,4 +1,7 @@
-"""Moves entries between a native table and the parts of a checkpoint, and between parts."""
+"""Moves entries between a store and the parts of a checkpoint, and between parts.
+
+Whatever touches a store is for the thread that owns the store's budget.
+"""
 
 cimport csrc.table as native
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -46,27 +49,8 @@ cdef native.Part columns_of(part) except *:
     return columns
 
 
-cdef check_part(NativeStore store, part):
-    if part.layout != Layout.of(store.settings):
-        raise ValueError(f"the part has {part.layout}, which is not the table's")
-    for touched in (part.touched, part.counter_touched):
-        if len(touched) and not 0 <= touched.min() <= touched.max() <= store.first_clock:
-            raise error(
-                Code.BAD_CHECKPOINT,
-                f"a part has entries that were touched outside steps 0 to {store.first_clock}",
-            )
-    needed = getattr(store.settings.admission, "n", 1)
-    if len(part.counts) and not 0 < part.counts.min() <= part.counts.max() < needed:
-        raise error(
-            Code.BAD_CHECKPOINT, f"a part has admission counts outside 1 to {needed - 1}"
-        )
-
-
 def undo_parts(NativeStore store not None):
-    """What the store's last step found, with the keys that it created as deleted ones.
-
-    It is for the thread that owns the store's budget.
-    """
+    """What the store's last step found, with the keys that it created as deleted ones."""
     cdef native.UndoRecord* record = &store.table.undo_record()
     cdef native.Part columns
     layout, parts = Layout.of(store.settings), []
@@ -85,7 +69,7 @@ def undo_parts(NativeStore store not None):
 
 def restore_undo(NativeStore store not None, part):
     """Gives a restored store one of the undo_parts() that it had."""
-    check_part(store, part)
+    part.check_fits(store.settings, store.first_clock)
     if not store.table.restore_undo(columns_of(part)):
         raise MemoryError
 
@@ -93,9 +77,9 @@ def restore_undo(NativeStore store not None, part):
 def restore(NativeStore store not None, part, bint mostly_known=False):
     """Adds a part to a store that has had no step since it was opened at the checkpoint's clock.
 
-    It is for the thread that owns the store's budget. After an error the store is of no use.
+    After an error the store is of no use.
     """
-    check_part(store, part)
+    part.check_fits(store.settings, store.first_clock)
     cdef native.Part columns = columns_of(part)
     cdef bint fitted
     with nogil:
@@ -110,6 +94,19 @@ def restore(NativeStore store not None, part, bint mostly_known=False):
         )
 
 
+def catch_up(NativeStore store not None, int64_t steps, list parts):
+    """Takes a copy of a table to where it is after so many steps, given what has changed."""
+    cdef size_t arrivals = sum([len(part.keys) for part in parts])
+    cdef bint has_caught_up
+    with nogil:
+        has_caught_up = store.table.catch_up(steps, arrivals)
+    if not has_caught_up:
+        raise MemoryError
+    store.first_clock = steps
+    for part in parts:
+        restore(store, part, True)
+
+
 def digest(part):
     """Two 64-bit sums, which add up over a table's parts."""
     cdef native.Part columns = columns_of(part)
@@ -120,11 +117,14 @@ def digest(part):
 
 
 def weights_of(part):
-    """The same part without slots and counters."""
-    made = blank_part(part.layout.for_weights(), len(part.keys), 0, len(part.deleted))
-    for name in ("keys", "values", "touched", "deleted"):
-        source = getattr(part, name)
-        memcpy(address(getattr(made, name)), address(source), source.nbytes)
+    """The same part without slots. A counter becomes a deleted key, since it has no row."""
+    deleted = np.concatenate([part.deleted, part.counter_keys])
+    made = blank_part(part.layout.for_weights(), len(part.keys), 0, len(deleted))
+    for source, target in (
+        (part.keys, made.keys), (part.values, made.values), (part.touched, made.touched),
+        (deleted, made.deleted),
+    ):
+        memcpy(address(target), address(source), source.nbytes)
     return made
 
 

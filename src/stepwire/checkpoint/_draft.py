@@ -16,7 +16,7 @@ from stepwire.checkpoint._part import Part
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
-# Each holds one part in memory, and mostly waits for the disk.
+# Each writer holds one part in memory, and mostly waits for the disk.
 _WRITERS = 4
 # The file stays, since a saver that had opened one that is removed would lock it all alone.
 _LOCK_NAME = ".lock"
@@ -40,7 +40,7 @@ class Draft:
             self._root = self._lock_root(undo)
             self._parts = self._root / _manifest.parts_directory(checkpoint_id)
             self._check_replaceable()
-            # This comes first, because a change makes NFS forget what it had cached of a directory.
+            # The mkdir comes first, because a change makes NFS forget what it had cached.
             self._parts.mkdir()
             undo.callback(self._discard)
             self._remove_leftovers()
@@ -127,7 +127,7 @@ class Draft:
             )
 
     def _remove_leftovers(self) -> None:
-        """Of saves that were killed. Published and sealed parts stay until the next publish()."""
+        """Removes the parts of killed saves. Sealed parts stay until the next publish()."""
         path = self._root / FILE_NAME
         listed = path.read_bytes() if path.exists() else b""
         for parts in self._all_parts(self._root):

@@ -1,20 +1,19 @@
 """A checkpoint's `manifest.json`. docs/internals/formats.md gives the format."""
 
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
 from stepwire._disk import _files
-from stepwire.store._settings import TableSettings
+from stepwire.checkpoint._description import TableDescription
+from stepwire.checkpoint._transfer_messages import CheckpointId
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Count, Id, Name
-from stepwire.wire._transfer_messages import CheckpointId, Clock, TableState
+from stepwire.wire._messages import Count, Id
 
 FILE_NAME = "manifest.json"
 FORMAT = "stepwire-checkpoint"
@@ -30,23 +29,17 @@ class PartEntry(Struct, frozen=True):
     deleted: Count
 
 
-class TableEntry(Struct):
-    name: Name
-    settings: TableSettings
-    clock: Clock
-    rows: Count  # That the table has in this share, with the base's.
-    delta: bool = False  # Its parts are changes to the base's table of this name.
-    parts: list[PartEntry] = []
-    skipped: Clock = 0  # It is new in version 2.
+class TableEntry(TableDescription):
+    parts: list[PartEntry] = msgspec.field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        if self.skipped > self.clock:
-            raise ValueError("a table cannot have skipped more steps than it has had")
+    @classmethod
+    def of(cls, table: TableDescription) -> Self:
+        return cls(table.name, table.settings, table.clock, table.rows, table.skipped)
 
 
 class Base(Struct):
     id: CheckpointId
-    paths: Annotated[list[str], Meta(min_length=1)]  # Relative to the delta's directory.
+    paths: Annotated[list[str], Meta(min_length=1)]  # Each is relative to the delta's directory.
 
 
 class Manifest(Struct):
@@ -72,12 +65,6 @@ class _Envelope(Struct):
     checkpoint: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def highest_clock(shards: Sequence[TableEntry | TableState]) -> tuple[int, int]:
-    """The clock and the skips of a table whose shards may be apart, as after asynchronous steps."""
-    clock = max(each.clock for each in shards)
-    return clock, clock - max(each.clock - each.skipped for each in shards)
-
-
 def new_id() -> str:
     return secrets.token_hex(8)
 
@@ -97,16 +84,8 @@ def damaged(path: Path, how: str) -> StepwireError:
 
 
 def encode(manifest: Manifest) -> bytes:
-    """In version 1 wherever that can say it all, so that older releases can read it."""
-    fields, version = msgspec.to_builtins(manifest), VERSION
-    for table, entry in zip(fields["tables"], manifest.tables, strict=True):
-        table["settings"] = entry.settings.to_json()
-    if not any(table.skipped or table.settings.has_a_later_optimizer for table in manifest.tables):
-        version = 1
-        for table in fields["tables"]:
-            del table["skipped"]
-    body = msgspec.json.encode(fields)
-    whole = msgspec.json.encode(_Envelope(FORMAT, version, checksum(body), msgspec.Raw(body)))
+    body = msgspec.json.encode(manifest)
+    whole = msgspec.json.encode(_Envelope(FORMAT, VERSION, checksum(body), msgspec.Raw(body)))
     return msgspec.json.format(whole, indent=1) + b"\n"
 
 

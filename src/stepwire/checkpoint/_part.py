@@ -50,8 +50,8 @@ class Layout:
 
     @property
     def entry_bytes(self) -> int:
-        """Of a row, which no counter or deleted key exceeds."""
-        return 8 + 4 * (self.dim + self.slot_floats) + 8 * self.evicts
+        """The bytes of a row, which no counter or deleted key exceeds."""
+        return 8 + 4 * (self.dim + self.slot_floats) + (8 if self.evicts else 0)
 
     def entries_per_part(self) -> int:
         return min(max(PART_BYTES // self.entry_bytes, 1), _PART_ENTRIES_MAX)
@@ -63,8 +63,8 @@ class Layout:
             ("keys", "U64", (rows,)),
             ("counter_keys", "U64", (counters,)),
             ("deleted", "U64", (deletions,)),
-            ("touched", "I64", (rows * self.evicts,)),
-            ("counter_touched", "I64", (counters * self.evicts,)),
+            ("touched", "I64", (rows if self.evicts else 0,)),
+            ("counter_touched", "I64", (counters if self.evicts else 0,)),
             ("values", "F32", (rows, self.dim)),
             ("slots", "F32", (rows, self.slot_floats)),
             ("counts", "U32", (counters,)),
@@ -117,3 +117,19 @@ class Part:
             offset = start + tensor.data_offsets[0]
             column = np.frombuffer(data, _DTYPES[tensor.dtype], math.prod(tensor.shape), offset)
             setattr(self, name, column.reshape(tensor.shape))
+
+    def check_fits(self, settings: TableSettings, steps: int) -> None:
+        """Raises unless a store with these settings could have the entries after so many steps."""
+        if self.layout != Layout.of(settings):
+            raise ValueError(f"the part has {self.layout}, which is not the table's")
+        for touched in (self.touched, self.counter_touched):
+            if len(touched) and not 0 <= touched.min() <= touched.max() <= steps:
+                raise error(
+                    Code.BAD_CHECKPOINT,
+                    f"a part has entries that were touched outside steps 0 to {steps}",
+                )
+        needed = getattr(settings.admission, "n", 1)
+        if len(self.counts) and not 0 < self.counts.min() <= self.counts.max() < needed:
+            raise error(
+                Code.BAD_CHECKPOINT, f"a part has admission counts outside 1 to {needed - 1}"
+            )

@@ -64,7 +64,7 @@ class Share:
 
 
 def sealed_ids(directory: Path) -> list[str]:
-    """Of shares that were written whole, but whose client was lost before they were published."""
+    """The ids of shares that were written whole, and whose client was lost before publishing."""
     return [
         path.parent.name.removeprefix("parts-") for path in directory.glob(f"parts-*/{FILE_NAME}")
     ]
@@ -79,7 +79,7 @@ def open_share(directory: Path, checkpoint_id: str | None = None) -> Share:
 
 
 def open_whole_share(directory: Path, checkpoint_id: str | None = None) -> Share:
-    """For a server, which reads one directory, and would lose the rows that a delta leaves out."""
+    """Refuses a delta, since a server reads one directory, and would lose the other rows."""
     share = open_share(directory, checkpoint_id)
     if share.manifest.base is not None:
         raise error(

@@ -2,24 +2,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire.checkpoint._part import Part
-from stepwire.store._native import NativeStore
+from stepwire.store._store import Store
 
-class Changes:
-    def __init__(self, store: NativeStore, share: float) -> None: ...
+class ChangedKeys:
+    def __init__(self, store: Store, share: float) -> None: ...
     @property
     def is_lost(self) -> bool: ...
     @property
     def is_empty(self) -> bool: ...
-    def ask_for_news(self) -> None: ...
+    def report_next_change(self) -> None: ...
     def add_last_step(self) -> None: ...
     def close(self) -> None: ...
 
 class Snapshot:
     def __init__(
         self,
-        store: NativeStore,
+        store: Store,
         weights_only: bool = False,
-        since: Changes | None = None,
+        since: ChangedKeys | None = None,
         empties: bool = False,
     ) -> None: ...
     @property

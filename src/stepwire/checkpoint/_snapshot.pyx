@@ -1,7 +1,7 @@
 """Reads a native table as it was at one moment, while it goes on changing.
 
-All of it is for the thread that owns the store. Close each object there, or the collector might do
-so on another.
+Only the thread that owns the store may use this module. Close each object there, or the collector
+might do so on another.
 """
 
 cimport csrc.table as native
@@ -17,11 +17,11 @@ from stepwire.wire._errors import error
 
 
 @cython.no_gc_clear
-cdef class Changes:
-    """The keys that change from now on. It loses track beyond that `share` of the entries."""
+cdef class ChangedKeys:
+    """The keys that change from now on. The list is lost beyond that `share` of the entries."""
 
     cdef native.Changes* changes
-    cdef object storage  # It has the counts of memory.
+    cdef object storage  # The storage has the counts of memory.
 
     def __cinit__(self, NativeStore store not None, double share):
         self.storage = store.storage
@@ -38,9 +38,9 @@ cdef class Changes:
     def is_empty(self):
         return self.changes.is_empty()
 
-    def ask_for_news(self):
-        """The table's next change has the server's loop look at its snapshots."""
-        self.changes.wants_news = True
+    def report_next_change(self):
+        """The table's next change sets the storage's flag `wants_attention`."""
+        self.changes.reports_next_change = True
 
     def add_last_step(self):
         self.changes.add_last_step()
@@ -51,19 +51,20 @@ cdef class Changes:
 
 @cython.no_gc_clear
 cdef class Snapshot:
-    """With `since`, it is a delta of those keys. If it `empties` that, it starts afresh."""
+    """With `since`, a snapshot is a delta of those keys. `empties` starts that list afresh."""
 
     cdef native.Snapshot* snapshot
     cdef NativeStore store
-    cdef Changes emptied
-    cdef object layout, version
+    cdef ChangedKeys emptied
+    cdef object layout
+    cdef uint64_t version
 
     def __cinit__(
-        self, NativeStore store not None, bint weights_only=False, Changes since=None,
+        self, NativeStore store not None, bint weights_only=False, ChangedKeys since=None,
         bint empties=False,
     ):
         layout = Layout.of(store.settings)
-        self.store, self.version = store, store.version
+        self.store, self.version = store, store.table.version()
         self.layout = layout.for_weights() if weights_only else layout
         self.emptied = since if empties else None
         cdef native.Changes* listed = NULL
@@ -77,7 +78,7 @@ cdef class Snapshot:
 
     @property
     def rows(self):
-        """Those of the whole table."""
+        """The rows of the whole table."""
         return self.checked().rows()
 
     @property
@@ -90,12 +91,12 @@ cdef class Snapshot:
 
     def rewind(self):
         """Has the table as it was before its last step, which must be undoable."""
-        if self.store.version != self.version:
+        if self.store.table.version() != self.version:
             raise error(Code.INTERRUPTED, "a table was changed as the save began; try again")
         self.checked().rewind()
 
     def compare(self, const uint64_t[::1] keys, const uint64_t[::1] fingerprints):
-        """Makes it a delta. First give it all of the base, then of each later delta in turn."""
+        """Makes the snapshot a delta. Give all of the base, then of each later delta in turn."""
         cdef native.Snapshot* snapshot = self.checked()
         if keys.shape[0] != fingerprints.shape[0]:
             raise ValueError("each key needs a fingerprint")
@@ -103,7 +104,7 @@ cdef class Snapshot:
             snapshot.compare(&keys[0], &fingerprints[0], keys.shape[0])
 
     def read(self):
-        """The next part, or None if this turn has found nothing. It closes after the last."""
+        """The next part, or None if this turn has found nothing. The last part closes it."""
         cdef native.Snapshot* snapshot = self.checked()
         cdef native.Part columns
         cdef size_t entries = self.layout.entries_per_part()

@@ -4,15 +4,15 @@ import contextlib
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import msgspec
-
+from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._share import open_share
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
-from stepwire.log import _notes as notes
+from stepwire.coordinator._events import Stepped
+from stepwire.log import _changes as notes
 from stepwire.log._data_directory import DataDirectory
+from stepwire.log._decoding import decode
 from stepwire.log._records import damaged, read_start, records
-from stepwire.log._writer import Kind, StepReplayer
 
 _CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}
 
@@ -48,38 +48,37 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
         if quick:
             say(f"  {size:,} bytes: not checked")
             return start, None
-        names = {table.created.table: table.created.name for table in start.tables}
+        tables: dict[int, notes.Created | LiveTable]
+        tables = {table.created.table: table.created for table in start.tables}
         changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        loading: dict[int, list[str]] = {}
+        loading: dict[int, list[LiveTable]] = {}
         note, repairs = None, 0
         for record in each:
             try:
-                if record.kind in (Kind.STEP, Kind.TABLE_STEP):
-                    note = None
-                    for part in StepReplayer().read(record.kind, record.body)[-1]:
-                        changes[part.table]["skip" if part.is_skipped else "step"] += 1
-                    continue
-                note, _ = notes.decode_note(record.body)
-            except (msgspec.DecodeError, ValueError, RecursionError) as cause:
+                note, _ = decode(record, lambda table: tables[table].settings.dim)
+            except ValueError as cause:
                 raise damaged(path, f"the record at byte {record.start:,}: {cause}") from None
             match note:
+                case Stepped():
+                    for part in note.tables:
+                        changes[part.table]["skip" if part.is_skipped else "step"] += 1
                 case notes.Created():
-                    names[note.table] = note.name
+                    tables[note.table] = note
                 case notes.Assigned() | notes.Deleted() | notes.Dropped():
                     changes[note.table][_CHANGES[type(note)]] += 1
                 case notes.Settled() if note.settle.resend:
                     repairs += 1
                 case notes.LoadBegan():
-                    loading[note.load] = [table.name for table in note.begin.tables]
+                    loading[note.load] = note.begin.tables
                 case notes.LoadEnded():
-                    for table, name in zip(
+                    for table, loaded in zip(
                         note.tables or (), loading.pop(note.load, ()), strict=False
                     ):
-                        names[table] = name
+                        tables[table] = loaded
                         changes[table]["load"] += 1
-    for table, name in names.items():
+    for table, described in tables.items():
         made = ", ".join(counted(count, what) for what, count in changes[table].items())
-        say(f"  table {name!r}: {made or 'no change'}")
+        say(f"  table {described.name!r}: {made or 'no change'}")
     if repairs:
         say(f"  {counted(repairs, 'repair')} brought the shards level")
     say(f"  {record.end:,} bytes: every checksum matches")

@@ -10,8 +10,8 @@ from stepwire.checkpoint._columns import by_shard
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._remote_table import RemoteTable
+from stepwire.store._capabilities import Capability, not_offered
 from stepwire.store._native import slot_floats
-from stepwire.store._store import not_offered
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
@@ -28,7 +28,7 @@ _MESSAGE_BYTES_MAX = 64
 def count_rows(table: RemoteTable, deadline: Deadline | None = None) -> int:
     counts = [each.rows for each in table.status(deadline)]
     if None in counts:
-        raise not_offered(table.name, "count_rows")
+        raise not_offered(Capability.COUNT_ROWS, table.name)
     return sum(filter(None, counts))
 
 

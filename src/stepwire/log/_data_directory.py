@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stepwire._disk import _files
-from stepwire.log._notes import Start
+from stepwire.log._changes import Start
 from stepwire.log._records import damaged
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
-# Matches our logs and states, even unfinished ones. Other names are the operator's to keep.
+# Our logs and states have these names, even unfinished ones. Other files are the operator's.
 _OURS = re.compile(
     r"(?P<unfinished>\.)?(?P<kind>log|state)-(?P<number>[0-9]{10})(?(unfinished)\.partial)"
 )
@@ -34,7 +34,7 @@ class DataDirectory:
         )
 
     def generations(self) -> range:
-        """Those whose logs a recovery replays. Raises if a file that it needs is missing."""
+        """The generations whose logs a recovery replays. Raises if a file is missing."""
         logs, states = self.numbers("log"), self.numbers("state")
         if not logs and not states:
             return range(0)

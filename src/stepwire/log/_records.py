@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from stepwire._disk._crc32c import crc32c
-from stepwire.log._notes import FORMAT, Start
+from stepwire.log._changes import FORMAT, Start
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
@@ -28,7 +28,7 @@ class Record(NamedTuple):
     follows_sync: bool
     """All that was logged before it had reached the disk when it was written."""
     shares_sync: bool
-    """It was to reach the disk together with the record before it."""
+    """The record was to reach the disk together with the one before it."""
 
 
 class _Versioned(msgspec.Struct):

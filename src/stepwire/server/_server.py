@@ -7,7 +7,6 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
@@ -15,7 +14,6 @@ from stepwire.checkpoint._checkpoint import Checkpoint, Paths
 from stepwire.server._core import Core
 from stepwire.server._sizing import default_threads, memory_limits
 from stepwire.server.following._follower import Follower
-from stepwire.server.following._replica import Replica
 from stepwire.server.net._limits import Limits
 from stepwire.server.requests._handlers import Handler, check_handlers
 from stepwire.store._native import NativeStorage, active_kernels
@@ -99,10 +97,10 @@ class Server:
         functions = check_handlers({} if handlers is None else handlers)
         active_kernels()
 
-        # Undone in reverse: first no new connections, then the loop, then the work it handed out.
+        # A stop goes in reverse: new connections, then the loop, then the work that it handed out.
         with StopStack() as running:
             last = running.enter_context(contextlib.ExitStack())
-            # One more than the transfers, so that a compaction waits for none of them.
+            # With one thread more than there are transfers, a compaction waits for none of them.
             pool = ThreadPoolExecutor(limits.transfers + 1, "stepwire-worker")
             workers = running.enter_context(pool)
             listeners = []
@@ -113,9 +111,8 @@ class Server:
             self.urls = [listener.url for listener in listeners]
             metrics_server = None
             if metrics is not None:
-                from stepwire.server.metrics._http import (
-                    MetricsServer,  # Or every client would import it.
-                )
+                # An import at the top would cost every client its time.
+                from stepwire.server.metrics._http import MetricsServer
 
                 metrics_server = MetricsServer(_checks.label("metrics", metrics), secret, insecure)
                 self.metrics_url = running.enter_context(metrics_server).url
@@ -123,6 +120,8 @@ class Server:
 
             for _ in range(threads - 1 if store is None else 0):
                 _start(running, "helper", native.help, native.stop)
+            # The URL's options may name files, which clients need not see.
+            leader = follow and follow.partition("?")[0]
             core = Core(
                 storage,
                 limits,
@@ -130,27 +129,19 @@ class Server:
                 handlers=functions,
                 data_dir=directory,
                 fsync=bool(fsync),
+                read_only=_why_read_only(leader, saved),
+                leader=leader,
             )
             running.callback(core.handlers.close)
             if core.durability is not None:
                 last.callback(core.durability.close)
                 core.durability.open()
-            replica = Replica(core.catalog, native) if follow or saved else None
-            if replica and saved:
-                core.loop.read_only = "this server has a checkpoint for reading; train on another"
-                replica.load(saved)
-            elif replica and follow:
-                # The URL's options may name files, which clients need not see.
-                leader = follow.partition("?")[0]
-                core.loop.read_only = (
-                    f"this server is a follower; train on its leader, {leader}, and score here "
-                    "with pull() or under torch.no_grad()"
-                )
-                core.catalog.lag = partial(replica.lag, leader)
+            if saved is not None:
+                core.replica.load(saved)
             if (total := memory.total_after_recovery(storage.table_bytes)) is not None:
                 storage.limit_total(total)
             stopped = self._stopped = Future[StepwireError | None]()
-            _start(running, "loop", lambda: stopped.set_result(core.serve()), core.loop.stop)
+            _start(running, "loop", lambda: stopped.set_result(core.serve()), core.scheduler.stop)
 
             identity = core.durability.server if core.durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
@@ -162,10 +153,12 @@ class Server:
                 thread = AcceptorThread(acceptor, core.loop.admit, core.loop.count_connections)
                 accepting.callback(thread.close)
                 if metrics_server is not None:
-                    metrics_server.watch(core.loop, core.catalog, stopped)
+                    metrics_server.watch(core.scheduler, core.stats, stopped)
 
-            if replica and follow:
-                follower = Follower(follow, read_secret or secret, core.loop, replica, take_clients)
+            if follow:
+                follower = Follower(
+                    follow, read_secret or secret, core.scheduler, core.replica, take_clients
+                )
                 _start(running, "follower", follower.run, follower.stop)
             else:
                 take_clients()
@@ -174,7 +167,7 @@ class Server:
 
     def wait(self) -> None:
         """Returns once the server is closed. Raises if it stopped on failing to log a change."""
-        # In slices, since a signal that goes to another thread does not end a wait.
+        # The wait is in slices, since a signal that goes to another thread does not end a wait.
         while not wait([self._stopped], 0.25).done:
             pass
         if (failure := self._stopped.result()) is not None:
@@ -216,6 +209,15 @@ def _check_copy(follow: str | None, checkpoint: object, store: object, data_dir:
         if len(list_urls(follow)) != 1 or not isinstance(follow, str):
             raise ValueError("follow is the URL of one shard; start a follower for each")
         find_endpoint(follow)
+
+
+def _why_read_only(leader: str | None, saved: Checkpoint | None) -> str | None:
+    if leader is not None:
+        return (
+            f"this server is a follower; train on its leader, {leader}, and score here with pull() "
+            "or under torch.no_grad()"
+        )
+    return None if saved is None else "this server has a checkpoint for reading; train on another"
 
 
 def _start(

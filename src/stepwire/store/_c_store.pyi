@@ -1,6 +1,6 @@
-from stepwire.store._store import PluginStorage
+from stepwire.store._store import Storage
 
 def is_capsule(store: object) -> bool: ...
 
-class CStorage(PluginStorage):
+class CStorage(Storage):
     def __init__(self, capsule: object) -> None: ...

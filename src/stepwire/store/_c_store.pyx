@@ -1,4 +1,4 @@
-"""The adapter for a store behind the C table of store.h. It takes the GIL only to report."""
+"""The adapter for a store behind the C table of store.h, which takes the GIL only to report."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
@@ -7,9 +7,10 @@ from libc.string cimport memcpy
 from csrc.base cimport Array
 from csrc.kernels cimport Step
 from csrc.merge cimport Merged
-from stepwire.store._store cimport PluginStorage, PluginStore
+from stepwire.store._store cimport PluginStore, Storage
 from stepwire.wire._codes cimport Code
 
+from stepwire.store._capabilities import of_methods
 from stepwire.wire._errors import error
 from stepwire.wire._messages import encode
 
@@ -52,7 +53,7 @@ cdef void add_state(
     (<dict>states)[name.decode("utf-8", "replace")] = (<const char*>state)[:size] if size else b""
 
 
-cdef class CStorage(PluginStorage):
+cdef class CStorage(Storage):
     cdef object capsule
     cdef stepwire_store_2 functions  # What a store of version 1 lacks is NULL.
     cdef Array[float] aligned_rows
@@ -81,9 +82,9 @@ cdef class CStorage(PluginStorage):
             "save_state": self.functions.save_state != NULL,
             "list_tables": self.functions.list_tables != NULL,
         }
-        self.capsule, self.offers = capsule, frozenset(filter(is_set.get, is_set))
+        self.capsule, self.capabilities = capsule, of_methods(set(filter(is_set.get, is_set)))
 
-    def open(self, str name, settings):
+    def open(self, str name, settings, clock=0, skipped=0):
         return CStore(self, name, settings)
 
     def save_state(self, str name, bytes state not None):

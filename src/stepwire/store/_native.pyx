@@ -10,22 +10,18 @@ from csrc.kernels cimport InitializerKind, OptimizerKind, Step
 from csrc.merge cimport Merge, Merged
 from csrc.table cimport (
     STEPWIRE_ADAMW, STEPWIRE_FTRL, Digest, StepResult, Table, TableChange, TableOptions,
-    explain_overflow, floats_per_row, kSegmentEntriesMax, reserve_step, table_settings, write_step,
+    explain_overflow, floats_per_row, reserve_step, table_settings, write_step,
 )
 from stepwire.store._store cimport Storage, Store
 from stepwire.wire._codes cimport Code
 
 import os
-import secrets
-
-import numpy as np
 
 from stepwire.store import _settings
+from stepwire.store._capabilities import Capability
 from stepwire.wire._errors import error
 
 cdef enum:
-    # Lists some 45,000 keys, which holds the loop for well under a millisecond.
-    SEGMENTS_AT_ONCE = 16
     SEGMENT_BYTES = 64 << 10
 
 
@@ -112,17 +108,13 @@ cdef class NativeStorage(Storage):
 
     def __cinit__(self, max_memory, bint is_default=False):
         self.max_memory, self.is_default = max_memory, is_default
+        self.capabilities = ~Capability.SAVE_STATE
         if max_memory is not None:
             self.shared.budget.limit = max_memory
             self.shared.budget.stored_limit = SIZE_MAX if is_default else max_memory
 
     def open(self, str name, settings, int64_t clock=0, int64_t skipped=0):
-        """An empty store for a table that has had `clock` steps, the `skipped` among them."""
         return NativeStore(name, settings, self, clock - skipped, skipped)
-
-    def set_recovering(self, bint recovering):
-        """While it is set, changes may pass `max_memory`. Call check_recovered() after each."""
-        self.shared.budget.recovering = recovering
 
     def check_recovered(self):
         if not self.shared.budget.holds_stored():
@@ -132,20 +124,6 @@ cdef class NativeStorage(Storage):
                 "the server with as much as it ran with",
             )
 
-    @property
-    def steps(self):
-        """It counts the steps on all tables."""
-        return self.shared.watching.steps
-
-    @property
-    def is_full_of_pre_images(self):
-        """Whether the rows that snapshots have copied aside are over their bound."""
-        return self.shared.watching.is_full()
-
-    @property
-    def snapshot_bytes(self):
-        return <size_t>self.shared.watching.bytes
-
     def help(self):
         with nogil:
             self.shared.threads.help()
@@ -154,7 +132,7 @@ cdef class NativeStorage(Storage):
         self.shared.threads.stop()
 
     cdef str describe_limit(self):
-        origin = " (the default for its container)" * self.is_default
+        origin = " (the default for its container)" if self.is_default else ""
         return f"max_memory is {self.shared.budget.limit:,}{origin}"
 
 
@@ -164,9 +142,7 @@ cdef class NativeStore(Store):
     def __cinit__(
         self, str name, settings, NativeStorage storage not None, int64_t clock, int64_t skipped
     ):
-        self.storage = storage
-        self.first_version = secrets.randbits(62)  # Not that of one before a load or a restart.
-        self.settings, self.changes_since = settings, {}
+        self.storage, self.settings = storage, settings
         self.first_clock, self.first_skipped = clock, skipped
         self.converted = table_settings(name.encode(), options_of(settings))
         self.table = new Table(self.converted, clock, &storage.shared)
@@ -175,12 +151,10 @@ cdef class NativeStore(Store):
         del self.table
 
     def discard(self):
-        """Frees the rows, once no snapshot has them. It is for the thread that owns the budget."""
         self.is_discarded = True
         if self.snapshots:
             return
         cdef Table* empty = new Table(self.converted, 0, &self.storage.shared)
-        self.first_version = self.version + 1
         with nogil:
             del self.table
         self.table = empty
@@ -195,24 +169,13 @@ cdef class NativeStore(Store):
         return Code.OK
 
     def undo_step(self):
-        """Takes back the last step, which was undoable. After a MemoryError, call it again."""
         cdef bint is_undone
         with nogil:
             is_undone = self.table.undo_step()
         if not is_undone:
             raise MemoryError
 
-    def catch_up(self, int64_t clock, size_t arrivals):
-        """Has a copy of a table go on to that clock, before it restores parts from there."""
-        cdef bint has_caught_up
-        with nogil:
-            has_caught_up = self.table.catch_up(clock, arrivals)
-        if not has_caught_up:
-            raise MemoryError
-        self.first_clock = clock
-
     def release_undo(self):
-        """Frees what undo_step() would need."""
         self.table.undo_record().release()
 
     cdef Code refuse_step(self, StepResult result) noexcept with gil:
@@ -237,29 +200,22 @@ cdef class NativeStore(Store):
             shortage = f"the server's container or machine has no memory for more rows ({held})"
         return f"{shortage}, so no row was changed; give it more, add shards, or set evict_after"
 
-    def assign(
-        self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace, before_write=None
-    ):
-        """A key's values are its weights, or those and its slots.
-
-        It calls `before_write` once nothing can refuse the change any more.
-        """
-        cdef Merge rows
+    def reserve_assign(self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace):
+        """A key's values are its weights, or those and its slots."""
+        cdef ReservedAssign reserved = ReservedAssign()
         cdef bint fitted
         if values.shape[1] - self.converted.dim not in (0, slot_floats(self.settings)):
             raise ValueError(f"{values.shape[1]} values make no row of this table")
-        rows.scratch.count_in(&self.storage.shared.budget)
+        reserved.store, reserved.values, reserved.replace = self, values, replace
+        reserved.rows.scratch.count_in(&self.storage.shared.budget)
         with nogil:
-            fitted = rows.keep_last(&keys[0], &values[0, 0], keys.shape[0], values.shape[1])
-            fitted = fitted and self.table.reserve_assign(rows)
+            fitted = reserved.rows.keep_last(
+                &keys[0], &values[0, 0], keys.shape[0], values.shape[1]
+            ) and self.table.reserve_assign(reserved.rows)
         if not fitted:
+            reserved.rows.scratch.count_in(NULL)
             raise error(Code.OUT_OF_MEMORY, f"cannot assign: {self.explain_shortage()}")
-        try:
-            if before_write is not None:
-                before_write()
-        finally:
-            with nogil:
-                self.table.write_assign(rows, replace)
+        return reserved
 
     def delete(self, const uint64_t[::1] keys):
         with nogil:
@@ -273,28 +229,24 @@ cdef class NativeStore(Store):
     def bytes(self):
         return self.table.bytes()
 
-    @property
-    def version(self):
-        """While this stays the same, so do the rows, and each is on exactly one page."""
-        return self.first_version + self.table.version()
-
-    @property
-    def pages(self):
-        return (self.table.segments() + SEGMENTS_AT_ONCE - 1) // SEGMENTS_AT_ONCE
-
-    def keys_on(self, size_t page):
-        keys = np.empty(SEGMENTS_AT_ONCE * kSegmentEntriesMax, np.uint64)
-        cdef uint64_t[::1] view = keys
-        cdef size_t segment, count = 0
-        cdef size_t first = min(page, self.table.segments()) * SEGMENTS_AT_ONCE
-        with nogil:
-            for segment in range(first, min(first + SEGMENTS_AT_ONCE, self.table.segments())):
-                count += self.table.list_keys(segment, &view[count])
-        return keys[:count]
-
     def digest(self):
         """Two 64-bit sums, of the whole table at once."""
         cdef Digest digest
         with nogil:
             digest = self.table.digest()
         return digest.high, digest.low
+
+
+cdef class ReservedAssign:
+    """Rows for which a table has taken the memory. A call writes them."""
+
+    cdef NativeStore store
+    cdef const float[:, ::1] values  # `rows` points into this array.
+    cdef Merge rows
+    cdef bint replace
+
+    def __call__(self):
+        with nogil:
+            self.store.table.write_assign(self.rows, self.replace)
+        # The collector may free this object on a thread that must leave the budget alone.
+        self.rows.scratch.count_in(NULL)

@@ -1,4 +1,4 @@
-from stepwire.store._store import PluginStorage
+from stepwire.store._store import Storage
 
-class PythonStorage(PluginStorage):
+class PythonStorage(Storage):
     def __init__(self, store: object) -> None: ...

@@ -1,11 +1,11 @@
-"""The adapter for a store written in Python. It takes the GIL for each call."""
+"""The adapter for a store written in Python, which takes the GIL for each call."""
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from csrc.kernels cimport Step
 from csrc.merge cimport Merged
-from stepwire.store._store cimport PluginStorage, PluginStore
+from stepwire.store._store cimport PluginStore, Storage
 from stepwire.wire._codes cimport Code
 
 import contextlib
@@ -13,6 +13,7 @@ import logging
 
 import numpy as np
 
+from stepwire.store._capabilities import of_methods
 from stepwire.store._interface import Store
 from stepwire.wire import _checks
 from stepwire.wire._arrays import as_floats
@@ -45,18 +46,18 @@ def _calling(str operation, str table):
         raise error(Code.STORE_FAILED, explain(operation, table, raised)) from None
 
 
-cdef class PythonStorage(PluginStorage):
+cdef class PythonStorage(Storage):
     cdef object store
 
     def __init__(self, store):
         self.store = store
         # Any other object may have methods of these names that mean something else.
         optional = _OPTIONAL if isinstance(store, Store) else ()
-        self.offers = frozenset(
-            [name for name in optional if getattr(type(store), name) is not getattr(Store, name)]
+        self.capabilities = of_methods(
+            {name for name in optional if getattr(type(store), name) is not getattr(Store, name)}
         )
 
-    def open(self, str name, settings):
+    def open(self, str name, settings, clock=0, skipped=0):
         return PythonStore(self, name, settings)
 
     def save_state(self, str name, bytes state):
@@ -75,8 +76,12 @@ cdef class PythonStore(PluginStore):
     def __init__(self, PythonStorage storage not None, str name, settings):
         super().__init__(storage, name, settings.dim)
         self.store = storage.store
+        fields = settings.to_json()
+        # A store with no weight decay need not know the field, which only AdamW has by default.
+        if not fields["optimizer"].get("weight_decay") and fields["optimizer"]["type"] != "AdamW":
+            fields["optimizer"].pop("weight_decay", None)
         with _calling("open", name):
-            clock = self.store.open(name, settings.dim, settings.to_json())
+            clock = self.store.open(name, settings.dim, fields)
             self.first_clock = _checks.integer("the clock that open() returns", clock, 0, 2**62)
 
     def _assign(self, keys, rows, bint replace):

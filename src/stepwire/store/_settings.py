@@ -17,7 +17,7 @@ _EVICT_AFTER_MAX = 2**30  # The table keeps ages in 32 bits.
 # A dense parameter is one numpy array, and one call pulls all its pieces.
 _AXES_MAX = 64
 _PIECES_MAX = 2**32 - 2
-_OPTIONS_BYTES_MAX = 32 << 10  # Half of the smallest frame_bytes.
+_OPTIONS_BYTES_MAX = 32 << 10  # The options take at most half of the smallest frame.
 
 
 class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
@@ -231,7 +231,7 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
     partition: Partition = "hash"
     admission: Admission | None = None
     evict_after: int | None = None
-    shape: tuple[int, ...] | None = None  # Of a dense parameter, whose pieces are rows 0, 1, ...
+    shape: tuple[int, ...] | None = None  # A dense parameter's pieces are rows 0, 1, ...
 
     def __post_init__(self) -> None:
         force_setattr(self, "dim", _checks.integer("dim", self.dim, 1, DIM_MAX))
@@ -259,15 +259,7 @@ class TableSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
-        if not self.has_a_later_optimizer:  # Release 0.1.0 refuses a field that it does not know.
-            fields["optimizer"].pop("weight_decay", None)
         return fields
-
-    @property
-    def has_a_later_optimizer(self) -> bool:
-        """Whether release 0.1.0 lacks it."""
-        is_later = isinstance(self.optimizer, AdamW | Ftrl | StoreOptimizer)
-        return is_later or bool(getattr(self.optimizer, "weight_decay", 0))
 
     def differences(self, wanted: Self) -> list[str]:
         """How `wanted` differs. The learning rate does not count, as each step has its own."""

@@ -1,22 +1,48 @@
-"""What the server needs from its storage, and from the store of each table in it."""
+"""What the server needs from its storage, and from the store of each table in it.
+
+A method that only some stores have is called only where the storage states its capability.
+"""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from csrc.base cimport Profile
 from csrc.kernels cimport Step
 from csrc.merge cimport Merge, Merged
+from csrc.table cimport StepResult
 from stepwire.wire._codes cimport Code
+
+from functools import partial
 
 import numpy as np
 
+from stepwire.store._capabilities import not_offered
 from stepwire.wire._errors import error
 
 
 cdef class Storage:
     """Opens the stores of one server's tables, and counts that server's memory."""
 
-    def open(self, str name, settings):
+    def open(self, str name, settings, int64_t clock=0, int64_t skipped=0):
+        """An empty store at this clock, or the durable one of that name, at its own."""
         raise NotImplementedError
+
+    def require(self, capability, table=None):
+        if capability not in self.capabilities:
+            raise not_offered(capability, table)
+
+    def save_state(self, str name, bytes state):
+        raise NotImplementedError
+
+    def list_tables(self):
+        """The saved states, by their tables' names."""
+        raise NotImplementedError
+
+    def set_recovering(self, bint recovering):
+        """While it is set, changes may pass `max_memory`. Call check_recovered() after each."""
+        self.shared.budget.recovering = recovering
+
+    def check_recovered(self):
+        """Raises if the tables do not fit."""
 
     def limit_total(self, size_t total_bytes):
         """Caps the native tables and the server's scratch together."""
@@ -48,6 +74,19 @@ cdef class Storage:
     def scratch_bytes(self):
         return self.shared.budget.scratch
 
+    @property
+    def steps(self):
+        """How many steps all the tables have had since the start."""
+        return self.shared.watching.steps
+
+    @property
+    def is_full_of_pre_images(self):
+        return self.shared.watching.is_full()
+
+    @property
+    def snapshot_bytes(self):
+        return <size_t>self.shared.watching.bytes
+
 
 cdef class Store:
     """After a call that does not return OK, `failure` says why.
@@ -65,6 +104,10 @@ cdef class Store:
     cdef Code apply(self, const Merged* merge, const Step* step) noexcept nogil:
         return Code.UNSUPPORTED
 
+    cdef Code refuse_step(self, StepResult result) noexcept with gil:
+        """Sets `failure` for a step that its table could not reserve."""
+        return Code.UNSUPPORTED
+
     def apply_empty_step(self, int64_t clock, uint32_t dim):
         cdef Merge nothing
         cdef Step step = Step(clock, 0, 1, False, False, False)
@@ -74,54 +117,56 @@ cdef class Store:
         if code != Code.OK:
             raise error(code, f"an empty step could not be applied: {self.failure}")
 
+    def reserve_assign(self, keys, values, bint replace):
+        """Returns the function that writes the rows, which must then be called."""
+        raise NotImplementedError
+
+    def assign(self, keys, values, bint replace):
+        self.reserve_assign(keys, values, replace)()
+
+    def delete(self, keys):
+        raise NotImplementedError
+
+    def undo_step(self):
+        """Takes back the last step, which was undoable."""
+        raise NotImplementedError
+
+    def release_undo(self):
+        """Frees what undo_step() would need."""
+
+    def discard(self):
+        """Frees the rows, once no snapshot has them."""
+        raise NotImplementedError
+
+    @property
+    def rows(self):
+        raise NotImplementedError
+
+    @property
+    def bytes(self):
+        raise NotImplementedError
+
     def close(self):
         """The server has stopped."""
 
 
-cdef class PluginStorage(Storage):
-    """The user's own storage. `offers` has the names of the optional operations that it has."""
-
-    def save_state(self, str name, bytes state):
-        raise NotImplementedError
-
-    def list_tables(self):
-        """The saved states, by their tables' names."""
-        raise NotImplementedError
-
-
 cdef class PluginStore(Store):
-    """Checks what is common to the adapters, whose methods raise `store_failed`."""
+    """What is common to the adapters, whose methods raise `store_failed`."""
 
-    def __init__(self, PluginStorage storage not None, str name, uint32_t dim):
+    def __init__(self, Storage storage not None, str name, uint32_t dim):
         self.storage, self.name, self.dim = storage, name, dim
 
-    def assign(self, keys, values, bint replace, before_write=None):
-        self._require("assign")
-        if before_write is not None:
-            before_write()
+    def reserve_assign(self, keys, values, bint replace):
         # Of a repeated key, the last row counts.
         unique, places = np.unique(keys[::-1], return_index=True)
-        if len(unique):
-            self._assign(unique, values[::-1][places], replace)
+        if not len(unique):
+            return lambda: None
+        return partial(self._assign, unique, values[::-1][places], replace)
 
     def delete(self, keys):
-        self._require("delete")
         if len(keys):
             self._delete(keys.copy())
 
     @property
     def rows(self):
-        """None if the store does not count them."""
-        return self._count_rows() if "count_rows" in self.storage.offers else None
-
-    def _require(self, str operation):
-        if operation not in self.storage.offers:
-            raise not_offered(self.name, operation)
-
-
-def not_offered(str table, str operation):
-    return error(
-        Code.UNSUPPORTED,
-        f"table {table!r} is in a plug-in store that has no {operation}(); add that to the store, "
-        "as docs/guides/stores.md describes",
-    )
+        return self._count_rows()

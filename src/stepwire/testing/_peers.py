@@ -45,6 +45,16 @@ def proof_body(channel: int | None = None, hmac: bytes = bytes(32)) -> bytes:
     return struct.pack("<32sQ", hmac, 1 + secrets.randbits(62) if channel is None else channel)
 
 
+def directory(table: int, keys: bytes, rate: float = 0) -> bytes:
+    """A directory of one table, and then the keys. In a session, `table` is a position."""
+    return struct.pack("<QQIf", 1, table, len(keys) // 8, rate) + keys
+
+
+def pull_frame(table: int, keys: bytes, request: int = 1, initial: bool = False) -> bytes:
+    body = directory(table, keys)
+    return FRAME.pack(len(body), Op.PULL, initial, request, 0, 0) + body
+
+
 class RawPeer:
     """A client written from docs/internals/protocol.md, without the product's codec."""
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import FRAME, RawPeer, frame, hello_body
+from stepwire.testing._peers import FRAME, RawPeer, directory, frame, hello_body, pull_frame
 from stepwire.testing._reference import make_table, train
 from stepwire.testing._settings import BRIEF, sized
 from stepwire.testing._sites import Site
@@ -53,7 +53,7 @@ def test_strangers_are_dropped(remote: Site, table: sw.Table) -> None:
         b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
         frame(Op.HELLO, b"[" * 2000),
         frame(Op.HELLO, hello_body())[:-3],
-        frame(Op.PULL, bytes(8), table=table._remote.ids[0]),
+        pull_frame(table._remote.ids[0], bytes(8)),
         FRAME.pack(2**32 - 1, Op.HELLO, 0, 0, 0, 0),
     ]
     strangers = []
@@ -73,14 +73,16 @@ def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
     for op, body, fields, code in [
         (999, b"", {}, Code.UNSUPPORTED),
         (Op.HELLO, hello_body(), {}, Code.UNSUPPORTED),
-        (Op.PULL, bytes(7), {}, Code.BAD_SIZE),
-        (Op.PULL, bytes(8), {"table": 12345}, Code.STATE_LOST),
-        (Op.PULL, bytes(2_000_000), {}, Code.LIMIT_EXCEEDED),
+        (Op.PULL, bytes(7), {}, Code.TRUNCATED),
+        (Op.PULL, directory(peer.table, bytes(7)), {}, Code.BAD_SIZE),
+        (Op.PULL, directory(12345, bytes(8)), {}, Code.STATE_LOST),
+        (Op.PULL, directory(peer.table, bytes(2_000_000)), {}, Code.LIMIT_EXCEEDED),
         (Op.PULL_SESSION, bytes(8), {}, Code.TRUNCATED),
-        (Op.PULL_SESSION, header + bytes(8), {}, Code.UNKNOWN_SESSION),
-        (Op.COMMIT, bytes(56), {}, Code.BAD_HEADER),
-        (Op.COMMIT, header + b"x", {}, Code.BAD_SIZE),
-        (Op.COMMIT, header, {"tag": 1}, Code.UNKNOWN_SESSION),
+        (Op.PULL_SESSION, header + directory(0, bytes(8)), {}, Code.UNKNOWN_SESSION),
+        (Op.STEP, bytes(56), {}, Code.BAD_HEADER),
+        (Op.STEP, header + b"x", {}, Code.BAD_SIZE),
+        (Op.STEP, header, {"tag": 1}, Code.UNKNOWN_SESSION),
+        (Op.STEP, header, {"table": 12345}, Code.STATE_LOST),
         (Op.EXCHANGE, b"", {}, Code.TRUNCATED),
         (Op.EXCHANGE, pack(Header(session=5, dim=4), [1], [[1.0] * 4]), {}, Code.CONFIG_MISMATCH),
         (Op.EXCHANGE, pack(Header(session=5, dim=5), [1], [[np.nan] * 5]), {}, Code.NOT_FINITE),
@@ -102,7 +104,7 @@ def test_each_bad_request_has_its_code(peer: RawPeer) -> None:
 
 def test_random_frames_are_all_answered(peer: RawPeer) -> None:
     rng = np.random.default_rng(0)
-    ops = [Op.EXCHANGE, Op.COMMIT, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77]
+    ops = [Op.EXCHANGE, Op.STEP, Op.PULL_SESSION, Op.TABLE, Op.OPEN, Op.ABORT, 77]
     for _ in range(sized(1000, 100)):
         op = int(rng.choice(ops))
         assert peer.ask(op, rng.bytes(int(rng.integers(200))), table=peer.table, tag=1)[0] != 0
@@ -113,13 +115,12 @@ def test_a_refused_step_gets_one_reply_and_fails_the_session(peer: RawPeer) -> N
     opened = json.loads(peer.ask(Op.OPEN, opening, table=peer.table, tag=9)[1])
     for chunk, value in enumerate([1.0, np.inf, 1.0]):
         header = Header(session=opened["session"], step=2, dim=5, chunk=chunk, chunks=3)
-        directory = struct.pack("<QQIf", 1, 0, 1, header.learning_rate)
-        body = pack(header) + directory + struct.pack("<Q5f", 42, *[value] * 5)
-        peer.write(frame(Op.STEP, body, 50, peer.table, 9))
+        rows = directory(0, struct.pack("<Q", 42), 0.1) + struct.pack("<5f", *[value] * 5)
+        peer.write(frame(Op.STEP, pack(header) + rows, 50, peer.table, 9))
     request, status, message = peer.reply()
     assert (request, status, b"key 42" in message) == (50, Code.NOT_FINITE, True)
     query = pack(Header(session=opened["session"], dim=5, kind=Kind.QUERY))
-    assert peer.ask(Op.COMMIT, query, table=peer.table, tag=9)[0] == Code.SESSION_FAILED
+    assert peer.ask(Op.STEP, query, table=peer.table, tag=9)[0] == Code.SESSION_FAILED
 
 
 def test_a_frame_past_the_limit_is_refused_before_its_body(peer: RawPeer) -> None:
@@ -133,14 +134,14 @@ def test_a_peer_that_stops_in_mid_frame_is_dropped_but_an_idle_one_is_not(
     remote: Site, peer: RawPeer
 ) -> None:
     with contextlib.closing(RawPeer(remote.url)) as idle:
-        peer.write(frame(Op.PULL, bytes(800), table=peer.table)[:100])
+        peer.write(pull_frame(peer.table, bytes(800))[:100])
         peer.wait_for_the_end()
-        assert idle.ask(Op.PULL, bytes(8), table=peer.table)[0] == 0
+        assert idle.ask(Op.PULL, directory(peer.table, bytes(8)))[0] == 0
 
 
 def test_a_peer_that_stops_reading_delays_no_step(remote: Site, peer: RawPeer) -> None:
     wide = remote.client.table("wide", 1024, initializer=sw.Zeros())
-    peer.write(frame(Op.PULL, bytes(8 * 50_000), 7, wide._remote.ids[0]))
+    peer.write(pull_frame(wide._remote.ids[0], bytes(8 * 50_000), 7))
     assert peer.reply()[:2] == (7, 0)
     with wide.session() as session:
         session.commit([0], np.ones((1, 1024)))

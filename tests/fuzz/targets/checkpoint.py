@@ -18,11 +18,9 @@ from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._columns import fingerprints
 from stepwire.checkpoint._share import open_share
-from stepwire.checkpoint._tables import read_share
 from stepwire.cli._inspect import _inspect_share
-from stepwire.store._native import NativeStorage
 from tests.fuzz import pieces
-from tests.support.shares import parts_of
+from tests.support.shares import parts_of, read_share
 
 _PARTS = f"parts-{'0' * 16}"
 _TESTS = Path(__file__).parents[2]
@@ -49,7 +47,7 @@ def _as_client(folder):
 
 
 def _as_server(folder):
-    for table in read_share(folder, NativeStorage(None).open)[1]:
+    for table in read_share(folder)[1]:
         table.store.digest()
         assert sum(len(part.keys) for part in parts_of(table.store)) == table.store.rows
 

@@ -22,7 +22,7 @@ from tests.simulation.wire import frame
 from tests.support.shares import parts_of
 
 CONNECTION, RAW, IN_HALVES, HANG_UP, WORKERS_WAIT, COMPACT = 3, 4, 8, 16, 32, 64
-_IN_SESSION = Op.COMMIT, Op.PULL_SESSION, Op.STEP, Op.PULL_SESSION_TABLES
+_IN_SESSION = Op.PULL_SESSION, Op.STEP
 _ONE = (1).to_bytes(8, "little")
 
 
@@ -35,11 +35,11 @@ def _frame(tables, op, status, request, table, transfer, position, body):
             body = body.replace(b'"session":1,', b'"session":%d,' % session)
     if op == Op.OPEN and tables[1:]:
         body = body.replace(b'"others":[2]', b'"others":[%d]' % tables[1].id)
-    if op == Op.PULL_TABLES and tables and body[8:16] == _ONE:
+    if op == Op.PULL and tables and body[8:16] == _ONE:
         body = body[:8] + tables[0].id.to_bytes(8, "little") + body[16:]
     if op == Op.DROP and tables:
         body = body.replace(b'"table":1,', b'"table":%d,' % tables[0].id)
-    if op in (Op.COMMIT, Op.EXCHANGE) and request < 128:
+    if op == Op.EXCHANGE and request < 128:
         body = pieces.with_whole_rows(body)
     return frame(op, body, request, table, transfer << 16 | position, status)
 
@@ -57,7 +57,7 @@ def run(data, folder):
                     peer.send(part)
             if flags & HANG_UP:
                 peer.hang_up()
-            if flags & COMPACT and not server.catalog.being_loaded:
+            if flags & COMPACT and not server.catalog.loads:
                 server.compact()
             if not flags & WORKERS_WAIT:
                 server.finish_work()
@@ -95,16 +95,15 @@ def _payload(step, rank=0, world=1, kind=Kind.SUBMIT, **fields):
 def _session(mode, staleness=None):
     terms = {"world": 2, "reduce": "sum", "mode": mode, "job": "j", "staleness": staleness}
     for rank in range(2):
-        opening = pieces.json(terms=terms, rank=rank, client=5 + rank, step=None, level=0)
+        opening = pieces.json(terms=terms, rank=rank, client=5 + rank, step=None)
         yield _seat(rank, Op.OPEN, opening)
     for step in range(2):
         for rank in range(2):
-            yield _seat(
-                rank, Op.PULL_SESSION, _payload(step, rank, 2, Kind.QUERY) + _KEYS.tobytes()
-            )
-            yield _seat(rank, Op.COMMIT, _payload(step, rank, 2))
+            yield _seat(rank, Op.PULL_SESSION, _payload(step, rank, 2, Kind.QUERY) + _directory(0))
+            header = pack(Header(session=1, step=step, rank=rank, world=2, dim=2))
+            yield _seat(rank, Op.STEP, header + _directory(0) + _ROWS.tobytes())
     yield _piece(Op.STATUS, pieces.json(ranks=True))
-    yield _seat(0, Op.COMMIT, _payload(2, 0, 2, Kind.CLOSE))
+    yield _seat(0, Op.STEP, _payload(2, 0, 2, Kind.CLOSE))
     yield _seat(1, Op.LEAVE, pieces.json(rank=1))
     yield _piece(Op.ABORT, pieces.json(session=1, reason="why", rank=None))
 
@@ -120,11 +119,11 @@ def _model_session(settings, place, flags):
     yield _seat(0, Op.OPEN, pieces.json(terms={"world": 1}, rank=0, client=5, others=[2]))
     for step, tables in enumerate([(0, 1), (1,), (0, 1)]):
         query = _payload(step, kind=Kind.QUERY)
-        yield _seat(0, Op.PULL_SESSION_TABLES, query + _directory(*tables))
+        yield _seat(0, Op.PULL_SESSION, query + _directory(*tables))
         header = pack(Header(session=1, step=step, dim=2))
         yield _seat(0, Op.STEP, header + _directory(*tables) + _ROWS.tobytes() * len(tables))
     yield _seat(0, Op.CONFIRM, pieces.json(rank=0, step=2))
-    yield _piece(Op.PULL_TABLES, _directory(1), table=0, flags=flags)
+    yield _piece(Op.PULL, _directory(1), table=0, flags=flags)
     for epoch, goal in enumerate([{"keep": 2}, {"keep": 2, "applied": 3, "level": 4}], 1):
         yield _piece(Op.FREEZE, pieces.json(tables=["t"], epoch=epoch))
         targets = [{"name": name, **goal} for name in "tu"]
@@ -133,11 +132,11 @@ def _model_session(settings, place, flags):
 
 def _contents(flags):
     yield _piece(Op.ASSIGN, pieces.json(replace=True) + b"\n" + _KEYS.tobytes() + _ROWS.tobytes())
-    yield _piece(Op.DIGEST, flags=WORKERS_WAIT)
+    yield _piece(Op.SAVE, pieces.json(shard=0, shards=1, group=""), transfer=9)
+    yield _piece(Op.DIGEST, table=0, transfer=9, flags=WORKERS_WAIT)
     yield _piece(Op.DELETE, _KEYS[:1].tobytes())
-    yield _piece(Op.PULL, _KEYS.tobytes(), flags=flags)
-    yield _piece(Op.PULL_INITIAL, _KEYS.tobytes(), flags=IN_HALVES)
-    yield _piece(Op.SCAN, pieces.json(page=0))
+    yield _piece(Op.PULL, _directory(1), table=0, flags=flags)
+    yield _piece(Op.PULL, _directory(1), table=0, flags=IN_HALVES, status=1)
     yield _piece(0, frame(Op.TABLE, pieces.json(name="t"), 99, 0, 0), flags=RAW)
     yield _piece(Op.STATS, table=0)
     if flags & HANG_UP:
@@ -167,7 +166,10 @@ def conversations(settings):
     place = {"shard": 0, "shards": 1, "group": ""}
     save = Op.SAVE, pieces.json(**place)
     load = Op.LOAD, pieces.json(**place, tables=[{"name": "t", "settings": settings, "clock": 0}])
-    share, end = pieces.json(name="c", id="0" * 16, clocks=[0]), (Op.END, b'{"published":true}')
+    share, end = (
+        pieces.json(name="c", id="0" * 16, clocks=[0], skipped=[0]),
+        (Op.END, b'{"published":true}'),
+    )
     progress, swap = (Op.PROGRESS, b""), (Op.SWAP, b"")
     for conversation in (
         _session("sync"),
@@ -176,10 +178,10 @@ def conversations(settings):
         [*_raw_session(), *_contents(COMPACT)],
         _contents(HANG_UP),
         _transfer(1, load, (Op.PUT_PART, part_of(settings)), swap, end)
-        + _transfer(2, save, (Op.COMPARE, _KEYS.tobytes()), (Op.GET_PART, b""), end)
+        + _transfer(2, save, (Op.COMPARE, _KEYS.tobytes()), (Op.NEXT_PART, b"{}"), end)
         + list(_raw_session()),
         [
-            *_transfer(1, save, (Op.NEXT_PART, b"{}"), (Op.DIGEST_SNAPSHOT, b""), end),
+            *_transfer(1, save, (Op.NEXT_PART, b"{}"), (Op.DIGEST, b""), end),
             *_transfer(
                 2, (Op.FOLLOW, pieces.json(is_first=True, wait_seconds=0)), (Op.NEXT_PART, b"{}")
             ),

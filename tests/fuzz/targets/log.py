@@ -51,7 +51,7 @@ def run(data, folder):
         inspect_logs(folder, quick=False)
     try:
         with serving(folder) as server:
-            server.state()
+            server.check_journal()
             for table in server.catalog.tables:
                 table.steps.ranks()
     except StepwireError as refusal:

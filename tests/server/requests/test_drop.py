@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import RawPeer, frame
+from stepwire.testing._peers import RawPeer, pull_frame
 from stepwire.wire._codes import Code, Op
 from tests.client.shards import KEYS, Shards, grads, seat, totals
 from tests.server.journal import jobs
@@ -140,7 +140,7 @@ def test_a_save_that_has_begun_keeps_its_rows(running):
         writer.ask(Op.ASSIGN, ROW, table=table)
         assert saver.ask(Op.SAVE, PLACE, tag=1 << 16)[0] == 0
         assert writer.ask(Op.DROP, {"table": table}) == (0, b"")
-        assert ROW[3:11] in saver.ask(Op.GET_PART, tag=1 << 16)[1]
+        assert ROW[3:11] in saver.ask(Op.NEXT_PART, {}, tag=1 << 16)[1]
         saver.ask(Op.END, {}, tag=1 << 16)
         assert writer.ask(Op.ASSIGN, ROW, table=table)[0] == Code.STATE_LOST
         saver.close(), writer.close()
@@ -163,7 +163,7 @@ def test_a_pull_that_has_begun_is_finished(running):
         reader, dropper = RawPeer(running.url + "?ring_bytes=65536"), RawPeer(running.url)
         table = ask_for(dropper, "items")
         dropper.ask(Op.ASSIGN, ROW, table=table)
-        reader.write(frame(Op.PULL, np.full(500_000, 7, np.uint64).tobytes(), 5, table))
+        reader.write(pull_frame(table, np.full(500_000, 7, np.uint64).tobytes(), 5))
         rows = reader.reply()[2]
         assert dropper.ask(Op.DROP, {"table": table})[0] == 0
         while len(rows) < 4 * 500_000:

@@ -9,19 +9,14 @@ from numpy.typing import NDArray
 from stepwire._disk._progress import progress
 from stepwire.checkpoint._checkpoint import Checkpoint, Paths, common_id
 from stepwire.checkpoint._columns import by_shard, take
+from stepwire.checkpoint._description import LiveTable, TableDescription
 from stepwire.checkpoint._part import HEADER_BYTES_MAX, Part
 from stepwire.checkpoint._share import read_ahead
+from stepwire.checkpoint._transfer_messages import FoundShare, Load, ShareRequest, checkpoint_name
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._transfer_messages import (
-    Begin,
-    FoundShare,
-    ShareRequest,
-    TableState,
-    checkpoint_name,
-)
 
 Positions = NDArray[np.uint32]
 
@@ -32,11 +27,7 @@ def load(cluster: Cluster, paths: Paths, discard_old: bool) -> None:
     rows = sum(file.entry.rows for table in tables for file in table.files)
 
     def fill(transfer: Transfer) -> None:
-        _begin(
-            transfer,
-            [TableState(t.name, t.settings.to_json(), t.clock, skipped=t.skipped) for t in tables],
-            discard_old,
-        )
+        _begin(transfer, tables, discard_old)
         with progress(f"loading {checkpoint.layers[-1][0].directory.name!r}", rows) as advance:
             for position, table in enumerate(tables):
                 for part in read_ahead(table.files):
@@ -76,14 +67,11 @@ def _replace_tables(cluster: Cluster, what: str, fill: Callable[[Transfer], None
         raise
 
 
-def _begin(transfer: Transfer, tables: Sequence[TableState], discard_old: bool) -> None:
+def _begin(transfer: Transfer, tables: Sequence[TableDescription], discard_old: bool) -> None:
     """The first shard goes first, so that it decides between clients that race."""
-    if any(table.skipped for table in tables):
-        transfer.cluster.require_version_2("a checkpoint with skipped steps")
-    if discard_old:
-        transfer.cluster.require_version_2("discard_old")
-    first, *others = transfer.begins(tables)
-    nobody: list[Begin | None] = [None] * len(others)
+    listed = [LiveTable.to_load(table) for table in tables]
+    first, *others = (Load(*place, listed) for place in transfer.places())
+    nobody: list[Load | None] = [None] * len(others)
     transfer.ask(Op.LOAD, [first, *nobody])
     if others:
         transfer.ask(Op.LOAD, [None, *others])

@@ -26,7 +26,7 @@ class PendingSave:
 
     def __init__(self, cluster: Cluster, what: str, run: Callable[[Transfer], None]) -> None:
         self._cluster, self._what, self._outcome = cluster, what, Future[None]()
-        # Its parts would hold up the steps behind them, so it has connections of its own.
+        # A save's parts would hold up the steps behind them, so it has connections of its own.
         transfer, fixed = Transfer(cluster.twin(), what), Future[None]()
         transfer.on_fixed = lambda: fixed.set_result(None)
         _running.add(self)
@@ -59,7 +59,7 @@ class PendingSave:
             finally:
                 transfer.cluster.dialler.close(transfer.cluster.timeout)
         except BaseException as failure:
-            if transfer.is_fixed:  # Its caller may never ask.
+            if transfer.is_fixed:  # The save's caller may never ask.
                 log.warning("%s that ran in the background has failed: %s", self._what, failure)
             self._outcome.set_exception(failure)
         else:
@@ -69,11 +69,11 @@ class PendingSave:
 
 
 def await_saves(cluster: Cluster | None = None) -> None:
-    """Those of one client, or of all."""
+    """Waits for the saves of one client, or of all."""
     wait([each._outcome for each in _running.copy() if cluster in (None, each._cluster)])
 
 
-# Thread pools write the files. This runs before the hook with which their module, imported above,
-# has them refuse new work. One of atexit would come too late.
+# Thread pools write the files. This hook runs before the one with which their module, imported
+# above, has them refuse new work. A hook of atexit would come too late.
 threading._register_atexit(await_saves)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_running.clear)

@@ -14,6 +14,7 @@ from stepwire.checkpoint._draft import Draft
 from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._share import read_ahead
+from stepwire.checkpoint._transfer_messages import ShareRequest, checkpoint_name
 from stepwire.client.checkpoints._common_snapshot import PASSING, SnapshotTable, hold
 from stepwire.client.checkpoints._pending import PendingSave
 from stepwire.client.checkpoints._transfer import Transfer
@@ -21,7 +22,6 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.wire import _checks
 from stepwire.wire._codes import Op
-from stepwire.wire._transfer_messages import ShareRequest, checkpoint_name
 
 _FINGERPRINTED_KEY_BYTES = 16
 
@@ -48,7 +48,6 @@ def _run(
     cluster: Cluster, what: str, attempt: Callable[[Transfer], None], waits: bool
 ) -> PendingSave | None:
     if not waits:
-        cluster.require_version_2("wait=False")
         return PendingSave(cluster, what, lambda transfer: transfer.retry(attempt, *PASSING))
     Transfer(cluster, what).retry(attempt, *PASSING)
     return None
@@ -74,23 +73,19 @@ def _save(
 def _fill(
     transfer: Transfer, draft: Draft, held: list[SnapshotTable], base: Checkpoint | None, title: str
 ) -> None:
-    below: dict[int, SavedTable] = {}  # What has to be compared, by position.
+    below: dict[int, SavedTable] = {}  # The tables that have to be compared, by position.
     for position, entry, shards in held:
-        knows = [state.knows_changes for state in shards]
+        knows = [state.delta for state in shards]
         saved = base.tables[entry.name] if base and any(knows) else _table_in(base, entry)
         entry.delta = saved is not None
         if saved is not None and not all(knows):
             below[position] = saved
     rows = sum(table.entry.rows for table in held if not table.entry.delta)
     rows += sum(file.entry.rows for saved in below.values() for file in saved.files)
-    # A server of release 0.1.0 reads one table after another.
-    groups = [held] if transfer.cluster.frame_version > 1 else [[table] for table in held]
     with progress(title, rows) as advance:
-        for group in groups:
-            for table in group:
-                if table.position in below:
-                    _compare(transfer, table, below[table.position], advance)
-            _fetch(transfer, {table.position: table.entry for table in group}, draft, advance)
+        for position, saved in below.items():
+            _compare(transfer, held[position], saved, advance)
+        _fetch(transfer, [table.entry for table in held], draft, advance)
 
 
 def _checkpoint(name: str, transfer: Transfer) -> None:
@@ -125,9 +120,7 @@ def _compare(
         for start in range(0, max(map(len, shares)), at_once):
             pieces = [share[start : start + at_once] for share in shares]
             bodies = [
-                None
-                if state.knows_changes or not len(at)
-                else keys[at].tobytes() + prints[at].tobytes()
+                None if state.delta or not len(at) else keys[at].tobytes() + prints[at].tobytes()
                 for at, state in zip(pieces, table.shards, strict=True)
             ]
             transfer.send(Op.COMPARE, table.position, bodies)
@@ -136,18 +129,18 @@ def _compare(
 
 def _fetch(
     transfer: Transfer,
-    tables: dict[int, TableEntry],
+    tables: list[TableEntry],
     draft: Draft,
     advance: Callable[[int], object],
 ) -> None:
     """Asks the shards for parts in turn, until each has given its last."""
-    unfinished, chooses = deque(range(transfer.shards)), transfer.cluster.frame_version > 1
-    op, request, first = (Op.NEXT_PART, b"{}", 0) if chooses else (Op.GET_PART, b"", min(tables))
+    unfinished = deque(range(transfer.shards))
 
     def take(shard: int, call: Call) -> None:
         if data := call.reply(shard):
-            if (table := tables.get(call.tag(shard) if chooses else first)) is None:
+            if (position := call.tag(shard)) >= len(tables):
                 raise transfer.cluster.bad_reply(shard, "a part is for no table of the save")
+            table = tables[position]
             part = Part(Layout.of(table.settings), data)
             draft.add(table, part)
             advance(0 if table.delta else len(part.keys))
@@ -157,7 +150,7 @@ def _fetch(
     while unfinished:
         bodies: list[bytes | None] = [None] * transfer.shards
         shard = unfinished[0]
-        bodies[shard] = request
+        bodies[shard] = b"{}"
         unfinished.rotate(-1)
-        transfer.send(op, first, bodies, partial(take, shard))
+        transfer.send(Op.NEXT_PART, 0, bodies, partial(take, shard))
     transfer.drain()

@@ -4,16 +4,16 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from msgspec import Struct
 
 from stepwire._disk._progress import progress
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Progress
 from stepwire.client.rpc._call import Call, call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.wire._codes import Op
 from stepwire.wire._errors import StepwireError
-from stepwire.wire._transfer_messages import TABLE_BITS, Begin, End, Progress, TableState
 
 _ATTEMPTS = 5
 _RETRY_PAUSE_SECONDS = 0.02
@@ -38,7 +38,7 @@ class Transfer:
         self.has_discarded = False
         """Some attempt has told the shards to drop the tables that it loads."""
         self.is_fixed = False
-        """Its caller has been told the step, so no other attempt may follow."""
+        """The caller has been told the step, so no other attempt may follow."""
         self.on_fixed: Callable[[], object] | None = None
         self._in_flight: deque[tuple[Call, Callable[[Call], object] | None]] = deque()
         self._in_flight_max = min(_CALLS_PER_SHARD * self.shards, _CALLS_MAX)
@@ -64,20 +64,23 @@ class Transfer:
             self.is_fixed = True
             self.on_fixed()
 
-    def begins(self, tables: Sequence[TableState] = (), **options: Any) -> list[Begin]:
+    def places(self) -> list[tuple[int, int, str]]:
+        """The fields of each shard's `Place`."""
         group = self.cluster.group
-        return [
-            Begin(shard, self.shards, group, list(tables), True, **options)
-            for shard in range(self.shards)
-        ]
+        return [(shard, self.shards, group) for shard in range(self.shards)]
 
-    def ask(self, op: Op, messages: Struct | Sequence[Struct | None] | None = None) -> Call:
+    def ask(
+        self,
+        op: Op,
+        messages: Struct | Sequence[Struct | None] | None = None,
+        table_ids: Sequence[int] | None = None,
+    ) -> Call:
         """Waits for the answers to this, and to all that was sent before."""
         self.drain()
         if messages is None:
             call = call_with_bytes(op, [b""] * self.shards, tag=self._transfer_id)
         else:
-            call = self.cluster.call(op, messages, tag=self._transfer_id)
+            call = self.cluster.call(op, messages, table_ids, self._transfer_id)
         return self._finish(call)
 
     def conclude(self, op: Op) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepwire.client.repairs._plan import Plan, by_table, make_plan
+from stepwire.client.repairs._repair_plan import Plan, by_table, make_plan
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._remote_table import RemoteTable, title
 from stepwire.wire._codes import Code, Op
@@ -24,7 +24,7 @@ _random = random.SystemRandom()  # Jobs often seed the shared generator alike on
 
 
 class Holder(NamedTuple):
-    """The seat from which a rank repairs. It is refused once that is no longer its own."""
+    """The seat from which a rank repairs. A rank that has lost it is refused."""
 
     sessions: list[int]
     rank: int

@@ -58,20 +58,6 @@ class Cluster:
         """A hash that stands for these very servers, in this order."""
         return hashlib.sha256(encode([each.server for each in self.welcomes])).hexdigest()
 
-    @property
-    def frame_version(self) -> int:
-        """The highest that every shard speaks."""
-        return 3
-
-    def require_version_2(self, what: str) -> None:
-        for shard in range(len(self.urls)):
-            if self.frame_version < 2:
-                raise error(
-                    Code.UNSUPPORTED,
-                    f"{what} needs frames of version 2, and {self.name(shard)} runs a release that "
-                    "has only version 1; upgrade stepwire there",
-                )
-
     def twin(self) -> "Cluster":
         """Returns a cluster with connections of its own to the same servers."""
         self.driver.check_usable()

@@ -76,7 +76,7 @@ cdef class Route:
         `step` is for a seat's pull, and `initial` for a pull with no session.
         """
         cdef Call call = self.list_pull(keys, out, by_name)
-        cdef Op op = Op.PULL_SESSION_TABLES if self.ticket else Op.PULL_TABLES
+        cdef Op op = Op.PULL_SESSION if self.ticket else Op.PULL
         cdef ShardRequest* request
         cdef size_t shard, rows, keys_max
         self.address(call, Shape.PULL, <uint16_t>op, step, own_keys)

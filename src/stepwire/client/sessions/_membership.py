@@ -146,7 +146,7 @@ class Membership:
 
     def resume(self, shard: int, link: Link) -> None:
         query = self.route.bare_payload(shard, Kind.QUERY, 0)
-        link.send(Op.COMMIT, query, table=self._ids[shard], tag=self._ticket)
+        link.send(Op.STEP, query, table=self._ids[shard], tag=self._ticket)
 
     def query(self, step: int) -> Call:
         """A call that is answered once `step` is not too far ahead of the slowest rank."""
@@ -155,7 +155,7 @@ class Membership:
     def _bare_call(self, kind: Kind, step: int) -> Call:
         shards = range(len(self._sessions))
         payloads: list[bytes | None] = [self.route.bare_payload(s, kind, step) for s in shards]
-        return call_with_bytes(Op.COMMIT, payloads, self._ids, self._ticket)
+        return call_with_bytes(Op.STEP, payloads, self._ids, self._ticket)
 
     def close(self, step: int, deadline: Deadline) -> None:
         call = self._bare_call(Kind.CLOSE, step)

@@ -1,4 +1,4 @@
-"""Takes batches from a leader for as long as the server runs, whatever becomes of the leader."""
+"""Takes change sets from a leader while the server runs, whatever becomes of the leader."""
 
 import logging
 import secrets
@@ -7,63 +7,61 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, ChangeSet, Follow, NextPart
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.server.following._replica import Replica
-from stepwire.server.net._loop import Loop
+from stepwire.server.net._scheduler import Scheduler
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._transfer_messages import TABLE_BITS, ChangeSet, Follow, NextPart
 
 log = logging.getLogger("stepwire")
 
-# A leader with nothing to tell answers after this long, which is what the lag in seconds is at
-# rest.
+# A leader with nothing to tell answers after this long, which bounds the lag at rest.
 _HEARTBEAT_SECONDS = 0.25
 _DIAL_SECONDS, _ANSWER_SECONDS = 0.5, 30.0
 _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.05, 2.0
 
 
 class Subscription:
-    """It starts with every table whole. After any failure, begin another."""
+    """A subscription starts with every table whole. After any failure, begin another."""
 
     def __init__(
         self, cluster: Cluster, replica: Replica, on_loop: Callable[[Callable[[], object]], object]
     ) -> None:
-        cluster.require_version_2("following")
         self._cluster, self._replica, self._on_loop = cluster, replica, on_loop
         self._transfer_id, self._is_first = (
             (1 + secrets.randbits(63 - TABLE_BITS)) << TABLE_BITS,
             True,
         )
 
-    def take_batch(self, wait_seconds: float) -> None:
+    def take_changes(self, wait_seconds: float) -> None:
         cluster, replica, what = self._cluster, self._replica, "a follower's request"
         asked = cluster.call(Op.FOLLOW, Follow(self._is_first, wait_seconds), tag=self._transfer_id)
-        batch = cluster.reply(cluster.finish(asked, what), 0, ChangeSet)
-        self._on_loop(partial(replica.begin, batch))
-        while batch.tables:
+        changes = cluster.reply(cluster.finish(asked, what), 0, ChangeSet)
+        self._on_loop(partial(replica.begin, changes, self._is_first))
+        while changes.tables:
             call = cluster.finish(
                 cluster.call(Op.NEXT_PART, NextPart(), tag=self._transfer_id), what
             )
             if not (data := call.reply(0)):
                 break
             self._on_loop(partial(replica.add, call.tag(0), data))
-        self._on_loop(partial(replica.commit, self._is_first))
+        self._on_loop(replica.commit)
         self._is_first = False
 
 
 class Follower:
-    """Give run() a thread. It calls `on_ready` once, when the first snapshot is whole."""
+    """Give run() a thread, which calls `on_ready` once, when the first snapshot is whole."""
 
     def __init__(
         self,
         url: str,
         token: bytes | None,
-        loop: Loop,
+        scheduler: Scheduler,
         replica: Replica,
         on_ready: Callable[[], object],
     ) -> None:
-        self._url, self._token, self._loop, self._replica = url, token, loop, replica
+        self._url, self._token, self._scheduler, self._replica = url, token, scheduler, replica
         self._on_ready: Callable[[], object] | None = on_ready
         self._stopped, self._lock = Future[None](), threading.Lock()
         self._cluster: Cluster | None = None
@@ -80,7 +78,7 @@ class Follower:
                     log.warning("cannot follow %s, and will keep trying: %s", self._url, failure)
                 self._trouble = code
             self._hang_up()
-            self._loop.post(self._replica.abandon)
+            self._scheduler.post(self._replica.abandon)
             wait([self._stopped], self._pause)
             self._pause = min(2 * self._pause, _PAUSE_SECONDS_MAX)
 
@@ -94,7 +92,7 @@ class Follower:
             self._cluster, cluster.timeout = cluster, _ANSWER_SECONDS
         subscription = Subscription(cluster, self._replica, self._on_loop)
         while not self._stopped.done():
-            subscription.take_batch(0 if self._on_ready else _HEARTBEAT_SECONDS)
+            subscription.take_changes(0 if self._on_ready else _HEARTBEAT_SECONDS)
             if self._trouble is not None:
                 log.warning("following %s now", self._url)
             self._trouble, self._pause = None, _PAUSE_SECONDS_MIN
@@ -117,7 +115,7 @@ class Follower:
                 done.set_exception(failure)
 
         done = Future[None]()
-        self._loop.post(run)
+        self._scheduler.post(run)
         if done not in wait([done, self._stopped], return_when=FIRST_COMPLETED).done:
             raise error(Code.CLOSED, "the server is closing")
         done.result()

@@ -1,1 +1,1 @@
-"""The journal that every change passes through, and recovery from what it kept."""
+"""Keeps a shard's changes, and gives them back to it after a restart."""

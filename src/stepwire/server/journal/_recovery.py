@@ -5,25 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from stepwire.checkpoint._columns import restore, restore_undo
-from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._tables import StoredTable, read_share
-from stepwire.coordinator import _replay
-from stepwire.coordinator._events import Event
-from stepwire.log import _notes as notes
+from stepwire.checkpoint._description import LiveTable
+from stepwire.checkpoint._share import open_whole_share, read_ahead
+from stepwire.checkpoint._transfer_messages import Load
+from stepwire.coordinator._replay import in_order
+from stepwire.log._changes import Happened, Start, UndoPart
 from stepwire.log._data_directory import DataDirectory
+from stepwire.log._decoding import decode
 from stepwire.log._records import Record, damaged, read_start, records
-from stepwire.log._writer import Kind, StepReplayer
-from stepwire.server.requests._row_requests import assign_rows, delete_rows, native_store
-from stepwire.server.shard import _repairs
-from stepwire.server.shard._catalog import Catalog
-from stepwire.server.shard._served_table import ServedTable
-from stepwire.store._native import NativeStorage, NativeStore
-from stepwire.store._settings import TableSettings
+from stepwire.server.shard._shard import Shard
+from stepwire.server.snapshots._installer import Installer
 from stepwire.wire._errors import StepwireError
-from stepwire.wire._transfer_messages import Begin, TableState
+
+# A shard refuses a change with one of these for its own reasons, and not for the record's.
+_OUR_OWN_CODES = ("out_of_memory", "file_error")
 
 
 @dataclass
@@ -32,25 +27,24 @@ class Recovered:
     first_generation: int
     generation: int
     whole_bytes: int
-    """Of the newest log, up to any torn record."""
+    """The size of the newest log, up to any torn record."""
     earlier_bytes: int
-    """Of the logs before it that had to be replayed."""
-    unended_loads: list[int]
+    """The size of the logs before the newest that had to be replayed."""
     unsynced: dict[int, range]
     """For each generation, the bytes of its log that are not known to be on the disk."""
     was_syncing: bool
     """The server before had `fsync`."""
     format: int
-    """Of the newest log."""
+    """The format of the newest log."""
 
 
-def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) -> Recovered | None:
-    """Fills an empty catalog. None if no server has used the directory."""
+def recover(directory: DataDirectory, shard: Shard) -> Recovered | None:
+    """Has an empty shard apply all that is there. None if no server has used the directory."""
     if not (generations := directory.generations()):
         return None
+    storage, server, sizes = shard.catalog.storage, "", list[int]()
     storage.set_recovering(True)
-    replay, server, sizes = _Replay(catalog, storage), "", list[int]()
-    synced = generations[0], 0  # Up to this generation and byte.
+    synced = generations[0], 0  # The logs are on the disk up to this generation and byte.
     for generation in generations:
         path = directory.file("log", generation)
         with contextlib.closing(records(path)) as each:
@@ -60,14 +54,14 @@ def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) 
                 raise damaged(path, "it belongs to another server, or has been renamed")
             if not sizes:
                 with _making_sense(path, record):
-                    replay.begin(start, directory.newest_state())
+                    _begin(shard, start, directory.newest_state())
             else:
                 directory.check_follows(generation, start, sizes[-1])
             synced = (generation, 0) if record.follows_sync else synced
             for record in each:
                 synced = (generation, record.start) if record.follows_sync else synced
                 with _making_sense(path, record):
-                    replay.redo(record, is_first_log=not sizes)
+                    _redo(shard, record, is_first_log=not sizes)
                 storage.check_recovered()
         server, was_syncing = start.server, record.follows_sync or record.shares_sync
         sizes.append(record.end)
@@ -83,7 +77,6 @@ def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) 
         generation,
         sizes[-1],
         sum(sizes[:-1]),
-        replay.drop_loads(),
         unsynced,
         was_syncing,
         start.format,
@@ -94,118 +87,33 @@ def recover(directory: DataDirectory, catalog: Catalog, storage: NativeStorage) 
 def _making_sense(path: Path, record: Record) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, OverflowError, RecursionError, msgspec.DecodeError) as cause:
+    except (ValueError, LookupError, OverflowError) as cause:
         raise damaged(path, f"the record at byte {record.start:,} is wrong ({cause!r})") from None
     except StepwireError as refusal:
         # The first record brings in the state, whose errors name files of their own.
-        if not record.start or refusal.code not in ("bad_size", "not_finite", "bad_checkpoint"):
+        if not record.start or refusal.code in _OUR_OWN_CODES:
             raise
         raise damaged(path, f"the record at byte {record.start:,} is wrong ({refusal})") from None
 
 
-class _Replay:
-    def __init__(self, catalog: Catalog, storage: NativeStorage) -> None:
-        self._catalog, self._storage = catalog, storage
-        self._tables: dict[int, ServedTable] = {}
-        self._loads: dict[int, tuple[Begin, list[StoredTable]]] = {}
-        self._steps = StepReplayer()
+def _begin(shard: Shard, start: Start, state: Path | None) -> None:
+    """Installs the tables that a log has carried over, and gives them their sessions."""
+    share = None if state is None else open_whole_share(state)
+    for carried, saved in zip(start.tables, share.manifest.tables if share else (), strict=True):
+        created, table = carried.created, LiveTable.to_load(saved)
+        if saved.name != created.name or saved.name in shard.catalog.by_name:
+            raise ValueError(f"its state has table {saved.name!r} in another's place")
+        table.id, table.load = created.table, carried.load
+        installer = Installer(shard, 0, Load(created.shard, created.shards, created.group, [table]))
+        installer.add_all(0, read_ahead(share.files(saved) if share else ()))
+        installer.swap()
+    for table_id, event in in_order({each.created.table: each.events for each in start.tables}):
+        shard.apply(Happened(table_id, event))
+    shard.apply(start)
 
-    def begin(self, start: notes.Start, state: Path | None) -> None:
-        for request in start.applied:
-            self._catalog.applied.add(request)
-        stored = [] if state is None else read_share(state, self._storage.open)[1]
-        summaries = []
-        for carried, saved in zip(start.tables, stored, strict=True):
-            if saved.name != carried.created.name:
-                raise ValueError(f"its state has table {saved.name!r} in another's place")
-            table = self._serve(carried.created, saved)
-            table.load = carried.load
-            summaries.append((table.steps, msgspec.convert(carried.events, list[Event])))
-        _replay.restore(summaries, self._catalog.steps_of)
 
-    def redo(self, record: Record, is_first_log: bool) -> None:
-        if record.kind in (Kind.STEP, Kind.TABLE_STEP):
-            self._redo_step(record)
-        elif record.kind == Kind.NOTE:
-            note, data = notes.decode_note(record.body)
-            # After an earlier log, the step itself has been replayed and has left its undo record.
-            if is_first_log or not isinstance(note, notes.UndoPart):
-                self._redo_note(note, data)
-        else:
-            raise ValueError(f"there is no kind {record.kind}")
-
-    def drop_loads(self) -> list[int]:
-        """Those that a crash cut short."""
-        unended = list(self._loads)
-        for load in unended:
-            self._end_load(notes.LoadEnded(load, None))
-        return unended
-
-    def _redo_step(self, record: Record) -> None:
-        lead_id, session, rank, step, parts = self._steps.read(record.kind, record.body)
-        lead = self._tables[lead_id].steps
-        _replay.redo_step(lead, session, rank, step)
-        for part in parts:
-            table = self._tables[part.table]
-            steps = table.steps
-            if part.clock != steps.clock or steps.lead is not lead:
-                raise ValueError(f"step {part.clock} follows {steps.clock} steps")
-            if not part.is_skipped:
-                self._steps.apply(part, table.store, steps.dim, steps.clock - steps.skipped)
-            lead.count_table(steps, part.is_skipped, part.stamp)
-
-    def _redo_note(self, note: notes.AnyNote, data: bytes) -> None:
-        match note:
-            case notes.Created():
-                self._serve(note, self._empty(TableState(note.name, note.settings, 0)))
-            case notes.Happened():
-                table, event = self._tables[note.table], msgspec.convert(note.event, Event)
-                _replay.redo(table.steps, event, self._catalog.steps_of)
-                table.send_ready_replies()
-            case notes.UndoPart():
-                table = self._tables[note.table]
-                restore_undo(native_store(table), Part(Layout.of(table.settings), data))
-            case notes.Frozen():
-                _repairs.freeze(map(self._catalog.named, note.tables), note.epoch)
-            case notes.Settled():
-                _repairs.settle(self._catalog, note.settle)
-            case notes.Assigned():
-                assign_rows(self._tables[note.table], data, note, self._catalog.journal)
-                self._catalog.applied.add(note.request)
-            case notes.Deleted():
-                delete_rows(self._tables[note.table], data, note, self._catalog.journal)
-                self._catalog.applied.add(note.request)
-            case notes.Dropped():
-                self._catalog.drop(dropped := self._tables.pop(note.table))
-                native_store(dropped).discard()
-            case notes.LoadBegan():
-                staged = list(map(self._empty, note.begin.tables))
-                self._loads[note.load] = note.begin, staged
-            case notes.LoadPart():
-                loaded = self._loads[note.load][1][note.position]
-                restore(loaded.store, Part(Layout.of(loaded.settings), data))
-            case notes.LoadEnded():
-                self._end_load(note)
-
-    def _end_load(self, note: notes.LoadEnded) -> None:
-        begin, staged = self._loads.pop(note.load)
-        if note.tables is None:
-            for table in staged:
-                table.store.discard()
-            return
-        for table_id, table in zip(note.tables, staged, strict=True):
-            place = begin.shard, begin.shards, begin.group
-            self._tables[table_id], old = self._catalog.replace(table, *place, note.load, table_id)
-            if isinstance(old, NativeStore):
-                old.discard()
-
-    def _empty(self, state: TableState) -> StoredTable:
-        settings = TableSettings.from_json(state.settings)
-        store = self._storage.open(state.name, settings, state.clock, state.skipped)
-        return StoredTable(state.name, settings, state.clock, store, state.skipped)
-
-    def _serve(self, created: notes.Created, stored: StoredTable) -> ServedTable:
-        if self._catalog.has(created.name):
-            raise ValueError(f"table {created.name!r} is created twice")
-        self._tables[created.table] = self._catalog.reopen(created, stored.settings, stored.store)
-        return self._tables[created.table]
+def _redo(shard: Shard, record: Record, is_first_log: bool) -> None:
+    change, data = decode(record, lambda table: shard.catalog.with_id(table).settings.dim)
+    # After an earlier log, the step itself has been replayed and has left its undo record.
+    if is_first_log or not isinstance(change, UndoPart):
+        shard.apply(change, data)

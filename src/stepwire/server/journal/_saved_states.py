@@ -6,21 +6,18 @@ the ids that clients know the table by, and its sessions.
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwire.coordinator._events import Event, RepairState, Started
-from stepwire.coordinator._replay import redo_step, restore, summarize
-from stepwire.coordinator._steps import Steps
-from stepwire.log._notes import Created, Frozen, Happened, Note, Settled
-from stepwire.server.shard._catalog import Catalog
-from stepwire.server.shard._journal import StoreJournal
+from stepwire.coordinator._events import Event, Failed, RepairState, Seated, Started
+from stepwire.coordinator._replay import in_order, summarize
+from stepwire.log._changes import Created, Happened
+from stepwire.server.journal._step_journals import StoreJournal
 from stepwire.server.shard._served_table import ServedTable
-from stepwire.store._settings import TableSettings
-from stepwire.store._store import PluginStorage
+from stepwire.server.shard._shard import Shard
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import encode
@@ -28,7 +25,7 @@ from stepwire.wire._messages import encode
 log = logging.getLogger("stepwire")
 
 _FORMAT = 1
-_NextStep = tuple[int, int, int]  # Its session, its rank, and that rank's number for it.
+_NextStep = tuple[int, int, int]  # A step's session, its rank, and that rank's number for it.
 
 
 class _Versioned(Struct):
@@ -47,12 +44,13 @@ class _State(_Versioned):
 class SavedStates(StoreJournal):
     """Call open() before the loop runs. If a state cannot be saved, `halt` stops the loop."""
 
-    def __init__(self, catalog: Catalog, storage: PluginStorage, halt: Callable[[], None]) -> None:
+    def __init__(self, shard: Shard, halt: Callable[[], None]) -> None:
         super().__init__()
         self.server = secrets.token_hex(16)
         """The identity that clients know the server by. open() gives back the earlier one."""
         self.failure: StepwireError | None = None
-        self._catalog, self._storage, self._halt = catalog, storage, halt
+        self._shard, self._catalog, self._halt = shard, shard.catalog, halt
+        self._storage = shard.catalog.storage
 
     def open(self) -> None:
         states = [_decode(name, data) for name, data in self._storage.list_tables().items()]
@@ -66,7 +64,7 @@ class SavedStates(StoreJournal):
         except BaseException:
             self._catalog.close()
             raise
-        self._catalog.end_recovery(self)
+        self._shard.end_recovery(self)
 
     def stop(self) -> None:
         """Every state has been saved already."""
@@ -74,31 +72,20 @@ class SavedStates(StoreJournal):
     def close(self) -> None:
         """The store's tables are the catalog's to close."""
 
-    def record(self, note: Note, data: bytes = b"") -> None:
-        names: list[str] = []
-        match note:
-            case Created():
-                names = [note.name]
-            case Frozen():
-                names = note.tables
-            case Settled():
-                names = [target.name for target in note.settle.targets]
-            case Happened() if lead := self._catalog.with_id(note.table):
-                # The start and the end of a session change where its other tables stand.
-                involves_all = isinstance(note.event, Started) or not lead.steps.session
-                names = [each.name for each in (*lead.steps.others * involves_all, lead.steps)]
-        for name in filter(self._catalog.has, names):
-            self._save(self._catalog.named(name))
+    def record_outcome(self, tables: Sequence[ServedTable]) -> None:
+        # A session's lead comes first, and is saved last: its state names the other tables.
+        for table in reversed(tables):
+            self._save(table)
 
-    def record_async_step(self, table: int, step: _NextStep) -> bool:
-        served = self._catalog.with_id(table)
-        return served is not None and self._save(served, step)
+    def record_async_step(self, lead_id: int, step: _NextStep) -> bool:
+        return self._save(self._catalog.with_id(lead_id), step)
 
     def _save(self, table: ServedTable, next_step: _NextStep | None = None) -> bool:
         if self.failure is not None:
             return False
-        steps, created = table.steps, self._catalog.describe(table)
-        state = _State(_FORMAT, self.server, created, steps.clock, summarize(steps), next_step)
+        steps, created = table.steps, self._catalog.as_created(table)
+        events = summarize(steps.state())
+        state = _State(_FORMAT, self.server, created, steps.clock, events, next_step)
         try:
             self._storage.save_state(steps.name, encode(state))
         except StepwireError as failure:
@@ -108,53 +95,77 @@ class SavedStates(StoreJournal):
         return self.failure is None
 
     def _restore(self, states: list[_State]) -> None:
-        catalog = self._catalog
         for state in states:
-            self.server, created = state.server, state.created
-            settings = TableSettings.from_json(created.settings)
-            catalog.reopen(created, settings, self._storage.open(created.name, settings))
-        tables = [(catalog.steps_of(state.created.name), state) for state in states]
+            self.server = state.server
+            self._shard.apply(state.created)
+        clocks = {table.name: table.steps.clock for table in self._catalog.tables}
         try:
-            restore(
-                [(steps, _caught_up(steps, state)) for steps, state in tables], catalog.steps_of
-            )
+            for table_id, event in in_order(_caught_up(states, clocks)):
+                self._shard.apply(Happened(table_id, event))
         except KeyError as missing:
             raise error(
                 Code.STORE_FAILED,
                 f"the store lists a session on table {missing}, but not that table; list_tables "
                 "must give every table that save_state was called for",
             ) from None
-        for steps, state in tables:
-            if steps.terms is not None and steps.terms.mode != "sync" and steps.session:
-                if steps.clock > state.clock and state.next_step:
-                    redo_step(steps, *state.next_step)
-                for each in (steps, *steps.others):
-                    each.set_repair_state(replace(each.repair_state, uneven=True))
-            # A crash can come between two tables of a step. Those that lack it get it again.
-            steps.realign(False)
 
 
-def _caught_up(steps: Steps, state: _State) -> list[Event]:
-    """The saved events, as they are after the steps that the store has applied since."""
-    since = steps.clock - state.clock
-    terms = [each.terms for each in state.events if isinstance(each, Started) and each.terms]
-    if since > 0 and not (terms and terms[0].mode != "sync"):
-        return [_after_steps(event, since) for event in state.events]
+def _caught_up(states: list[_State], clocks: dict[str, int]) -> dict[int, list[Event]]:
+    """Each table's saved events, as they are after the steps that the store has applied since."""
+    kept = [state for state in states if _can_go_on(state, clocks[state.created.name])]
+    uneven = {
+        name
+        for state in kept
+        if (live := _live_session(state)) and _is_asynchronous(live)
+        for name in (state.created.name, *(live.others or ()))
+    }
+    return {
+        state.created.table: _after_steps(state, clocks, state.created.name in uneven)
+        for state in kept
+    }
+
+
+def _live_session(state: _State) -> Started | None:
+    last = [event for event in state.events if isinstance(event, Started | Failed)][-1:]
+    return last[0] if last and isinstance(last[0], Started) else None
+
+
+def _is_asynchronous(session: Started) -> bool:
+    return session.terms is not None and session.terms.mode != "sync"
+
+
+def _can_go_on(state: _State, clock: int) -> bool:
+    since, live = clock - state.clock, _live_session(state)
     if since == 0 or (since == 1 and state.next_step):
-        return state.events
+        return True
+    if since > 0 and not (live and _is_asynchronous(live)):
+        return True
     log.warning(
         "table %r has lost its session: the store has %d steps, and its saved state %d",
-        steps.name,
-        steps.clock,
+        state.created.name,
+        clock,
         state.clock,
     )
-    return []
+    return False
 
 
-def _after_steps(event: Event, count: int) -> Event:
-    if isinstance(event, Started):
-        return replace(event, committed=event.committed + count)
-    return replace(event, uneven=False) if isinstance(event, RepairState) else event
+def _after_steps(state: _State, clocks: dict[str, int], is_uneven: bool) -> list[Event]:
+    name, live, events = state.created.name, _live_session(state), []
+    since = clocks[name] - state.clock
+    for event in state.events:
+        if event is live and live.terms is not None and live.terms.mode == "sync":
+            # A crash can come between two tables of a step. Those that lack it get it again.
+            lowest = min(clocks[each] for each in (name, *(live.others or ())))
+            event = replace(live, committed=lowest - 1)
+        elif event is live:
+            event = replace(live, committed=live.committed + since)
+        elif isinstance(event, Seated) and since and state.next_step:
+            _, rank, step = state.next_step
+            event = replace(event, steps=step + 1) if event.rank == rank else event
+        elif isinstance(event, RepairState) and (since or is_uneven):
+            event = replace(event, uneven=is_uneven)
+        events.append(event)
+    return events
 
 
 def _decode(name: str, data: bytes) -> _State:

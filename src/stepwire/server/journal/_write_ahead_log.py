@@ -10,16 +10,16 @@ from pathlib import Path
 from stepwire._disk import _files
 from stepwire.checkpoint._columns import undo_parts
 from stepwire.checkpoint._manifest import Manifest, new_id
-from stepwire.checkpoint._snapshot import Snapshot
 from stepwire.coordinator._replay import summarize
+from stepwire.log._changes import FORMAT, Carried, Start, Stopped, UndoPart
 from stepwire.log._data_directory import DataDirectory
-from stepwire.log._notes import FORMAT, Carried, LoadEnded, Start, Stopped, UndoPart
 from stepwire.log._writer import LogWriter
 from stepwire.server.journal._recovery import Recovered, recover
-from stepwire.server.requests._row_requests import as_stored, native_store
-from stepwire.server.requests._served_transfer import ServerContext
-from stepwire.server.shard._journal import LogJournal
-from stepwire.server.snapshots._reader import Entry
+from stepwire.server.journal._step_journals import LogJournal
+from stepwire.server.net._scheduler import Scheduler
+from stepwire.server.shard._shard import Shard
+from stepwire.server.snapshots._pre_images import PreImageBound
+from stepwire.server.snapshots._reader import Reader
 from stepwire.transports._forks import close_in_children
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
@@ -32,32 +32,38 @@ _LOG_TO_TABLES_RATIO = 4
 
 
 class WriteAheadLog:
-    """Call open() before the loop runs, and stop() after. In between it is the loop's alone.
+    """Call open() before the loop runs, and stop() after. In between, only the loop uses it.
 
     When an append fails the loop halts, with no further answer, and `failure` says why.
     """
 
-    def __init__(self, context: ServerContext, path: Path, fsync: bool, log_bytes: int) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        scheduler: Scheduler,
+        pre_images: PreImageBound,
+        path: Path,
+        fsync: bool,
+        log_bytes: int,
+    ) -> None:
         self.server = secrets.token_hex(16)
         """The identity that clients know the server by. open() gives back the earlier one."""
         self.failure: StepwireError | None = None
-        self._context, self._catalog = context, context.catalog
+        self._shard, self._catalog, self._scheduler = shard, shard.catalog, scheduler
+        self._pre_images, self._tasks = pre_images, pre_images.tasks
         self._directory, self._fsync, self._log_bytes = DataDirectory(path), fsync, log_bytes
-        self._writer = LogWriter(partial(context.loop.post, self._compact_if_due), self._fail)
-        if fsync:
-            context.loop.hold_replies_for(self._writer)
+        self.writer = LogWriter(partial(scheduler.post, self._compact_if_due), self._fail)
         self._generation = 0
-        # Adding the writer's size to this gives the bytes logged since the last compaction.
+        # The writer's size plus this number gives the bytes logged since the last compaction.
         self._uncounted_bytes = 0
         self._is_compacting = self._has_stopped = False
         self._log, self._locked = contextlib.ExitStack(), contextlib.ExitStack()
 
     def open(self) -> None:
-        assert self._context.storage is not None
         action = f"use the data directory {str(self._directory.path)!r}"
         with _files.explained(action, "mend that, or choose another"):
             close_in_children(self._locked.enter_context(self._directory.locked()))
-            found = recover(self._directory, self._catalog, self._context.storage)
+            found = recover(self._directory, self._shard)
             self._directory.remove_before(found.first_generation if found else 1)
             if found:
                 self._go_on(found)
@@ -66,20 +72,17 @@ class WriteAheadLog:
                 log.info("recovered the tables in %r", str(self._directory.path))
             else:
                 self._begin_next_log()
-        self._catalog.end_recovery(LogJournal(self._writer))
-        self._catalog.after_load_or_drop = self._compact_if_due
-        for load in found.unended_loads if found else ():
-            self._catalog.journal.record(LoadEnded(load, None))
+        self._shard.end_recovery(LogJournal(self.writer, self._fail_to_write))
         if self.failure is not None:
             raise self.failure
         # With this limit, the first append has the loop work out when a compaction is due.
-        self._writer.full_bytes = 0
+        self.writer.full_bytes = 0
 
     def stop(self) -> None:
         self._has_stopped = True
         # After a failure the next log may exist, and it has recorded the size of this one.
         if self.failure is None:
-            self._catalog.journal.record(Stopped())
+            self._shard.apply(Stopped())
 
     def close(self) -> None:
         """Lets the next server in. No compaction may be running."""
@@ -88,30 +91,30 @@ class WriteAheadLog:
 
     def compact(self) -> None:
         """Starts the next log, and writes a snapshot as the state that it follows."""
-        self._writer.sync()
+        self.writer.sync()
         if self.failure is not None:
             return
-        self._uncounted_bytes = -self._writer.size
+        self._uncounted_bytes = -self.writer.size
         try:
             self._begin_next_log()
         except (OSError, MemoryError) as cause:
             self._end_compaction(cause)
             return
-        self._uncounted_bytes, self._is_compacting = -self._writer.size, True
-        outcome = self._context.tasks.start(self._write_state())
+        self._uncounted_bytes, self._is_compacting = -self.writer.size, True
+        outcome = self._tasks.start(self._write_state())
         outcome.add_done_callback(lambda _: self._end_compaction(outcome.exception()))
 
     def _compact_if_due(self) -> None:
         # A load's parts are in this log alone until it ends. The end of a load, or of a compaction,
         # calls this again.
-        if self._is_compacting or self._catalog.being_loaded or self.failure or self._has_stopped:
+        if self._is_compacting or self._catalog.loads or self.failure or self._has_stopped:
             return
-        table_bytes = sum(native_store(table).bytes for table in self._catalog.tables)
+        table_bytes = sum(table.store.bytes for table in self._catalog.tables)
         due_bytes = max(self._log_bytes, _LOG_TO_TABLES_RATIO * table_bytes) - self._uncounted_bytes
-        if self._writer.size > due_bytes:
+        if self.writer.size > due_bytes:
             self.compact()
         else:
-            self._writer.full_bytes = due_bytes
+            self.writer.full_bytes = due_bytes
 
     async def _write_state(self) -> None:
         def publish() -> None:
@@ -119,22 +122,17 @@ class WriteAheadLog:
                 self._sync_log()
                 draft.publish()
 
-        stored = {table: as_stored(table) for table in self._catalog.tables}
-        view = self._context.snapshots.open(
-            [Entry(table, each, Snapshot(each.store)) for table, each in stored.items()]
-        )
+        reader = Reader(self._pre_images, self._catalog.tables)
         manifest = Manifest(new_id(), [], *self._catalog.place)
-        draft = await view.write(self._directory.file("state", self._generation), manifest)
+        draft = await reader.write(self._directory.file("state", self._generation), manifest)
         try:
-            await self._context.tasks.in_background(publish)
+            await self._tasks.in_background(publish)
         finally:
             draft.close()
-        await self._context.tasks.in_background(
-            partial(self._directory.remove_before, self._generation)
-        )
+        await self._tasks.in_background(partial(self._directory.remove_before, self._generation))
 
     def _sync_log(self) -> None:
-        """On a worker. Once the state is there, a recovery needs this log's first record."""
+        """A worker runs this. Once the state is there, a recovery needs this log's first record."""
         with _files.opened(self._directory.file("log", self._generation), os.O_RDWR) as file:
             try:
                 _files.sync(file)
@@ -161,11 +159,11 @@ class WriteAheadLog:
             os.ftruncate(file, found.whole_bytes)
         if self._fsync or found.was_syncing:
             self._write_again(found.unsynced)
-        self._writer.attach(file, found.whole_bytes, self._fsync)
+        self.writer.attach(file, found.whole_bytes, self._fsync)
 
     def _leave_old_log(self) -> None:
-        """A log has one format, by which an older server knows that it cannot read it."""
-        self._uncounted_bytes += self._writer.size
+        """A log has one format throughout, so today's records go into a new one."""
+        self._uncounted_bytes += self.writer.size
         with _files.opened(self._directory.file("log", self._generation), os.O_RDWR) as file:
             _files.sync(file)  # The next log records this one's size.
         self._begin_next_log()
@@ -181,13 +179,11 @@ class WriteAheadLog:
     def _begin_next_log(self) -> None:
         """If it raises, the writer is still in the log before."""
         carried = [
-            Carried(self._catalog.describe(table), table.load, summarize(table.steps))
+            Carried(self._catalog.as_created(table), table.load, summarize(table.steps.state()))
             for table in self._catalog.tables
         ]
         applied = list(self._catalog.applied)
-        start = Start(
-            FORMAT, self.server, self._generation + 1, self._writer.size, carried, applied
-        )
+        start = Start(FORMAT, self.server, self._generation + 1, self.writer.size, carried, applied)
         path = self._directory.file("log", start.generation)
         draft, failures = path.with_name(f".{path.name}.partial"), list[OSError]()
         with contextlib.ExitStack() as undo:
@@ -197,14 +193,14 @@ class WriteAheadLog:
             first.append_note(encode(start))
             for table in self._catalog.tables:
                 if table.steps.undo_session and not table.steps.repair_state.undo_is_skip:
-                    for part in undo_parts(native_store(table)):
+                    for part in undo_parts(table.store):
                         first.append_note(encode(UndoPart(table.id)), part.data)
             if failures:
                 raise failures[0]
             self._name_log(draft, path)
             self._log, earlier = undo.pop_all(), self._log
         self._generation = start.generation
-        self._writer.attach(file, first.size, self._fsync)
+        self.writer.attach(file, first.size, self._fsync)
         try:
             earlier.close()
             if self._fsync:
@@ -224,12 +220,20 @@ class WriteAheadLog:
             raise
 
     def _fail(self, cause: OSError) -> None:
+        path = self._directory.file("log", self._generation)
+        self._halt(Code.FILE_ERROR, f"cannot append to {str(path)!r}: {cause.strerror}")
+
+    def _halt(self, code: Code, cause: str) -> None:
         if self.failure is None:
-            path = self._directory.file("log", self._generation)
             self.failure = error(
-                Code.FILE_ERROR,
-                f"cannot append to {str(path)!r}: {cause.strerror}. The server has stopped, and "
-                "nothing that it acknowledged is lost; mend that, and start it again",
+                code,
+                f"{cause}. The server has stopped, and nothing that it acknowledged is lost; mend "
+                "that, and start it again",
             )
             log.error("%s", self.failure.message)
-        self._context.loop.halt()
+        self._scheduler.halt()
+
+    def _fail_to_write(self, cause: BaseException) -> None:
+        """The log is ahead of the tables now, so only a recovery can make them agree."""
+        code = Code.OUT_OF_MEMORY if isinstance(cause, MemoryError) else Code.INTERNAL
+        self._halt(code, f"cannot make a change that is in the log: {cause!r}")

@@ -1,4 +1,4 @@
-"""The HTTP listener for /metrics and /ready. It asks the loop only when it is asked itself."""
+"""The HTTP listener for /metrics and /ready, which asks the loop only when it is asked itself."""
 
 import contextlib
 import hmac
@@ -19,9 +19,7 @@ from urllib.parse import urlsplit
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from stepwire.server.metrics._prometheus import StatsCollector
-from stepwire.server.metrics._stats import take_stats
-from stepwire.server.net._loop import Loop
-from stepwire.server.shard._catalog import Catalog
+from stepwire.server.net._scheduler import Scheduler
 from stepwire.transports._forks import close_in_children
 from stepwire.transports._links import cannot_listen
 from stepwire.transports.hello._accepting import warn_if_name_is_loopback
@@ -56,7 +54,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.registry = CollectorRegistry()
         self.registry.register(StatsCollector(self._stats))
         ProcessCollector(registry=self.registry)
-        self._served: tuple[Loop, Catalog, Future[Any]] | None = None
+        self._served: tuple[Scheduler, Callable[[], Stats], Future[Any]] | None = None
         self._connections: dict[socket.socket, None] = {}  # Oldest first.
         self._lock = threading.Lock()
         try:
@@ -74,9 +72,9 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.url = f"http://{address.rpartition(':')[0]}:{self.socket.getsockname()[1]}/metrics"
         log.info("metrics at %s", self.url)
 
-    def watch(self, loop: Loop, catalog: Catalog, stopped: Future[Any]) -> None:
+    def watch(self, scheduler: Scheduler, stats: Callable[[], Stats], stopped: Future[Any]) -> None:
         """Call this once the server takes connections."""
-        self._served = loop, catalog, stopped
+        self._served = scheduler, stats, stopped
 
     def run(self) -> None:
         self.serve_forever(_POLL_SECONDS)
@@ -86,26 +84,26 @@ class MetricsServer(socketserver.ThreadingTCPServer):
             return (
                 "the server is starting, recovering, or taking its first snapshot from its leader"
             )
-        if self._ask(lambda _: True):
+        if self._ask(lambda: True):
             return None
         if self._served[2].done():
             return "the server has stopped; its log says why"
         return f"the server's loop has not answered for {_LOOP_SECONDS_MAX} s"
 
     def _stats(self) -> Stats | None:
-        return self._ask(take_stats)
+        return self._served and self._ask(self._served[1])
 
-    def _ask(self, question: Callable[[Catalog], Result]) -> Result | None:
+    def _ask(self, question: Callable[[], Result]) -> Result | None:
         """Has the loop answer. None if it does not."""
         if self._served is None:
             return None
-        (loop, catalog, stopped), answer = self._served, Future[Result]()
+        (scheduler, _, stopped), answer = self._served, Future[Result]()
 
         def on_loop() -> None:
             if answer.set_running_or_notify_cancel():
-                answer.set_result(question(catalog))
+                answer.set_result(question())
 
-        loop.post(on_loop)
+        scheduler.post(on_loop)
         done, _ = wait([answer, stopped], _LOOP_SECONDS_MAX, FIRST_COMPLETED)
         answer.cancel()
         return answer.result() if answer in done else None

@@ -1,1 +1,1 @@
-"""The server's loop, its connections, and the dispatch of their frames."""
+"""The loop, its connections, and the dispatch of their frames. Nothing here knows a table."""

@@ -8,17 +8,17 @@ from stepwire.transports._links cimport Link
 from stepwire.wire.native cimport WireHeader, Frame
 from stepwire.wire._codes cimport Code
 
-# One table's rows in a pull. It is in that table's list until they have all been gathered.
+# One table's rows in a pull. A section is in that table's list until they have all been gathered.
 ctypedef struct PullSection:
     Node by_table
-    PyObject* rows
+    PyObject* served_table
     size_t rows_left
-    char* out  # Where its next row goes, if that is in the client's area.
+    char* out  # The next row goes here, if the rows go to the client's area.
 
 # A request that has not been answered in full. While it waits for other ranks, it is in the lists
 # `parked` of its session and its connection. While its rows go out, it is in the latter's
 # `streaming`.
-ctypedef struct PendingRequest:
+cdef struct PendingRequest:
     Node by_session, by_connection
     PyObject* connection
     Buffer* memory
@@ -26,11 +26,12 @@ ctypedef struct PendingRequest:
     Frame frame
     WireHeader header
     # The rest is for a pull. The sections and places are in the room that follows this struct.
+    bint (*send_piece)(PendingRequest*) noexcept nogil
     PullSection* section
     PullSection* sections_end
     const uint64_t* keys
     size_t bytes_left
-    uint32_t* places  # Of the next `located` keys.
+    uint32_t* places  # The next `located` keys have their rows at these places.
     size_t located
 
 
@@ -42,16 +43,16 @@ cdef class ClientConnection:
     cdef readonly dict seats
     cdef readonly bint dropped
     cdef readonly str fault
-    cdef readonly str read_only  # If it may change nothing, this says why.
+    cdef readonly str read_only  # Why the client may change nothing, or None.
     cdef size_t backlog_bytes_max
     cdef size_t backlog_bytes
     cdef Buffer* incoming
-    cdef bytes long_body  # In place of `incoming`, for a long request off the data path.
-    cdef char* destination  # Into whichever of the two is being filled.
-    cdef uint64_t refused_commit  # Its other chunks get no reply.
+    cdef bytes long_body  # A long request off the data path is read into this, not `incoming`.
+    cdef char* destination  # The body is being read to here.
+    cdef uint64_t refused_step  # The other chunks of this request get no reply.
     cdef Node parked, streaming
 
-    # The loop's own.
+    # Only the loop uses the rest.
     cdef Node* awake_list
     cdef Node in_all, in_awake
     cdef int events

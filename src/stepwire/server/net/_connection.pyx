@@ -11,12 +11,12 @@ from stepwire.wire.native cimport Frame
 from stepwire.wire._codes cimport Code, Op
 
 cdef enum:
-    # Rows stop at the backlog limit. This leaves room to say so, and for other short replies.
+    # Rows stop at the backlog limit. The spare bytes leave room for the refusal and short replies.
     SPARE_BACKLOG_BYTES = 4 << 20
 
 
 cdef class ClientConnection:
-    """Only the loop's thread may use it. `seats` maps a table and a rank to the ticket held."""
+    """Only the loop's thread uses a connection. `seats` has a ticket by table id and rank."""
 
     def __cinit__(
         self, Link link not None, uint64_t number, Workspace workspace, size_t backlog_bytes
@@ -34,6 +34,10 @@ cdef class ClientConnection:
     @property
     def channel(self):
         return self.link.channel
+
+    def cut_off(self):
+        """Sends nothing more, even for the request in hand."""
+        self.link.failure = ECONNABORTED
 
     def accept_area(self):
         """Maps the area that the client has offered. False if that cannot be done."""
@@ -73,8 +77,8 @@ cdef class ClientConnection:
     cdef void refuse(self, Frame frame, Code code, str message) noexcept:
         cdef bytes body = message.encode(errors="backslashreplace")
         frame.length, frame.status, frame.tag = len(body), <uint16_t>code, 0
-        if <Op>frame.op in (Op.COMMIT, Op.STEP) and frame.request == self.link.frame.request:
-            self.refused_commit = frame.request
+        if <Op>frame.op == Op.STEP and frame.request == self.link.frame.request:
+            self.refused_step = frame.request
         self.send(frame, body)
 
     cdef void refuse_with(self, Frame frame, int status, const char* message) noexcept with gil:
@@ -91,7 +95,7 @@ cdef class ClientConnection:
     cdef PendingRequest* keep(self, const Frame* frame, Buffer** body, size_t room) noexcept nogil:
         """Keeps a request for later, with `body` if given, and `room` spare bytes after it.
 
-        NULL: it has been refused instead.
+        Returns NULL if the request has been refused instead.
         """
         cdef size_t size = sizeof(PendingRequest) + room + (body[0].capacity if body else 0)
         cdef Buffer* memory = NULL

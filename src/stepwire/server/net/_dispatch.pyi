@@ -1,17 +1,14 @@
 from collections.abc import Callable
 
-from stepwire.server.net._connection import ClientConnection
-from stepwire.server.shard._scratch import Scratch
-from stepwire.server.shard._served_table import ServedTable
+from stepwire.server.net._request import Reply, Request
+from stepwire.server.net._scratch import Scratch
 
-TABLE_POSITION_BITS: int
+class Operation: ...
+
+class ControlOperation(Operation):
+    def __init__(self, answer: Callable[[Request], Reply], only_reads: bool) -> None: ...
 
 class Dispatcher:
     def __init__(
-        self,
-        tables: list[ServedTable | None],
-        control: Callable[[ClientConnection, int, int, ServedTable | None, int, bytes], None],
-        scratch: Scratch,
-        frame_bytes_max: int,
-        gone: str,
+        self, operations: dict[int, Operation], scratch: Scratch, frame_bytes_max: int
     ) -> None: ...

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, fields
 
+from stepwire.checkpoint._transfer_messages import TABLE_BITS
 from stepwire.coordinator._steps import HELD_BYTES_DEFAULT
 from stepwire.wire import _checks
 from stepwire.wire._messages import FRAME_BYTES_MIN
-from stepwire.wire._transfer_messages import TABLE_BITS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """The one thread that owns every connection, session and table."""
 
-from libc.errno cimport ECONNABORTED
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 
 from csrc.base cimport Node, Profile, Spinner
@@ -8,20 +7,15 @@ from csrc.system cimport now_ns
 from stepwire.log._writer cimport LogWriter
 from stepwire.server.net._connection cimport ClientConnection
 from stepwire.server.net._dispatch cimport Dispatcher
-from stepwire.server.shard._scratch cimport Scratch
-from stepwire.server.shard._early_lookups cimport look_up_next
+from stepwire.server.net._scratch cimport Scratch
 from stepwire.transports._links cimport Link
 from stepwire.transports.native cimport POLLIN
 
-import collections
 import functools
 import logging
-import os
-import sched
 import select
-import threading
-import time
 
+from stepwire.server.net._scheduler import run_logging_faults
 from stepwire.transports._forks import close_in_children
 
 cdef extern from "<sys/epoll.h>" nogil:
@@ -57,23 +51,32 @@ READING_TOKEN = "this client has the server's reading token; to change anything,
 log = logging.getLogger("stepwire")
 
 
-def _no_wait(seconds):
-    """A scheduler's own function would give the GIL up after each task."""
+cdef class IdleWork:
+    """Work that is worth doing only while no request waits."""
+
+    cdef bint do_some(self) noexcept nogil:
+        """Returns soon, since a request may have come. False if there was nothing to do."""
+        return False
 
 
 cdef class Loop:
-    """Other threads reach the loop through post(), admit() and stop() alone."""
+    """Other threads reach the loop through its scheduler and admit() alone.
+
+    It calls `on_drop` with each connection that ends, and `on_attention` after a round in which the
+    storage has asked for that. No reply goes out while `log_writer` owes a sync. With `read_only`,
+    which says why, no client may change anything.
+    """
 
     cdef object __weakref__
     cdef Dispatcher dispatcher
     cdef Scratch scratch
-    cdef LogWriter syncing_log
-    cdef object limits, on_drop, epoll, posted, posting, timers
+    cdef IdleWork idle_work
+    cdef LogWriter log_writer
+    cdef object scheduler, limits, on_drop, on_attention, epoll
     cdef set connections
-    cdef public str read_only  # If no client may change anything, this says why.
-    cdef public object on_news  # It is called when a snapshot or a follower needs attention.
+    cdef str read_only
     cdef dict by_channel
-    cdef int epoll_fd, bell
+    cdef int epoll_fd
     cdef int64_t stall_ticks_max
     cdef int64_t timers_due_ns
     cdef uint64_t last_number
@@ -81,67 +84,32 @@ cdef class Loop:
     cdef bint stopping, dropped_since_tick
     cdef Node everyone, awake
 
-    def __cinit__(self, Scratch scratch not None, limits):
-        self.bell = -1
-        self.scratch = scratch
-        self.limits = limits
-        self.stall_ticks_max = limits.stall_seconds
-        self.connections = set()
+    def __cinit__(
+        self, scheduler, Dispatcher dispatcher not None, limits, *, IdleWork idle_work not None,
+        on_drop, on_attention, LogWriter log_writer, str read_only,
+    ):
+        self.scheduler, self.connections = scheduler, scheduler.connections
+        self.dispatcher, self.scratch = dispatcher, dispatcher.scratch
+        self.limits, self.stall_ticks_max = limits, limits.stall_seconds
+        self.idle_work, self.on_drop, self.on_attention = idle_work, on_drop, on_attention
+        self.log_writer, self.read_only = log_writer, read_only
         self.by_channel = {}
-        self.posted = collections.deque()
-        self.posting = threading.RLock()
-        self.timers, self.timers_due_ns = sched.scheduler(time.monotonic, _no_wait), INT64_MAX
+        self.timers_due_ns = INT64_MAX
         self.everyone.init(NULL)
         self.awake.init(NULL)
         self.epoll = select.epoll()
         self.epoll_fd = self.epoll.fileno()
-        self.bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         close_in_children(self)
-        if self.watch(EPOLL_CTL_ADD, self.bell, POLLIN, NULL) < 0:
+        if self.watch(EPOLL_CTL_ADD, scheduler.bell, POLLIN, NULL) < 0:
             raise OSError("cannot add a descriptor to epoll")
 
-    def post(self, task):
-        """Has the loop's thread call `task`, unless the loop has stopped."""
-        with self.posting:
-            if self.bell >= 0:
-                self.posted.append(task)
-                os.eventfd_write(self.bell, 1)
-
-    def call_later(self, double seconds, task):
-        """Calls `task` once so much time has passed. For the loop's thread."""
-        if self.timers is not None:
-            self.timers.enter(seconds, 0, self._run_task, (task,))
-            self.timers_due_ns = 0
-
-    def _run_task(self, task):
-        try:
-            task()
-        except Exception:
-            log.exception("a task of the server's loop failed")
-
-    def hold_replies_for(self, LogWriter writer not None):
-        """No reply goes out while that log owes a sync. Call it before any link is adopted."""
-        self.syncing_log = writer
-
-    def stop(self):
-        self.post(self._stop)
-
-    def _stop(self):
-        self.stopping = True
-
-    def halt(self):
-        """Stops, and sends nothing more, even for the request in hand. For the loop's thread."""
-        self.stopping = True
-        for connection in self.connections:
-            (<ClientConnection>connection).link.failure = ECONNABORTED
-
     def count_connections(self):
-        """With those that admit() has yet to hand over."""
+        """The count includes those that admit() has yet to hand over."""
         return len(self.connections) + self.arriving
 
     def admit(self, Link link not None):
         """Has the loop's thread adopt the link."""
-        self.post(functools.partial(self._arrive, link))
+        self.scheduler.post(functools.partial(self._arrive, link))
         self.arriving += 1
 
     def _arrive(self, Link link):
@@ -154,7 +122,7 @@ cdef class Loop:
             self.arriving -= 1
 
     def adopt(self, Link link not None):
-        """Serves a link whose hello has succeeded. For the loop's thread."""
+        """Serves a link whose hello has succeeded. Only the loop's thread may call this."""
         cdef ClientConnection replaced = self.by_channel.get(link.channel)
         if replaced is not None:
             # The client sends again what had no answer there, so any copy still to come is late.
@@ -167,10 +135,9 @@ cdef class Loop:
         if self.watch(EPOLL_CTL_ADD, link.fd, POLLIN, <void*>connection) < 0:
             self.connections.discard(connection)
             raise OSError("cannot add a connection to epoll; check fs.epoll.max_user_watches")
-        if link.channel:
-            self.by_channel[link.channel] = connection
-        if self.syncing_log is not None:
-            connection.link.is_held = &self.syncing_log.appender.owes_sync
+        self.by_channel[link.channel] = connection
+        if self.log_writer is not None:
+            connection.link.is_held = &self.log_writer.appender.owes_sync
         connection.read_only = self.read_only
         if connection.link.is_read_only and self.read_only is None:
             connection.read_only = READING_TOKEN
@@ -179,23 +146,20 @@ cdef class Loop:
         self.everyone.append(&connection.in_all)
         connection.wake()
 
-    def run(self, Dispatcher dispatcher not None, on_drop):
-        """Serves until stop(). `on_drop` is called with each connection that ends."""
-        self.dispatcher, self.on_drop = dispatcher, on_drop
+    def run(self):
+        """Serves until the scheduler is stopped."""
         with nogil:
             self.serve_until_stopped()
         self.close()
 
-    def serve_ready(self, Dispatcher dispatcher not None, on_drop):
-        """In place of run(), for a caller that decides what happens when: does what can be done."""
-        self.dispatcher, self.on_drop = dispatcher, on_drop
-        if self.timers_due_ns != INT64_MAX:
-            self.run_timers()
+    def serve_ready(self):
+        """Does what can be done now, in place of run(), for a caller that orders the events."""
+        self.run_due()
         self.poll(0)
         while not self.awake.alone():
             self.serve_awake(0)
             self.sync_log(0)
-            self.hear_news()
+            self.attend()
             self.rest_all()
             self.poll(0)
 
@@ -203,17 +167,12 @@ cdef class Loop:
         for connection in list(self.connections):
             (<ClientConnection>connection).link.flush()
             self.drop(<void*>connection)
-        self.dispatcher = self.on_drop = self.on_news = self.timers = None
-        self.timers_due_ns = INT64_MAX
-        with self.posting:
-            self.abandon()
+        self.dispatcher = self.on_drop = self.on_attention = None
+        self.scheduler.close()
+        self.abandon()
 
     def abandon(self):
         self.epoll.close()
-        self.posted.clear()
-        if self.bell >= 0:
-            os.close(self.bell)
-            self.bell = -1
 
     cdef int watch(self, int operation, int fd, int events, void* owner) noexcept nogil:
         cdef epoll_event event
@@ -230,19 +189,19 @@ cdef class Loop:
         while not self.stopping:
             busy = self.serve_awake(now)
             self.sync_log(now)
-            self.hear_news()
+            self.attend()
             began, now = now, now_ns()
             if busy:
                 spinner.found_work(began)
                 profile.busy += now - began
                 served = now
             sleepy = not busy and not spinner.spin(now)
-            if (sleepy or now - served > IDLE_NS) and self.look_up_early(profile):
+            if (sleepy or now - served > IDLE_NS) and self.idle_work.do_some():
                 sleepy, now = False, now_ns()
             if sleepy:
                 self.rest_all()
             if now >= self.timers_due_ns:
-                self.run_timers()
+                self.run_due()
             if self.awake.alone() or now - polled > POLL_EVERY_NS:
                 self.poll(self.sleep_ms(now) if sleepy and self.awake.alone() else 0)
                 now = polled = now_ns()
@@ -250,23 +209,16 @@ cdef class Loop:
                 ticked = now
                 self.tick()
 
-    cdef bint look_up_early(self, Profile* profile) noexcept nogil:
-        cdef int64_t before = profile.finding
-        if not look_up_next(&self.scratch.workspace.shared):
-            return False
-        profile.busy += profile.finding - before
-        return True
+    cdef inline void attend(self) noexcept nogil:
+        if self.scratch.storage.shared.watching.wants_attention:
+            self.scratch.storage.shared.watching.wants_attention = False
+            self.call_on_attention()
 
-    cdef inline void hear_news(self) noexcept nogil:
-        if self.scratch.storage.shared.watching.has_news:
-            self.scratch.storage.shared.watching.has_news = False
-            self.call_on_news()
-
-    cdef void call_on_news(self) noexcept with gil:
-        self._run_task(self.on_news)
+    cdef void call_on_attention(self) noexcept with gil:
+        run_logging_faults(self.on_attention)
 
     cdef inline bint owes_sync(self) noexcept nogil:
-        return self.syncing_log is not None and self.syncing_log.appender.owes_sync
+        return self.log_writer is not None and self.log_writer.appender.owes_sync
 
     cdef void sync_log(self, int64_t now) noexcept nogil:
         if not self.owes_sync():
@@ -274,14 +226,14 @@ cdef class Loop:
         # Other sessions' steps that have come meanwhile share the sync.
         self.poll(0)
         self.serve_awake(now)
-        self.syncing_log.sync_now()
+        self.log_writer.sync_now()
 
     cdef int sleep_ms(self, int64_t now) noexcept nogil:
         return min(max((self.timers_due_ns - now) // 1_000_000 + 1, 0), <int64_t>TICK_MS)
 
-    cdef void run_timers(self) noexcept with gil:
-        seconds = self.timers.run(blocking=False)
-        self.timers_due_ns = INT64_MAX
+    cdef void run_due(self) noexcept with gil:
+        seconds = self.scheduler.run_due()
+        self.stopping, self.timers_due_ns = self.scheduler.is_stopping, INT64_MAX
         if seconds is not None:
             self.timers_due_ns = now_ns() + <int64_t>(min(seconds, TIMER_SECONDS_MAX) * 1e9)
 
@@ -338,12 +290,7 @@ cdef class Loop:
                 (<ClientConnection>events[i].data.ptr).wake()
                 (<ClientConnection>events[i].data.ptr).link.stream.wake(True)
             else:
-                self.run_posted()
-
-    cdef void run_posted(self) noexcept with gil:
-        os.eventfd_read(self.bell)
-        while self.posted and not self.stopping:
-            self._run_task(self.posted.popleft())
+                self.run_due()
 
     cdef void tick(self) noexcept nogil:
         cdef Node* node = self.everyone.next

@@ -1,1 +1,1 @@
-"""The control operations: every request that is off the data path."""
+"""Each operation decodes its request, reads the shard or has it apply a change, and replies."""

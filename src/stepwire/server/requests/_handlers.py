@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from stepwire.server.net._limits import Limits
-from stepwire.server.net._loop import Loop
 from stepwire.server.net._request import Reply, Request
+from stepwire.server.net._scheduler import Scheduler
 from stepwire.wire import _checks
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
@@ -35,10 +35,10 @@ def check_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
 
 
 class Handlers:
-    """A call is known by its id, the tag in its frame."""
+    """A call is known by its id, which is its frame's tag."""
 
-    def __init__(self, functions: dict[str, Handler], loop: Loop, limits: Limits) -> None:
-        self._functions, self._loop, self._limits = functions, loop, limits
+    def __init__(self, functions: dict[str, Handler], scheduler: Scheduler, limits: Limits) -> None:
+        self._functions, self._scheduler, self._limits = functions, scheduler, limits
         self._threads = ThreadPoolExecutor(_THREADS, "stepwire-handler")
         self._running: dict[int, Request] = {}  # The newest copy of each call.
         self._running_bytes = 0
@@ -58,13 +58,15 @@ class Handlers:
                 f"the server has no handler {message.name!r}; it has {sorted(self._functions)}",
             )
         if not call_id:
-            raise error(Code.BAD_REQUEST, "a call needs a tag in its frame")
+            raise error(Code.BAD_REQUEST, "a call needs an id as its frame's tag")
         if call_id in self._finished:
             return self._outcome(call_id)
         if call_id not in self._running:
             self._check_room()
             work = self._threads.submit(self._run, message.name, argument)
-            work.add_done_callback(lambda _: self._loop.post(lambda: self._finish(call_id, work)))
+            work.add_done_callback(
+                lambda _: self._scheduler.post(lambda: self._finish(call_id, work))
+            )
         else:
             self._running_bytes -= len(self._running[call_id].body)
         self._running[call_id] = request
@@ -122,6 +124,6 @@ class Handlers:
 
 
 def _size(outcome: Outcome) -> int:
-    """With enough overhead that no more outcomes than calls are kept."""
+    """The size has enough overhead that no more outcomes than calls are kept."""
     overhead = _REMEMBERED_BYTES_MAX // _REMEMBERED_CALLS_MAX
     return overhead + len(outcome if isinstance(outcome, bytes) else outcome.message)

@@ -5,25 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from stepwire.checkpoint._columns import restore
-from stepwire.checkpoint._part import Layout, Part
+from stepwire.checkpoint._description import LiveTable
+from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._share import PartFile, Share, open_whole_share, sealed_ids
-from stepwire.checkpoint._tables import StoredTable
-from stepwire.log._notes import LoadBegan, LoadEnded, LoadPart
+from stepwire.checkpoint._transfer_messages import FoundShare, Load, ShareRequest
 from stepwire.server.net._request import Reply, Request
-from stepwire.server.requests._row_requests import native_store
-from stepwire.server.requests._served_transfer import (
-    ServedTransfer,
-    ServerContext,
-    position_in,
-    read_begin,
-)
-from stepwire.server.shard._catalog import read_settings
-from stepwire.store._native import NativeStorage, NativeStore
+from stepwire.server.requests._context import ServerContext
+from stepwire.server.requests._served_transfer import ServedTransfer, position_in
+from stepwire.server.shard._catalog import Catalog
+from stepwire.server.shard._loads import check_settings
+from stepwire.server.snapshots._installer import Installer
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
-from stepwire.wire._transfer_messages import FoundShare, ShareRequest, TableState
 
 
 def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
@@ -34,12 +28,7 @@ def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
             f"checkpoint(), as listed in {str(directory.parent)!r}",
         )
     manifest = open_whole_share(directory, checkpoint_id).manifest
-    tables = [
-        TableState(
-            table.name, table.settings.to_json(), table.clock, table.rows, skipped=table.skipped
-        )
-        for table in manifest.tables
-    ]
+    tables = [LiveTable.to_load(table) for table in manifest.tables]
     return FoundShare(
         [manifest.id, *sealed_ids(directory)], manifest.shard, manifest.shards, tables
     )
@@ -48,46 +37,30 @@ def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
 class LoadTransfer(ServedTransfer):
     """Whatever could refuse the swap is checked at the start, and opens wait from then on."""
 
-    def __init__(self, context: ServerContext, request: Request, storage: NativeStorage) -> None:
+    def __init__(self, context: ServerContext, request: Request) -> None:
         super().__init__(context, request)
-        self.begin, self._id = read_begin(context, request), request.tag
-        self._discarded_ids: dict[str, int] = {}
+        wanted = decode(request.body, Load)
+        wanted.tables = [LiveTable.to_load(table) for table in wanted.tables]
+        self._names = {table.name for table in wanted.tables}
         self._files: deque[tuple[int, PartFile]] = deque()
-        self._tables: list[StoredTable] = []
-        names = {state.name for state in self.begin.tables}
-        if len(names) < len(self.begin.tables):
-            raise error(Code.BAD_REQUEST, "a load lists a table twice")
-        for state in self.begin.tables:
-            settings = read_settings(state.settings)
-            context.catalog.check_replaceable(state.name, settings)
-            store = storage.open(state.name, settings, state.clock, state.skipped)
-            self._tables.append(
-                StoredTable(state.name, settings, state.clock, store, state.skipped)
-            )
-        context.catalog.check_room(names)
-        self._names = names
-        context.catalog.being_loaded |= names
-        context.catalog.journal.record(LoadBegan(self._id, self.begin))
+        context.catalog.check_place(wanted.shard, wanted.shards)
+        check_settings(context.catalog, wanted.tables)
+        for table in wanted.tables:
+            _check_not_in_use(context.catalog, table.name)
+        context.catalog.check_room(self._names, context.limits.tables)
+        self._installer = Installer(context.shard, request.tag, wanted)
 
     def discard_old(self, request: Request) -> Reply:
-        """Drops the tables that are to be replaced. The swap brings them back under their ids."""
-        catalog = self.context.catalog
-        for table in map(catalog.named, filter(catalog.has, sorted(self._names))):
-            lead = table.lead
-            lead.steps.abort(lead.steps.session or 0, "a checkpoint was loaded into the table")
-            lead.send_ready_replies()
-            catalog.drop(table)
-            native_store(table).discard()
-            self._discarded_ids[table.steps.name] = table.id
+        self._check_ready()
+        self._installer.discard_old()
         return b""
 
     def put_part(self, request: Request) -> Reply:
         self._check_ready()
         try:
-            position = position_in(self._tables, request)
-            self._stage(position, Part(Layout.of(self._tables[position].settings), request.body))
+            self._installer.add(position_in(self._installer.tables, request), request.body)
         except Exception as failure:
-            self._finish_work(failure)  # So that what is left can never be swapped in.
+            self._finish_work(failure)  # What is left must never be swapped in.
             raise
         return b""
 
@@ -104,43 +77,20 @@ class LoadTransfer(ServedTransfer):
     def swap(self, request: Request) -> Reply:
         """The moment of a load or restore: all its tables are replaced, and then it is answered."""
         self._check_ready()
-        catalog, begin = self.context.catalog, self.begin
-        catalog.check_place(begin.shard, begin.shards)
-        catalog.check_room(self._names)
-        for name, settings in ((table.name, table.settings) for table in self._tables):
-            catalog.check_settings(name, settings)
-        tables, self._tables = self._tables, []
-        # Those that had ids come first, so that a new table cannot take the position of one.
-        for table in sorted(tables, key=lambda each: each.name not in self._discarded_ids):
-            earlier = self._discarded_ids.get(table.name, 0)
-            place = begin.shard, begin.shards, begin.group
-            _, old = catalog.replace(table, *place, self._id, earlier * catalog.is_vacant(earlier))
-            if isinstance(old, NativeStore):
-                old.discard()
-        if tables:
-            ids = [catalog.named(table.name).id for table in tables]
-            catalog.journal.record(LoadEnded(self._id, ids))
+        self.context.catalog.check_room(self._names, self.context.limits.tables)
+        self._installer.swap()
+        self._finish_work(error(Code.BAD_REQUEST, "this load has been swapped in already"))
         return b""
 
     def end(self, published: bool, then: Callable[[], object]) -> None:
         self.ended = True
         self._files.clear()
-        if self._tables:
-            self.context.catalog.journal.record(LoadEnded(self._id, None))
-        while self._tables:
-            self._tables.pop().store.discard()
-        names, self._names = self._names, set()
-        self.context.catalog.stop_loading(names)
+        self._installer.close()
         then()
 
     def _plan(self, share: Share, wanted: ShareRequest) -> None:
-        if not self.begin.counts_skips and any(table.skipped for table in share.manifest.tables):
-            raise error(
-                Code.NEWER_FORMAT,
-                f"checkpoint {wanted.name!r} has format version 2; upgrade stepwire on this client",
-            )
         listed = [(table.name, table.clock, table.skipped) for table in share.manifest.tables]
-        staged = [(table.name, table.clock, table.skipped) for table in self._tables]
+        staged = [(table.name, table.clock, table.skipped) for table in self._installer.tables]
         if share.manifest.id != wanted.id or listed != staged:
             raise error(Code.INTERRUPTED, f"checkpoint {wanted.name!r} was replaced meanwhile")
         for position, entry in enumerate(share.manifest.tables):
@@ -160,14 +110,10 @@ class LoadTransfer(ServedTransfer):
 
     def _insert(self, position: int, part: Future[Part]) -> None:
         more = self._read_next()
-        self._stage(position, part.result())
+        self._installer.add(position, part.result().data)
         self._advance(len(part.result().keys))
         if not more:
             self._finish_work()
-
-    def _stage(self, position: int, part: Part) -> None:
-        restore(self._tables[position].store, part)
-        self.context.catalog.journal.record(LoadPart(self._id, position), part.data)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         if self._working and not self.ended:
@@ -175,3 +121,16 @@ class LoadTransfer(ServedTransfer):
                 step()
             except Exception as failure:
                 self._finish_work(failure)
+
+
+def _check_not_in_use(catalog: Catalog, name: str) -> None:
+    if catalog.is_being_loaded(name):
+        raise error(
+            Code.TABLE_IN_USE, f"another client is loading table {name!r}; let one rank load"
+        )
+    if name in catalog.by_name and catalog.by_name[name].lead.steps.has_connected_rank():
+        raise error(
+            Code.TABLE_IN_USE,
+            f"a rank has a session on table {name!r}, so nothing was loaded; load before the "
+            "ranks open their sessions, or end it with table.abort()",
+        )

@@ -4,11 +4,10 @@ import logging
 
 from msgspec.structs import replace
 
-from stepwire.log._notes import Frozen, Settled
+from stepwire.log._changes import Frozen, Settled
 from stepwire.server.net._request import Reply, Request
-from stepwire.server.shard import _repairs
-from stepwire.server.shard._catalog import Catalog
-from stepwire.server.shard._write_barrier import WriteBarrier
+from stepwire.server.requests._context import ServerContext
+from stepwire.server.shard._repairs import moved_by, with_companions
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import Freeze, Reports, Settle, decode
@@ -16,47 +15,34 @@ from stepwire.wire._messages import Freeze, Reports, Settle, decode
 log = logging.getLogger("stepwire")
 
 
-class Repairs:
-    def __init__(self, catalog: Catalog, barrier: WriteBarrier) -> None:
-        self._catalog, self._barrier = catalog, barrier
+class RepairRequests:
+    def __init__(self, context: ServerContext) -> None:
+        self._shard, self._catalog, self._barrier = context.shard, context.catalog, context.barrier
 
     def freeze(self, request: Request) -> Reply:
-        wanted, catalog, steps = decode(request.body, Freeze), self._catalog, request.table.steps
+        steps, served = self._catalog.with_id(request.table_id).steps, self._catalog.by_name
+        wanted = decode(request.body, Freeze)
         if wanted.session:
             steps.check_seat(wanted.session, wanted.rank, request.tag, request.connection.number)
-        tables = [catalog.named(name) for name in dict.fromkeys(wanted.tables) if catalog.has(name)]
+        tables = [served[name] for name in dict.fromkeys(wanted.tables) if name in served]
         if wanted.epoch:
-            tables = _repairs.with_companions(catalog, tables)
+            tables = with_companions(self._catalog, tables)
         granted = all(table.steps.repair_state.epoch < wanted.epoch for table in tables)
         if granted:
-            _repairs.freeze(tables, wanted.epoch)
-            catalog.journal.record(Frozen([table.steps.name for table in tables], wanted.epoch))
-            for table in tables:
-                table.send_ready_replies()
+            self._shard.apply(Frozen([table.name for table in tables], wanted.epoch))
         return Reports([table.steps.report() for table in tables], granted)
 
     def settle(self, request: Request) -> Reply:
-        order, catalog = decode(request.body, Settle), self._catalog
-        found = {each.name: each for each in order.targets if catalog.has(each.name)}
-        if any(catalog.steps_of(name).repair_state.epoch != order.epoch for name in found):
+        order, served = decode(request.body, Settle), self._catalog.by_name
+        found = {each.name: each for each in order.targets if each.name in served}
+        if any(served[name].steps.repair_state.epoch != order.epoch for name in found):
             raise error(Code.SEND_AGAIN, "a later repair has taken this one's place")
-        # A repeat finds them thawed, and so does nothing.
-        targets = [
-            each for each in found.values() if catalog.steps_of(each.name).repair_state.frozen
-        ]
-        moved = [
-            table
-            for target in targets
-            if _repairs.is_moved(table := catalog.named(target.name), target)
-        ]
+        # A repeat finds the tables thawed, and so does nothing.
+        targets = [each for name, each in found.items() if served[name].steps.repair_state.frozen]
+        moved = moved_by(self._catalog, targets)
         if self._barrier.has_to_wait(request, self.settle, moved):
             return None
-        tables = _repairs.settle(catalog, order := replace(order, targets=targets))
-        catalog.journal.record(Settled(order))
-        for table in tables:
-            table.release_undo()
-            table.steps.commit_complete()
-            table.send_ready_replies()
+        self._shard.apply(Settled(replace(order, targets=targets)))
         for table in moved:
-            log.info("table %r: a repair took it to step %d", table.steps.name, table.steps.clock)
+            log.info("table %r: a repair took it to step %d", table.name, table.steps.clock)
         return b""

@@ -1,63 +1,21 @@
 """What saves, loads and followers have in common on the server."""
 
 import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
 
-from stepwire.server.net._loop import Loop
-from stepwire.server.net._request import Reply, Request
-from stepwire.server.net._tasks import Tasks
-from stepwire.server.shard._catalog import Catalog
-from stepwire.server.shard._write_barrier import WriteBarrier
-from stepwire.server.snapshots._reader import Snapshots
-from stepwire.store._native import NativeStorage
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, Progress
+from stepwire.server.net._request import Reply, Request, Tagged
+from stepwire.server.requests._context import ServerContext
+from stepwire.server.snapshots._reader import Reader
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
-from stepwire.wire._messages import decode
-from stepwire.wire._transfer_messages import TABLE_BITS, Begin, Progress
-
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class ServerContext:
-    """The pieces of the server that transfers use."""
-
-    catalog: Catalog
-    barrier: WriteBarrier
-    loop: Loop
-    tasks: Tasks
-    snapshots: Snapshots
-    storage: NativeStorage | None  # None with a plug-in store.
-    data_dir: Path | None
-
-    def directory(self, checkpoint_name: str) -> Path:
-        if self.data_dir is None:
-            raise error(
-                Code.UNSUPPORTED,
-                "this server has nowhere to keep checkpoints; start it with --data-dir, or use "
-                "client.save() and client.load()",
-            )
-        return self.data_dir / "checkpoints" / checkpoint_name
-
-    def in_background(
-        self, work: Callable[[], Item], done: Callable[[Future[Item]], object]
-    ) -> None:
-        """Has another thread run `work`, and then the loop call `done`."""
-        self.tasks.start(self.tasks.in_background(work)).add_done_callback(done)
-
-    def respond_later(self, request: Request, work: Coroutine[Any, Any, Reply]) -> None:
-        self.tasks.start(work).add_done_callback(lambda outcome: request.respond(outcome.result))
 
 
 class ServedTransfer:
-    """It belongs to one connection, and ends with it. Only the loop's thread may use it."""
+    """A transfer belongs to one connection, and ends with that connection."""
 
     is_patient = False
-    """It outlasts its client's silence, and for a while its connection."""
+    """A patient transfer outlasts its client's silence, and for a while its connection."""
 
     def __init__(self, context: ServerContext, request: Request) -> None:
         self.context, self.connection = context, request.connection
@@ -108,10 +66,9 @@ class ServedTransfer:
             asking.respond(self._report)
 
 
-def read_begin(context: ServerContext, request: Request) -> Begin:
-    begin = decode(request.body, Begin)
-    context.catalog.check_place(begin.shard, begin.shards)
-    return begin
+async def next_part_of(reader: Reader) -> Reply:
+    found = await reader.next_part()
+    return Tagged(found[0], found[1].data) if found else b""
 
 
 def position_in(tables: Sequence[object], request: Request) -> int:

@@ -6,74 +6,79 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Follow, ShareRequest
 from stepwire.server.net._connection import ClientConnection
-from stepwire.server.net._limits import Limits
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._change_feed import ChangeFeed
+from stepwire.server.requests._context import ServerContext
 from stepwire.server.requests._load_transfer import LoadTransfer, find_share
 from stepwire.server.requests._save_transfer import SaveTransfer
-from stepwire.server.requests._served_transfer import ServedTransfer, ServerContext
-from stepwire.store._native import NativeStorage
-from stepwire.store._plugins import needs_native_table
+from stepwire.server.requests._served_transfer import ServedTransfer
+from stepwire.store._capabilities import Capability
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
 from stepwire.wire._messages import decode
-from stepwire.wire._transfer_messages import TABLE_BITS, End, Follow, ShareRequest
 
 _REMEMBERED_MAX = 1024
 
 Kind = TypeVar("Kind", bound=ServedTransfer)
 
 
-class Transfers:
+class TransferRequests:
     """A request that is sent again on a new connection is `interrupted`, and its client starts
     afresh. Only a swap or a publish that has taken effect is answered as it was the first time.
     """
 
-    def __init__(self, context: ServerContext, limits: Limits) -> None:
-        self._context, self._silence_seconds_max = context, limits.stall_seconds
-        self._running_max = limits.transfers
+    def __init__(self, context: ServerContext) -> None:
+        self._context, self._silence_seconds_max = context, context.limits.stall_seconds
+        self._running_max = context.limits.transfers
         self._running: dict[int, ServedTransfer] = {}
         self._completed: deque[int] = deque(maxlen=_REMEMBERED_MAX)
-        self.operations: dict[int, Callable[[Request], Reply]] = {
+        self.reading: dict[Op, Callable[[Request], Reply]] = {
             Op.SAVE: self._save,
-            Op.REWIND: lambda request: self._find(request, SaveTransfer).rewind(request),
-            Op.COMPARE: lambda request: self._find(request, SaveTransfer).compare(request),
-            Op.GET_PART: lambda request: self._find(request, SaveTransfer).get_part(request),
+            Op.REWIND: partial(self._pass_on, SaveTransfer, SaveTransfer.rewind),
+            Op.COMPARE: partial(self._pass_on, SaveTransfer, SaveTransfer.compare),
+            Op.DIGEST: partial(self._pass_on, SaveTransfer, SaveTransfer.digest),
             Op.NEXT_PART: self._next_part,
-            Op.DIGEST_SNAPSHOT: lambda request: self._find(request, SaveTransfer).digest(request),
             Op.FOLLOW: self._follow,
-            Op.DISCARD: lambda request: self._find(request, LoadTransfer).discard_old(request),
-            Op.WRITE_SHARE: lambda request: self._find(request, SaveTransfer).write_share(request),
+            Op.PROGRESS: partial(self._pass_on, ServedTransfer, ServedTransfer.progress),
+            Op.END: self._end,
+        }
+        self.writing: dict[Op, Callable[[Request], Reply]] = {
+            Op.WRITE_SHARE: partial(self._pass_on, SaveTransfer, SaveTransfer.write_share),
             Op.PUBLISH: self._publish,
             Op.LOAD: self._load,
-            Op.PUT_PART: lambda request: self._find(request, LoadTransfer).put_part(request),
+            Op.DISCARD: partial(self._pass_on, LoadTransfer, LoadTransfer.discard_old),
+            Op.PUT_PART: partial(self._pass_on, LoadTransfer, LoadTransfer.put_part),
             Op.FIND_SHARE: self._find_share,
-            Op.READ_SHARE: lambda request: self._find(request, LoadTransfer).read_share(request),
+            Op.READ_SHARE: partial(self._pass_on, LoadTransfer, LoadTransfer.read_share),
             Op.SWAP: self._swap,
-            Op.PROGRESS: lambda request: self._find(request, ServedTransfer).progress(request),
-            Op.END: self._end,
         }
 
     def dropped(self, connection: ClientConnection) -> None:
-        for number, transfer in list(self._running.items()):
+        for transfer_id, transfer in list(self._running.items()):
             if transfer.connection is not connection or transfer.ended:
                 continue
-            if isinstance(transfer, SaveTransfer) and transfer.begin.is_listing:
+            if isinstance(transfer, SaveTransfer) and transfer.wanted.is_listing:
                 transfer.heard = time.monotonic()
             else:
-                self._stop(number)
+                self._stop(transfer_id)
+
+    def _pass_on(
+        self, kind: type[Kind], answer: Callable[[Kind, Request], Reply], request: Request
+    ) -> Reply:
+        return answer(self._find(request, kind), request)
 
     def _save(self, request: Request) -> Reply:
         self._make_way(request)
         saving = SaveTransfer(self._context, request)
-        self._enrol(_number(request), saving)
-        return saving.held
+        self._enrol(_transfer_id(request), saving)
+        return saving.tables
 
     def _follow(self, request: Request) -> Reply:
         if (wanted := decode(request.body, Follow)).is_first:
             self._make_way(request)
-            self._enrol(_number(request), ChangeFeed(self._context, request))
+            self._enrol(_transfer_id(request), ChangeFeed(self._context, request))
         return self._find(request, ChangeFeed).follow(request, wanted)
 
     def _next_part(self, request: Request) -> Reply:
@@ -83,8 +88,8 @@ class Transfers:
         return transfer.next_part(request)
 
     def _load(self, request: Request) -> Reply:
-        storage = self._make_way(request)
-        self._enrol(_number(request), LoadTransfer(self._context, request, storage))
+        self._make_way(request)
+        self._enrol(_transfer_id(request), LoadTransfer(self._context, request))
         return b""
 
     def _find_share(self, request: Request) -> Reply:
@@ -96,37 +101,39 @@ class Transfers:
         return None
 
     def _publish(self, request: Request) -> Reply:
-        if (number := _number(request)) in self._completed:
+        if (transfer_id := _transfer_id(request)) in self._completed:
             return b""
         return self._find(request, SaveTransfer).publish(
-            request, lambda: self._completed.append(number)
+            request, lambda: self._completed.append(transfer_id)
         )
 
     def _swap(self, request: Request) -> Reply:
-        if (number := _number(request)) in self._completed:
+        if (transfer_id := _transfer_id(request)) in self._completed:
             return b""
         # The log keeps each table's last load, so this holds after a restart too.
-        if number and any(
-            each.load >> TABLE_BITS == number for each in self._context.catalog.tables
+        if transfer_id and any(
+            each.load >> TABLE_BITS == transfer_id for each in self._context.catalog.tables
         ):
             return b""
         reply = self._find(request, LoadTransfer).swap(request)
-        self._completed.append(number)
+        self._completed.append(transfer_id)
         return reply
 
     def _end(self, request: Request) -> Reply:
         published = decode(request.body, End).published
-        if _number(request) not in self._running:
+        if _transfer_id(request) not in self._running:
             return b""
-        self._stop(_number(request), published, lambda: request.respond(lambda: b""))
+        self._stop(_transfer_id(request), published, lambda: request.respond(lambda: b""))
         return None
 
-    def _make_way(self, request: Request) -> NativeStorage:
-        if self._context.storage is None:
-            raise needs_native_table("every table of this server")
-        if not (number := _number(request)):
-            raise error(Code.BAD_REQUEST, "a save or a load needs a tag in its frame")
-        if number in self._running:
+    def _make_way(self, request: Request) -> None:
+        catalog = self._context.catalog
+        # A listing or a digest names its table, so that a handle to one that was dropped fails.
+        name = catalog.with_id(request.table_id).name if request.table_id else None
+        catalog.storage.require(Capability.SNAPSHOT, name)
+        if not (transfer_id := _transfer_id(request)):
+            raise error(Code.BAD_REQUEST, "a save or a load needs an id as its frame's tag")
+        if transfer_id in self._running:
             raise self._interrupted()
         if len(self._running) >= self._running_max:
             raise error(
@@ -134,10 +141,9 @@ class Transfers:
                 f"{self._running_max:,} saves, loads, listings and followers are running already; "
                 "let one rank save, or raise the server's limit transfers",
             )
-        return self._context.storage
 
     def _find(self, request: Request, kind: type[Kind]) -> Kind:
-        transfer = self._running.get(_number(request))
+        transfer = self._running.get(_transfer_id(request))
         if (
             transfer
             and transfer.is_patient
@@ -158,33 +164,33 @@ class Transfers:
             f"was silent for {self._silence_seconds_max:g} s (its limit stall_seconds); try again",
         )
 
-    def _enrol(self, number: int, transfer: ServedTransfer) -> None:
-        self._running[number] = transfer
-        self._watch(number)
+    def _enrol(self, transfer_id: int, transfer: ServedTransfer) -> None:
+        self._running[transfer_id] = transfer
+        self._watch(transfer_id)
 
-    def _watch(self, number: int) -> None:
+    def _watch(self, transfer_id: int) -> None:
         """A client that is stopped keeps its connection, and must not hold tables for ever."""
-        if (transfer := self._running.get(number)) is None or transfer.ended:
+        if (transfer := self._running.get(transfer_id)) is None or transfer.ended:
             return
         if transfer.is_patient and not transfer.connection.dropped:
             transfer.heard = time.monotonic()
         left = transfer.heard + self._silence_seconds_max - time.monotonic()
         if left > 0:
-            self._context.loop.call_later(left, partial(self._watch, number))
+            self._context.scheduler.call_later(left, partial(self._watch, transfer_id))
         else:
-            self._stop(number)
+            self._stop(transfer_id)
 
     def _stop(
-        self, number: int, published: bool = True, then: Callable[[], object] = lambda: None
+        self, transfer_id: int, published: bool = True, then: Callable[[], object] = lambda: None
     ) -> None:
         """Unless its client says otherwise, other shards may have published their shares."""
 
         def forget() -> None:
-            self._running.pop(number, None)
+            self._running.pop(transfer_id, None)
             then()
 
-        self._running[number].end(published, forget)
+        self._running[transfer_id].end(published, forget)
 
 
-def _number(request: Request) -> int:
+def _transfer_id(request: Request) -> int:
     return request.tag >> TABLE_BITS

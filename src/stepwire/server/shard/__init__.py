@@ -1,1 +1,1 @@
-"""The tables that a server holds, on the data path."""
+"""A shard's tables and sessions, and the only code that changes them."""

@@ -4,21 +4,32 @@ The loop does this only when it is idle. A whole step looks up just its unique k
 so doing it as each chunk is read would slow ranks that arrive together.
 """
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
-from csrc.base cimport span
+from csrc.base cimport Profile, span
 from csrc.table cimport Table, TablePull, locate_early
-from stepwire.coordinator.native cimport EarlyChunk, Workspace, take_early
-from stepwire.server.shard._pulls cimport TABLES_AT_ONCE, ServedRows
+from stepwire.coordinator._steps cimport Workspace
+from stepwire.coordinator.native cimport EarlyChunk, take_early
+from stepwire.server.net._loop cimport IdleWork
+from stepwire.server.shard._pulls cimport TABLES_AT_ONCE
+from stepwire.server.shard._served_table cimport ServedTable
 
 
-cdef bint look_up_next(Workspace* workspace) noexcept nogil:
-    """Stops after one chunk that needed it, since a request may have come. False if none did."""
-    cdef EarlyChunk chunk
-    while take_early(workspace, &chunk):
-        if look_up(&chunk):
-            return True
-    return False
+cdef class EarlyLookups(IdleWork):
+    cdef Workspace workspace
+
+    def __init__(self, Workspace workspace not None):
+        self.workspace = workspace
+
+    cdef bint do_some(self) noexcept nogil:
+        cdef Profile* profile = &self.workspace.shared.threads.profile
+        cdef int64_t before = profile.finding
+        cdef EarlyChunk chunk
+        while take_early(&self.workspace.shared, &chunk):
+            if look_up(&chunk):
+                profile.busy += profile.finding - before
+                return True
+        return False
 
 
 cdef bint look_up(const EarlyChunk* chunk) noexcept nogil:
@@ -28,7 +39,7 @@ cdef bint look_up(const EarlyChunk* chunk) noexcept nogil:
     cdef size_t n, count = 0
     cdef bint has_worked = False
     for n in range(chunk.sections.size()):
-        table = (<ServedRows>chunk.tables[chunk.sections[n].table].store).store.table
+        table = (<ServedTable>chunk.tables[chunk.sections[n].table].served_table).store.table
         if not table:
             return False
         parts[count] = TablePull(table, keys, chunk.sections[n].rows, NULL, NULL)

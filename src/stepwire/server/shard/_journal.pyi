@@ -1,14 +1,9 @@
-from typing import ClassVar
+from collections.abc import Sequence
 
-from stepwire.log._notes import Note
-from stepwire.log._writer import LogWriter
+from stepwire.log._changes import Change
+from stepwire.server.shard._served_table import ServedTable
 
 class Journal:
-    keeps: ClassVar[bool]
-    def record(self, note: Note, data: bytes = b"") -> None: ...
-
-class LogJournal(Journal):
-    def __init__(self, writer: LogWriter) -> None: ...
-
-class StoreJournal(Journal):
-    def record_async_step(self, table: int, step: tuple[int, int, int]) -> bool: ...
+    def record(self, change: Change, data: bytes) -> None: ...
+    def record_outcome(self, tables: Sequence[ServedTable]) -> None: ...
+    def record_failure(self, cause: BaseException) -> None: ...

@@ -1,4 +1,3 @@
-from stepwire.store._store import Store
+from stepwire.server.shard._served_table import ServedTable
 
-class ServedRows:
-    def __init__(self, store: Store, dim: int) -> None: ...
+def finish_pulls(table: ServedTable) -> None: ...

@@ -1,13 +1,17 @@
-"""A table's store as the loop uses it: rows stream out as fast as each reader takes them."""
+"""Gathers a pull's rows straight into its reply, as fast as its client takes them.
+
+A pull is still atomic: before any row of a table changes, finish_pulls() gathers the rest of every
+pull that has yet to read that table into its connection's backlog.
+"""
 
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
 from csrc.base cimport Buffer, span
 from csrc.ring cimport PeerArea
-from csrc.table cimport TablePull, gather, locate
+from csrc.table cimport Table, TablePull, gather, locate
 from stepwire.server.net._connection cimport ClientConnection, PendingRequest, PullSection
-from stepwire.store._store cimport Store
+from stepwire.server.shard._served_table cimport ServedTable
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport Directory, Frame
 
@@ -23,74 +27,68 @@ cdef enum:
     LOCATED_KEYS_MAX = 128 << 10
 
 
-cdef class ServedRows:
-    """A pull is gathered straight into its reply, piece by piece.
-
-    It is still atomic: before any row changes, the rest of every pull that has yet to read this
-    table is gathered into its connection's backlog.
-    """
-
-    def __init__(self, Store store not None, uint32_t dim):
-        self.store, self.dim = store, dim
-        self.streaming.init(NULL)
-
-    cdef bint add_to(
-        self, PendingRequest* pull, const Directory* directory, size_t position
-    ) noexcept nogil:
-        """Makes the pull's next section this table's. False if its place is outside the area."""
-        cdef size_t rows = directory.rows
-        if directory.sections:
-            rows = directory.sections[position].rows
-        if not rows:
-            return True
-        cdef PeerArea* area = (<ClientConnection>pull.connection).link.stream.area.get()
-        cdef PullSection* section = pull.sections_end
-        section.out = NULL
-        if directory.places:
-            if area:
-                section.out = area.at(directory.places[position], rows * self.dim * sizeof(float))
-            if not section.out:
-                return False
-        section.by_table.init(pull)
-        section.rows, section.rows_left = <PyObject*>self, rows
-        pull.sections_end += 1
-        pull.bytes_left += rows * self.dim * sizeof(float)
-        return True
-
-    cdef void finish_pulls(self) noexcept nogil:
-        cdef PendingRequest* pull
-        while not self.streaming.alone():
-            pull = <PendingRequest*>self.streaming.first()
-            finish_pull(<ClientConnection>pull.connection, pull)
-
-
 cdef PendingRequest* keep_pull(
     ClientConnection connection, const Frame* frame, Buffer** body, const Directory* directory
 ) noexcept nogil:
-    """Takes a pull, for each table's add_to(). NULL: it has been refused instead."""
+    """Takes a pull that has no sections yet. Returns NULL if it has been refused instead."""
     cdef size_t room = directory.count * sizeof(PullSection)
     room += min(directory.rows, <uint64_t>LOCATED_KEYS_MAX) * sizeof(uint32_t)
     cdef PendingRequest* pull = connection.keep(frame, body, room)
     if pull:
         pull.section = pull.sections_end = <PullSection*>(pull + 1)
         pull.keys, pull.bytes_left, pull.located = directory.keys, 0, 0
+        pull.send_piece = send_piece
     return pull
+
+
+cdef bint add_section(
+    PendingRequest* pull, ServedTable table, const Directory* directory, size_t position
+) noexcept nogil:
+    """Gives the pull its next section. False if the section's place is outside the area."""
+    cdef size_t rows = directory.sections[position].rows
+    cdef size_t size = rows * table.dim * sizeof(float)
+    if not rows:
+        return True
+    cdef PeerArea* area = (<ClientConnection>pull.connection).link.stream.area.get()
+    cdef PullSection* section = pull.sections_end
+    section.out = NULL
+    if directory.places:
+        if area:
+            section.out = area.at(directory.places[position], size)
+        if not section.out:
+            return False
+    section.by_table.init(pull)
+    section.served_table, section.rows_left = <PyObject*>table, rows
+    pull.sections_end += 1
+    pull.bytes_left += size
+    return True
 
 
 cdef void start_pull(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     cdef PullSection* section = pull.section
     while section != pull.sections_end:
-        (<ServedRows>section.rows).streaming.append(&section.by_table)
+        (<ServedTable>section.served_table).streaming.append(&section.by_table)
         section += 1
     pull.by_session.leave()
     connection.streaming.append(&pull.by_connection)
     connection.wake()
 
 
-cdef bint send_piece(ClientConnection connection, PendingRequest* pull) noexcept nogil:
+cpdef void finish_pulls(ServedTable table) noexcept nogil:
+    cdef PendingRequest* pull
+    while not table.streaming.alone():
+        pull = <PendingRequest*>table.streaming.first()
+        finish_pull(<ClientConnection>pull.connection, pull)
+
+
+cdef bint send_piece(PendingRequest* pull) noexcept nogil:
     """Sends one frame of rows. True if that ends the pull, which is then released."""
     if pull.bytes_left and pull.section.out:
-        return write_in_place(connection, pull)
+        return write_in_place(<ClientConnection>pull.connection, pull)
+    return send_copy(<ClientConnection>pull.connection, pull)
+
+
+cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept nogil:
     cdef size_t piece_bytes = SOCKET_PIECE_BYTES
     if connection.link.stream.in_memory:
         piece_bytes = RING_PIECE_BYTES
@@ -112,11 +110,11 @@ cdef bint send_piece(ClientConnection connection, PendingRequest* pull) noexcept
 
 
 cdef bint write_in_place(ClientConnection connection, PendingRequest* pull) noexcept nogil:
-    """As send_piece(), into the client's area. An empty frame follows the last row."""
+    """Writes rows into the client's area. An empty frame follows the last row."""
     cdef size_t size = whole_rows(pull, IN_PLACE_PIECE_BYTES)
     if not connection.link.failure:
         fill(connection, pull, NULL, size)
-        connection.link.moved_bytes += size  # It counts towards the connection's turn.
+        connection.link.moved_bytes += size  # These bytes count towards the connection's turn.
         connection.workspace.shared.threads.profile.bytes_in_place += size
         pull.bytes_left -= size
         if pull.bytes_left:
@@ -126,6 +124,15 @@ cdef bint write_in_place(ClientConnection connection, PendingRequest* pull) noex
     return True
 
 
+cdef inline size_t row_bytes_of(const PullSection* section) noexcept nogil:
+    return (<ServedTable>section.served_table).dim * sizeof(float)
+
+
+cdef inline Table* table_of(const PullSection* section) noexcept nogil:
+    """NULL unless the store can reserve, and so has one pass for many tables."""
+    return (<ServedTable>section.served_table).store.table
+
+
 cdef size_t whole_rows(const PendingRequest* pull, size_t piece_bytes) noexcept nogil:
     """The bytes of as many of the next rows as fit a piece, and of at least one."""
     if pull.bytes_left <= piece_bytes:
@@ -133,7 +140,7 @@ cdef size_t whole_rows(const PendingRequest* pull, size_t piece_bytes) noexcept 
     cdef const PullSection* section = pull.section
     cdef size_t row_bytes, taken = 0
     while True:
-        row_bytes = (<ServedRows>section.rows).dim * sizeof(float)
+        row_bytes = row_bytes_of(section)
         if taken + section.rows_left * row_bytes > piece_bytes:
             taken += (piece_bytes - taken) // row_bytes * row_bytes
             return taken if taken else row_bytes
@@ -145,16 +152,16 @@ cdef bint fill(
     ClientConnection connection, PendingRequest* pull, char* out, size_t size
 ) noexcept nogil:
     """Without `out`, rows go to their sections' places. False if the pull has been refused."""
-    cdef Op op = <Op>pull.frame.op
-    cdef bint initial = pull.frame.status != 0 if op == Op.PULL_TABLES else op != Op.PULL
+    cdef bint is_in_session = <Op>pull.frame.op == Op.PULL_SESSION
+    cdef bint initial = is_in_session or pull.frame.status != 0
     cdef size_t written
     while size:
-        if (<ServedRows>pull.section.rows).store.table:
+        if table_of(pull.section):
             if not pull.located:
-                locate_next(pull, op in (Op.PULL_SESSION, Op.PULL_SESSION_TABLES))
+                locate_next(pull, is_in_session)
             written = gather_located(pull, initial, out, size)
         else:
-            written = ask_plugin(connection, pull, initial, out, size)
+            written = ask_store(connection, pull, initial, out, size)
         if not written:
             return False
         size -= written
@@ -173,7 +180,7 @@ cdef void locate_next(PendingRequest* pull, bint for_step) noexcept nogil:
         if not rows:
             break
         parts[count] = TablePull(
-            (<ServedRows>section.rows).store.table, pull.keys + pull.located, rows,
+            table_of(section), pull.keys + pull.located, rows,
             pull.places + pull.located, NULL,
         )
         pull.located += rows
@@ -189,10 +196,10 @@ cdef size_t gather_located(
     cdef TablePull parts[TABLES_AT_ONCE]
     cdef size_t rows, row_bytes, count = 0, written = 0
     while written != size and pull.located:
-        row_bytes = (<ServedRows>pull.section.rows).dim * sizeof(float)
+        row_bytes = row_bytes_of(pull.section)
         rows = min(pull.located, pull.section.rows_left, (size - written) // row_bytes)
         parts[count] = TablePull(
-            (<ServedRows>pull.section.rows).store.table, pull.keys, rows, pull.places,
+            table_of(pull.section), pull.keys, rows, pull.places,
             pull.section.out,
         )
         if out:
@@ -205,23 +212,24 @@ cdef size_t gather_located(
     return written
 
 
-cdef size_t ask_plugin(
+cdef size_t ask_store(
     ClientConnection connection, PendingRequest* pull, bint initial, char* out, size_t size
 ) noexcept nogil:
     """Returns how many bytes of one table it has written, or 0 if the store has failed."""
-    cdef size_t row_bytes = (<ServedRows>pull.section.rows).dim * sizeof(float)
+    cdef size_t row_bytes = row_bytes_of(pull.section)
     cdef size_t rows = min(pull.section.rows_left, size // row_bytes)
-    cdef Code code = (<ServedRows>pull.section.rows).store.pull(pull.keys, rows, initial, out)
+    cdef PyObject* table = pull.section.served_table
+    cdef Code code = (<ServedTable>table).store.pull(pull.keys, rows, initial, out)
     if code == Code.OK:
         return pass_rows(pull, rows)
     with gil:
-        connection.refuse(pull.frame, code, (<ServedRows>pull.section.rows).store.failure)
+        connection.refuse(pull.frame, code, (<ServedTable>table).store.failure)
     return 0
 
 
 cdef size_t pass_rows(PendingRequest* pull, size_t rows) noexcept nogil:
     """Moves past some rows of the present section, and returns their bytes."""
-    cdef size_t size = rows * (<ServedRows>pull.section.rows).dim * sizeof(float)
+    cdef size_t size = rows * row_bytes_of(pull.section)
     if pull.section.out:
         pull.section.out += size
     pull.keys += rows
@@ -236,7 +244,7 @@ cdef void finish_pull(ClientConnection connection, PendingRequest* pull) noexcep
     connection.wake()
     cdef size_t backlog = connection.link.unsent_bytes() + pull.bytes_left
     if pull.section.out or backlog <= connection.backlog_bytes_max:
-        while not send_piece(connection, pull):
+        while not send_piece(pull):
             pass
         return
     with gil:

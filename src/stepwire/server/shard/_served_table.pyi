@@ -1,43 +1,40 @@
 from collections.abc import Callable
 
+from stepwire.checkpoint._description import LiveTable
+from stepwire.checkpoint._snapshot import ChangedKeys
 from stepwire.coordinator._opens import Opens
-from stepwire.coordinator._steps import Steps, Workspace
-from stepwire.server.shard._journal import Journal
+from stepwire.coordinator._steps import Steps
 from stepwire.server.shard._stopwatch import Stopwatch
+from stepwire.store._capabilities import Capability
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
 
+TABLE_POSITION_BITS: int
+
 class ServedTable:
     id: int
+    steps: Steps
+    store: Store
     settings: TableSettings
     group: str
-    store: Store
     load: int
-    steps: Steps
     opens: Opens
     stopwatch: Stopwatch
-    dropped: bool
+    changed_since: dict[str, ChangedKeys]
+    waiting_opens: dict[Callable[[], object], None]
     def __init__(
-        self,
-        id: int,
-        name: str,
-        settings: TableSettings,
-        group: str,
-        store: Store,
-        workspace: Workspace,
-        is_alone: bool,
+        self, id: int, steps: Steps, settings: TableSettings, capabilities: Capability
     ) -> None: ...
+    def serve(self, store: Store, settings: TableSettings, group: str, load: int) -> None: ...
+    @property
+    def name(self) -> str: ...
     @property
     def lead(self) -> ServedTable: ...
     @property
     def is_waiting(self) -> bool: ...
-    def record_in(self, journal: Journal) -> None: ...
-    def drop(self) -> None: ...
-    def replace(self, settings: TableSettings, group: str, store: Store) -> None: ...
+    def describe(self) -> LiveTable: ...
     def release_undo(self) -> None: ...
-    def follow_repair(self, resend: bool) -> None: ...
-    def wake_watchers(self) -> None: ...
-    def send_ready_replies(self) -> None: ...
-    def finish_pulls(self) -> None: ...
-    def watch(self, callback: Callable[[], object]) -> None: ...
-    def unwatch(self, callback: Callable[[], object]) -> None: ...
+
+class TablesById:
+    by_position: list[ServedTable | None]
+    def get(self, id: int) -> ServedTable | None: ...

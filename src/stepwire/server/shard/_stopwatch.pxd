@@ -14,6 +14,5 @@ cdef class Stopwatch:
     cdef int64_t buckets[BOUNDS + 1]
 
     cdef void start(self, int64_t clock) noexcept nogil
-    cdef void cancel(self) noexcept nogil
     cdef bint look(self, int64_t clock, bint holds_chunks, Timing* timing) noexcept nogil
     cdef void add(self, const Timing* timing) noexcept nogil

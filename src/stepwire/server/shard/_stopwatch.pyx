@@ -13,11 +13,11 @@ bounds_ns[:] = _BOUNDS_NS
 
 
 cdef class Stopwatch:
-    """It reads the time twice a step."""
+    """A stopwatch reads the time twice a step."""
 
     @property
     def counts(self):
-        """Of the steps between each bound and the one before, and last of those above them all."""
+        """The steps between each bound and the one before, and last those above them all."""
         return self.buckets
 
     @property
@@ -32,7 +32,7 @@ cdef class Stopwatch:
     cdef void start(self, int64_t clock) noexcept nogil:
         self.running, self.began_ns, self.began_clock = True, now_ns(), clock
 
-    cdef void cancel(self) noexcept nogil:
+    def cancel(self):
         self.running = False
 
     cdef bint look(self, int64_t clock, bint holds_chunks, Timing* timing) noexcept nogil:

@@ -2,10 +2,10 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.shard._served_table import ServedTable
+from stepwire.server.shard._shard import Shard
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
@@ -13,40 +13,35 @@ _REQUEST_OVERHEAD_BYTES = 1024
 
 
 class WriteBarrier:
-    """For the loop's thread. Blocking a table takes effect at once, and blocks may overlap."""
+    """Blocking a table takes effect at once, and blocks may overlap."""
 
-    def __init__(self, waiting_bytes_max: int) -> None:
-        self._waiting_bytes_max = waiting_bytes_max
+    def __init__(self, shard: Shard, waiting_bytes_max: int) -> None:
+        self._shard, self._waiting_bytes_max = shard, waiting_bytes_max
         self._counts: Counter[ServedTable] = Counter()
         self._waiting: dict[ServedTable, deque[Callable[[], object]]] = {}
         self._waiting_bytes = 0
 
     def block(self, tables: Sequence[ServedTable]) -> None:
         for table in tables:
-            table.steps.pause()
+            self._shard.pause(table)
             self._counts[table] += 1
 
     def unblock(self, tables: Sequence[ServedTable]) -> None:
         for table in tables:
             self._counts[table] -= 1
-            lead = table.lead  # A step that fails now ends the session.
-            table.steps.resume()
-            lead.send_ready_replies()
+            self._shard.resume(table)
             waiting = self._waiting.get(table)
             while waiting and not self._counts[table]:
                 waiting.popleft()()
-            if not self._counts[table]:  # Or a dropped table would stay here for ever.
+            if not self._counts[table]:  # A dropped table must not stay here for ever.
                 del self._counts[table]
                 self._waiting.pop(table, None)
 
     def has_to_wait(
-        self,
-        request: Request,
-        operation: Callable[[Request], Reply],
-        tables: Sequence[ServedTable] | None = None,
+        self, request: Request, operation: Callable[[Request], Reply], tables: Sequence[ServedTable]
     ) -> bool:
-        """True if a table, by default the request's, is blocked. `operation` then answers later."""
-        for table in [request.table] if tables is None else tables:
+        """True if one of the tables is blocked. `operation` then answers the request later."""
+        for table in tables:
             if self._counts[table]:
                 self._waiting.setdefault(table, deque()).append(self._postponed(request, operation))
                 return True
@@ -67,7 +62,7 @@ class WriteBarrier:
 
         def answer() -> None:
             self._waiting_bytes -= size
-            if not request.connection.dropped:  # Its client sends it again.
-                request.respond(partial(operation, request))
+            if not request.connection.dropped:  # Otherwise its client sends the request again.
+                request.respond(operation, request)
 
         return answer

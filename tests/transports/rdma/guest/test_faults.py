@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._peers import RawPeer, frame
+from stepwire.testing._peers import RawPeer, pull_frame
 from stepwire.testing._reference import (
     assert_rows,
     assert_same_bits,
@@ -20,7 +20,6 @@ from stepwire.testing._reference import (
     make_table,
     train,
 )
-from stepwire.wire._codes import Op
 from tests.support.sites import PATIENCE, in_thread, processes, raises, until
 from tests.transports.rdma.guest.fabric import CONNECTION_BYTES, bytes_from_rxe1, pinned_bytes, run
 
@@ -117,7 +116,7 @@ def test_a_receiver_that_stops_reading_holds_up_nobody_and_loses_nothing(fabric)
     # The first one's replies use up its receives, and the second one's fill its ring.
     pulls = {fabric.enter_context(contextlib.closing(RawPeer(fabric.url))): dim for dim in ids}
     for peer, dim in pulls.items():
-        peer.write(b"".join(frame(Op.PULL, bytes(8), n, ids[dim]) for n in range(100, 300)))
+        peer.write(b"".join(pull_frame(ids[dim], bytes(8), n) for n in range(100, 300)))
     train(fabric.client, 0, 1, 3)
     assert_rows(table, want)
     for peer, dim in pulls.items():

@@ -1,9 +1,10 @@
-"""Decides where a repair takes each table, from what the shards report. It does no I/O."""
+"""Decides where a repair takes each table, from what the shards report, with no I/O."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from stepwire.client.repairs._common_clock import common_clock
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Report, Reports, Target
@@ -19,7 +20,7 @@ class Plan:
     clocks: dict[str, int] = field(default_factory=dict)
     """The steps that every shard has, for each of the session's own tables."""
     left_apart: dict[str, list[int]] = field(default_factory=dict)
-    """The clocks of those whose last step is on only some shards, and cannot be undone."""
+    """The clocks of the tables whose last step is on only some shards, and cannot be undone."""
 
 
 def by_table(replies: Sequence[Reports]) -> dict[str, list[Report]]:
@@ -35,7 +36,8 @@ def make_plan(
 ) -> Plan:
     """Tables other than the `own` ones are only undone, and are left alone if that goes wrong.
 
-    With `levels`, the own ones are brought to one clock. They are known to have had `acknowledged`.
+    With `levels`, the own ones are brought to one clock. Each is known to have had so many
+    `acknowledged` steps.
     """
     plan, tables = Plan(), by_table(replies)
     for name in dict.fromkeys([*own, *tables]):
@@ -44,7 +46,7 @@ def make_plan(
         if len(shards) != len(replies):
             keep, fault = None, error(Code.STATE_LOST, f"table {name!r} has been dropped")
         else:
-            keep = _common_steps(shards)
+            keep = common_clock(shards)
             fault = _find_fault(shards, keep, acknowledged if name in own else 0)
         plan.targets.append(Target(name, None if fault else keep))
         if fault is not None or keep is None:
@@ -64,12 +66,6 @@ def make_plan(
             if target.name in own:
                 plan.changes |= _level(target, tables[target.name], level)
     return plan
-
-
-def _common_steps(shards: list[Report]) -> int:
-    """Asynchronous steps and levelling are never undone, so the others follow such a shard."""
-    uneven = [shard.clock for shard in shards if shard.uneven]
-    return max([min(shard.clock for shard in shards), *uneven])
 
 
 def _find_fault(shards: list[Report], keep: int, acknowledged: int) -> StepwireError | None:

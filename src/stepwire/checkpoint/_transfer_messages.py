@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from stepwire.checkpoint._description import Clock, LiveTable
 from stepwire.wire._messages import Count, Id, Name
 
-# A frame's tag is the transfer's, and below it the position of a table in the transfer's list.
+# A frame's tag is the transfer's id, and in so many low bits the position of a table in its list.
 TABLE_BITS = 16
 _NAME_BYTES_MAX = 200
 
-Clock = Annotated[int, Meta(ge=0, le=2**62)]  # So that no run of steps can take it past 63 bits.
 CheckpointId = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 
 
@@ -28,34 +28,23 @@ def checkpoint_name(name: Any) -> str:
     return name
 
 
-class TableState(Struct):
-    name: Name
-    settings: dict[str, Any]
-    clock: Clock
-    rows: Count = 0
-    synchronous: bool = True
-    load: int = 0
-    # These three are new in frames of version 2.
-    skipped: Clock = 0
-    undoable: bool = False
-    knows_changes: bool = False  # Its parts are a delta of `base`, with nothing to compare.
+class Place(Struct):
+    """Which shard a server is, as a client sees it. `group` stands for that client's servers."""
 
-    def __post_init__(self) -> None:
-        if self.skipped > self.clock:
-            raise ValueError("a table cannot have skipped more steps than it has had")
-
-
-class Begin(Struct):
     shard: Count
     shards: Id
     group: Annotated[str, Meta(max_length=64)]
-    tables: Annotated[list[TableState], Meta(max_length=1 << TABLE_BITS)] = []  # For a load.
-    counts_skips: bool = False  # Otherwise a save's clocks leave the skipped steps out.
-    # The rest is for a save in frames of version 2.
+
+
+class Save(Place):
     only: list[Name] | None = None
     id: CheckpointId | None = None  # The server notes what changes from now on, under this id.
     base: CheckpointId | None = None
-    is_listing: bool = False  # It has weights alone, and outlasts silence and reconnections.
+    is_listing: bool = False  # A listing has weights alone, and outlasts silence and reconnections.
+
+
+class Load(Place):
+    tables: Annotated[list[LiveTable], Meta(max_length=1 << TABLE_BITS)] = []
 
 
 class NextPart(Struct):
@@ -64,33 +53,24 @@ class NextPart(Struct):
 
 class Follow(Struct):
     is_first: bool
-    wait_seconds: Annotated[float, Meta(ge=0, le=60)]  # For a change, before an empty batch.
-
-
-class FollowedTable(Struct):
-    id: Id
-    name: Name
-    clock: Clock
-    skipped: Clock
-    load: int
-    settings: dict[str, Any] | None = None  # It has them if its parts are the whole table.
+    wait_seconds: Annotated[float, Meta(ge=0, le=60)]  # The leader waits so long for a change.
 
 
 class ChangeSet(Struct):
-    """What takes a follower to its leader's state at one moment. Its parts follow."""
+    """What takes a follower to its leader's state at one moment. The parts follow."""
 
     shard: Count
     shards: Id
-    tables: list[FollowedTable]
+    tables: list[LiveTable]
     dropped: list[Id]
 
 
 class Rewind(Struct):
-    tables: list[Count]  # Positions among those that a save holds.
+    tables: list[Count]  # The positions of tables in the save's list.
 
 
 class SnapshotTables(Struct):
-    tables: list[TableState]
+    tables: list[LiveTable]
 
     def __post_init__(self) -> None:
         names = [table.name for table in self.tables]
@@ -101,8 +81,9 @@ class SnapshotTables(Struct):
 class ShareRequest(Struct):
     name: str
     id: CheckpointId | None = None
-    clocks: list[Clock] = []  # For writing: one for each held table.
-    skipped: list[Clock] = []  # Likewise, or none.
+    # A share that is written gets a clock and a count of skips for each of the save's tables.
+    clocks: list[Clock] = []
+    skipped: list[Clock] = []
 
     def __post_init__(self) -> None:
         checkpoint_name(self.name)
@@ -112,7 +93,7 @@ class FoundShare(Struct):
     ids: Annotated[list[str], Meta(min_length=1)]
     shard: int
     shards: int
-    tables: list[TableState]
+    tables: list[LiveTable]
 
 
 class Progress(Struct):
@@ -121,4 +102,4 @@ class Progress(Struct):
 
 
 class End(Struct):
-    published: bool = False  # Some shard may have been told to.
+    published: bool = False  # Some shard may have been told to publish.

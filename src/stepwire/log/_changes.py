@@ -1,0 +1,132 @@
+"""The changes of a shard other than steps, as the log keeps them. See docs/internals/formats.md.
+
+A change's `table` is always a table's id. Some changes have data beside them.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from stepwire.checkpoint._transfer_messages import Load
+from stepwire.coordinator._events import Event
+from stepwire.store._settings import TableSettings
+from stepwire.wire._messages import Count, Id, Settle, Steps
+
+FORMAT = 2
+
+RequestId = tuple[int, int]
+"""The channel that a client named in its hello, and the request's id on that channel."""
+
+
+class _Note(Struct, tag=True):
+    """The first line of a record."""
+
+
+class Created(_Note):
+    table: Id
+    name: str
+    settings: TableSettings
+    group: str
+    shard: int
+    shards: int
+
+
+class Carried(Struct):
+    """A table that was there when its log began. Its rows are in the state of that generation."""
+
+    created: Created
+    load: int
+    events: list[Event]
+
+
+class Start(_Note):
+    """A log's first record. As a change, it has a shard remember the latest assigns and deletes."""
+
+    format: int
+    server: str
+    generation: int
+    follows_bytes: int
+    """The size of the log before this one."""
+    tables: list[Carried]
+    applied: list[RequestId] = msgspec.field(default_factory=list)
+
+
+class UndoPart(_Note):
+    """The data is a part of what a carried table's last step found. These follow `Start`."""
+
+    table: int
+
+
+class Frozen(_Note):
+    tables: list[str]
+    epoch: Steps
+
+
+class Settled(_Note):
+    settle: Settle
+    """The request, with only the targets whose tables were frozen."""
+
+
+class Happened(_Note):
+    """An event has changed the session that the table leads."""
+
+    table: int
+    event: Event
+
+
+class Assigned(_Note):
+    """The data is the keys, then their rows."""
+
+    table: int
+    replace: bool
+    request: RequestId | None = None
+    slots: bool = False
+
+
+class Deleted(_Note):
+    """The data is the keys."""
+
+    table: int
+    request: RequestId | None = None
+
+
+class Dropped(_Note):
+    table: int
+
+
+class LoadBegan(_Note):
+    load: int
+    begin: Load
+
+
+class LoadPart(_Note):
+    """The data is a part of a checkpoint, for the table at this position in the load."""
+
+    load: int
+    position: Count
+
+
+class LoadEnded(_Note):
+    load: int
+    tables: list[Id] | None
+    """The ids under which the load's tables are served from here on, or None if it was given up."""
+
+
+class Stopped(_Note):
+    """This record ends a log, so that damage to the last change is not taken for a torn record."""
+
+
+Change = (
+    Created
+    | Start
+    | UndoPart
+    | Frozen
+    | Settled
+    | Happened
+    | Assigned
+    | Deleted
+    | Dropped
+    | LoadBegan
+    | LoadPart
+    | LoadEnded
+    | Stopped
+)

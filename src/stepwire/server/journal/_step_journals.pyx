@@ -1,0 +1,70 @@
+"""The two journals' ways with a step, which comes without the GIL."""
+
+from libc.stdint cimport int64_t, uint64_t
+
+from csrc.base cimport span
+from csrc.table cimport TableChange, write_step_beside
+from stepwire.coordinator.native cimport MergedStep, Mode
+from stepwire.log._writer cimport LogWriter
+from stepwire.server.shard._journal cimport Journal
+
+from stepwire.log._changes import Dropped, LoadEnded
+from stepwire.wire._messages import encode
+
+
+cdef class LogJournal(Journal):
+    """Appends to the write-ahead log. If an append fails, the writer halts the server."""
+
+    cdef LogWriter writer
+    cdef object on_failure
+    cdef const MergedStep* step  # The step that is being appended.
+
+    def __init__(self, LogWriter writer not None, on_failure):
+        self.writer, self.on_failure = writer, on_failure
+        self.keeps_events = self.keeps_sums = True
+
+    def record(self, change, bytes data):
+        if isinstance(change, (Dropped, LoadEnded)):
+            self.writer.full_bytes = 0  # The tables may shrink, so a compaction may be due.
+        self.writer.append_note(encode(change), data)
+
+    def record_failure(self, cause):
+        self.on_failure(cause)
+
+    cdef void record_confirmation(self, uint64_t lead_id, int64_t step) noexcept nogil:
+        self.writer.append_confirmation(lead_id, step)
+
+    cdef void record_and_write(
+        self, const MergedStep& step, span[TableChange] changes
+    ) noexcept nogil:
+        # A reserved step must be written. After a failed append the loop halts, so nobody sees it.
+        self.step = &step
+        write_step_beside(changes, append_step, <void*>self)
+        self.writer.check()
+
+
+cdef void append_step(void* log_journal) noexcept nogil:
+    (<LogJournal>log_journal).writer.append_step((<LogJournal>log_journal).step)
+
+
+cdef class StoreJournal(Journal):
+    """The base for a plug-in store that keeps its own rows and clocks.
+
+    A clock counts synchronous steps well enough, but does not say whose the other kinds were. So
+    those alone go to record_async_step().
+    """
+
+    def __cinit__(self):
+        self.keeps_events = True
+
+    def record_async_step(self, lead_id, step):
+        """`step` is its session, its rank, and that rank's number for it. Returns success."""
+        raise NotImplementedError
+
+    cdef bint record_step(self, const MergedStep& step) noexcept nogil:
+        return step.mode == Mode.kRaw or step.mode == Mode.kSync or call_python(self, step)
+
+
+cdef bint call_python(StoreJournal journal, const MergedStep& step) noexcept with gil:
+    named = step.header.session, step.header.rank, step.header.step
+    return journal.record_async_step(step.lead.id, named)

@@ -1,0 +1,2 @@
+cdef class IdleWork:
+    cdef bint do_some(self) noexcept nogil

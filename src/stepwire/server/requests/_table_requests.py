@@ -1,0 +1,126 @@
+"""The requests that find, create and drop a table, ask about it, and change its rows."""
+
+import logging
+
+import msgspec
+
+from stepwire.log._changes import Assigned, Created, Deleted, Dropped
+from stepwire.server.net._request import Reply, Request
+from stepwire.server.requests._context import ServerContext
+from stepwire.server.shard._served_table import ServedTable
+from stepwire.server.shard._table_changes import check_droppable
+from stepwire.store._capabilities import Capability
+from stepwire.store._settings import TableSettings
+from stepwire.wire import _messages as messages
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import error
+from stepwire.wire._messages import decode, decode_with
+
+log = logging.getLogger("stepwire")
+
+
+class TableRequests:
+    def __init__(self, context: ServerContext) -> None:
+        self._context, self._shard, self._catalog = context, context.shard, context.catalog
+
+    def find(self, request: Request) -> Reply:
+        """Creates the table if it is missing and the request has settings."""
+        wanted, catalog = decode(request.body, messages.TableRequest), self._catalog
+        catalog.check_place(wanted.shard, wanted.shards)
+        settings = None if wanted.settings is None else _read_settings(wanted.settings)
+        if (table := catalog.by_name.get(wanted.name)) is None:
+            table = self._create(wanted, settings, request.connection.read_only)
+        catalog.check_group(table, wanted.group)
+        if settings is not None and (differences := table.settings.differences(settings)):
+            raise error(
+                Code.CONFIG_MISMATCH,
+                f"table {wanted.name!r} exists with {'; '.join(differences)}. Give its name "
+                "alone to use it as it is, or choose another name",
+            )
+        return messages.TableReply(table.id, table.settings.to_json(), table.load)
+
+    def drop(self, request: Request) -> Reply:
+        wanted, catalog = decode(request.body, messages.Drop), self._catalog
+        if (table := catalog.by_id.get(wanted.table)) is None:
+            return b""
+        if catalog.is_being_loaded(table.name):
+            raise error(
+                Code.TABLE_IN_USE,
+                f"a client is loading table {table.name!r}; drop it once that is done",
+            )
+        if wanted.check:
+            check_droppable(catalog, table)
+        else:
+            self._shard.apply(Dropped(table.id))
+            log.info("dropped table %r", table.name)
+        return b""
+
+    def status(self, request: Request) -> Reply:
+        table = self._catalog.with_id(request.table_id)
+        wanted, lead = decode(request.body, messages.StatusRequest), table.lead.steps
+        status = messages.Status(table.steps.clock, lead.session)
+        if wanted.disconnected:
+            status.disconnected = lead.disconnected_ranks()
+        if wanted.ranks:
+            status.awaited, status.unopened, status.unclosed = lead.ranks()
+        # A rank that asks whom it waits for must not make a plug-in store count its rows.
+        is_about_rows = not (wanted.ranks or wanted.disconnected)
+        if is_about_rows and Capability.COUNT_ROWS in self._catalog.storage.capabilities:
+            status.rows = table.store.rows
+        return status
+
+    def assign(self, request: Request) -> Reply:
+        message, data = decode_with(request.body, messages.Assign)
+        change = Assigned(request.table_id, message.replace, _id_of(request), message.slots)
+        return self._change_rows(request, change, data)
+
+    def delete(self, request: Request) -> Reply:
+        return self._change_rows(request, Deleted(request.table_id, _id_of(request)), request.body)
+
+    def share_area(self, request: Request) -> Reply:
+        capabilities = self._catalog.storage.capabilities
+        if Capability.IN_PLACE in capabilities and request.connection.accept_area():
+            return b""
+        raise error(Code.UNSUPPORTED, "this server cannot use the client's area; send copies")
+
+    def _change_rows(self, request: Request, change: Assigned | Deleted, data: bytes) -> Reply:
+        if change.request in self._catalog.applied:
+            return b""
+        again = self.assign if isinstance(change, Assigned) else self.delete
+        if self._context.barrier.has_to_wait(request, again, [self._catalog.with_id(change.table)]):
+            return None
+        self._shard.apply(change, data)
+        return b""
+
+    def _create(
+        self, wanted: messages.TableRequest, settings: TableSettings | None, read_only: str | None
+    ) -> ServedTable:
+        catalog, name = self._catalog, wanted.name
+        if settings is None:
+            raise error(
+                Code.UNKNOWN_TABLE, f"there is no table {name!r}; give its dim to create it"
+            )
+        if read_only:
+            raise error(
+                Code.READ_ONLY,
+                f"there is no table {name!r} (`stepwire stats` lists them), and {read_only}",
+            )
+        catalog.check_room({name}, self._context.limits.tables)
+        table_id = next(catalog.unused_ids())
+        self._shard.apply(
+            Created(table_id, name, settings, wanted.group, wanted.shard, wanted.shards)
+        )
+        log.info("created table %r, of dim %d", name, settings.dim)
+        return catalog.by_name[name]
+
+
+def _id_of(request: Request) -> tuple[int, int] | None:
+    """The id stays the same when the request is sent again on a new connection."""
+    return (request.connection.channel, request.id) if request.id else None
+
+
+def _read_settings(fields: dict[str, object]) -> TableSettings:
+    try:
+        return TableSettings.from_json(fields)
+    except msgspec.ValidationError as cause:
+        raise error(Code.BAD_REQUEST, f"the table's settings are not valid: {cause}") from None
