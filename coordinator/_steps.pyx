@@ -11,7 +11,7 @@ from csrc.base cimport Array, Budget, span
 from csrc.kernels cimport peak_of
 from csrc.merge cimport Rows
 from stepwire.coordinator.native cimport (
-    Event, Member, MergedStep, Mode, PastSession, RepairMove, Sender, TableStep, TableSteps
+    Notice, Member, MergedStep, Mode, PastSession, RepairMove, Sender, TableStep, TableSteps
 )
 from stepwire.wire._codes cimport Code
 from stepwire.wire.native cimport KEY_BYTES, SUBMIT, WireHeader
@@ -57,7 +57,7 @@ cdef class StepSink:
         return <int>Code.OK
 
     cdef bint hears_every_event(self) noexcept nogil:
-        """Otherwise happened() only hears of the end of a session that leaves something to free."""
+        """If not, happened() only hears of the end of a session that leaves something to free."""
         return False
 
     cdef void confirmed(self, uint64_t lead_id, int64_t step) noexcept nogil:
@@ -73,23 +73,23 @@ cdef int to_sink(void* steps, const MergedStep& step, string* cause) noexcept no
     return (<Steps>steps).sink.apply(step, cause)
 
 
-cdef void notify(void* steps, Event event, uint64_t subject) noexcept nogil:
-    if event == Event.kConfirmed:
+cdef void notify(void* steps, Notice notice, uint64_t subject) noexcept nogil:
+    if notice == Notice.kConfirmed:
         (<Steps>steps).sink.confirmed((<Steps>steps).core.own.id, subject)
     elif (<Steps>steps).sink.hears_every_event() or has_left_something(<Steps>steps):
-        report(<Steps>steps, event, subject)
+        report(<Steps>steps, notice, subject)
 
 
 cdef inline bint has_left_something(Steps steps) noexcept nogil:
     return not steps.core.session.is_live() and (steps.core.own.can_undo or steps.has_others)
 
 
-cdef void report(Steps steps, Event event, uint64_t subject) noexcept with gil:
-    if event == Event.kStarted:
+cdef void report(Steps steps, Notice notice, uint64_t subject) noexcept with gil:
+    if notice == Notice.kStarted:
         heard = steps.started()
-    elif event == Event.kRankClosed:
+    elif notice == Notice.kRankClosed:
         heard = events.Closed(subject)
-    elif event == Event.kFailed:
+    elif notice == Notice.kFailed:
         cause = decoded(steps.core.history.find(subject).cause)
         heard = events.Failed(steps.core.session.failure, cause)
     else:
@@ -273,6 +273,11 @@ cdef class Steps:
         if status:
             raise error(status, self.explain(status, header))
 
+    def reserve(self, uint32_t world, size_t tables):
+        """Takes the memory for a session that is about to start."""
+        if not self.core.reserve(world, tables):
+            raise error(Code.OUT_OF_MEMORY, f"not enough memory for {world} seats")
+
     def take(self, event, tuple others=()):
         """Does what the event says, and tells no sink. `Started` needs its other tables' steps."""
         self.core.observer.notify = NULL
@@ -406,7 +411,7 @@ cdef class Steps:
         for n in range(count):
             members.data()[n] = &(<Steps?>others[n]).core.own
         if self.core.start(session, staleness, native.Members(members.data(), count)):
-            raise error(Code.OUT_OF_MEMORY, f"not enough memory for {started.world} seats")
+            raise MemoryError
         self.opened_terms, self.names_others = terms, started.others is not None
         self.has_others = count > 0
         for n in range(count + 1):

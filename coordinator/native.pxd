@@ -128,11 +128,11 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         int (*apply)(void* context, const MergedStep& step, string* cause) noexcept nogil
         void* context
 
-    cdef enum class Event "stepwire::Observer::Event":
+    cdef enum class Notice "stepwire::Observer::Notice":
         kStarted, kConfirmed, kRankClosed, kFailed, kAbortedEarly
 
     cdef struct Observer:
-        void (*notify)(void* context, Event event, uint64_t subject) noexcept nogil
+        void (*notify)(void* context, Notice notice, uint64_t subject) noexcept nogil
         void* context
 
     cdef cppclass Steps:
@@ -144,6 +144,7 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         ChunkCollector chunks
         Roster roster
         History history
+        bint reserve(uint32_t world, size_t tables) noexcept
         int start(Session started, int64_t staleness, Members others) noexcept
         Members members() noexcept
         int replay(

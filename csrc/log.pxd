@@ -17,4 +17,5 @@ cdef extern from "log/appender.hpp" namespace "stepwire" nogil:
         void end(bint awaited) noexcept
         void sync() noexcept
         int failure() noexcept
+        void fail(int failure) noexcept
         uint64_t size() noexcept

@@ -95,8 +95,8 @@ cdef extern from "table/multi_table.hpp" namespace "stepwire" nogil:
     ) noexcept
 
 cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
-    cdef cppclass Changes:
-        Changes(Table* table, double share) except +
+    cdef cppclass ChangedKeys:
+        ChangedKeys(Table* table, double fraction) except +
         bint reports_next_change
         bint is_lost() noexcept
         bint is_empty() noexcept
@@ -104,7 +104,7 @@ cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
         void lose_track() noexcept
 
     cdef cppclass Snapshot:
-        Snapshot(Table* table, bint weights_only, Changes* since, bint empties) except +
+        Snapshot(Table* table, bint weights_only, ChangedKeys* since, bint empties) except +
         bint has_failed() noexcept
         bint is_finished() noexcept
         size_t rows() noexcept
@@ -113,7 +113,7 @@ cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
         void compare(const uint64_t* keys, const uint64_t* fingerprints, size_t count) noexcept
         void select(size_t entries, Part* part) noexcept
         void copy(const Part& part) noexcept
-        void recycle(Changes* emptied) noexcept
+        void recycle(ChangedKeys* emptied) noexcept
 
 cdef extern from "table/options.hpp" namespace "stepwire" nogil:
     cdef enum:

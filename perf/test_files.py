@@ -77,7 +77,7 @@ def test_save_and_load(home: Path, report: Report, dim: int) -> None:
     with serving("shm://files-bench") as (pid, url), sw.connect(url, 600) as client:
         table = client.table("items", dim, optimizer=sw.Adagrad(0.1))
         fill(table)
-        digest, table_bytes = table.digest(), table._remote.status()[0].bytes or 0
+        digest, table_bytes = table.digest(), client.stats()[0]["tables"][0]["bytes"]
         for _ in range(ROUNDS):
             shutil.rmtree(home / "saved", ignore_errors=True)
             os.sync()

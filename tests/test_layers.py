@@ -205,6 +205,14 @@ def test_no_modules_use_each_other():
     assert circles({path: path.read_text() for path in SOURCES}) == []
 
 
+def test_each_private_module_is_used():
+    graph = uses({path: path.read_text() for path in SOURCES})
+    private = {module for module in graph if re.fullmatch(r"_[a-z]\w*", module.name)}
+    unused = private.difference(*graph.values())
+    # A process is started on the first, and the second is compiled into the library.
+    assert unused == {PACKAGE / "testing/_preload", ROOT / "wire/_core"}
+
+
 def test_no_two_modules_of_the_client_and_the_server_share_a_name():
     files = (path for path in SOURCES if is_among(folder_of(path), ["client", "server"]))
     names = Counter(module.name for module in set(map(module_of, files)))

@@ -45,7 +45,7 @@ cdef extern from "transports/stream/link.hpp" namespace "stepwire" nogil:
         Stream* stream
         uint64_t channel, moved_bytes
         int failure
-        const bool* is_held
+        const bool* awaits_sync
         Frame frame
         bint in_frame, is_read_only
         size_t body_read

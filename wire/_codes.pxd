@@ -1,4 +1,5 @@
-# The numbers on the wire. An error's never changes meaning. docs/internals/protocol.md lists them.
+# The numbers on the wire. An error's never changes meaning. docs/reference/troubleshooting.md lists
+# the errors, and docs/internals/protocol.md the operations.
 
 cpdef enum class Code(int):
     OK = 0
@@ -41,7 +42,7 @@ cpdef enum class Code(int):
     READ_ONLY = 38
     DATA_DAMAGED = 45
     DATA_DIR_IN_USE = 46
-    # The codes from here on are raised where they happen and never sent.
+    # The codes from here on are raised where they happen. Only RDMA's set-up sends one of them.
     TIMEOUT = 100
     UNREACHABLE = 101
     STEP_PENDING = 102
@@ -59,7 +60,7 @@ cpdef enum class Code(int):
 cpdef enum class Op(int):
     HELLO = 1
     PROOF = 2
-    # The data path has five operations.
+    # The data path has four operations, and one that shares its memory.
     EXCHANGE = 3
     STEP = 32
     PULL = 33

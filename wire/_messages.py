@@ -20,8 +20,8 @@ Name = Annotated[str, Meta(min_length=1, max_length=NAME_CHARACTERS_MAX)]
 Id = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Rank = Annotated[int, Meta(ge=0, lt=WORLD_MAX)]
-# Far above the highest clock that a load can set, and far below where counting on would overflow.
-Steps = Annotated[int, Meta(ge=0, le=3 << 61)]
+# A clock or an epoch. The bound is far above what a load can set, and far below an overflow.
+Serial = Annotated[int, Meta(ge=0, le=3 << 61)]
 Rows = Annotated[int, Meta(ge=0, le=2**40)]  # One shard has so few that the sum fits len().
 
 
@@ -79,21 +79,20 @@ class Open(Struct):
     step: Count | None = None
     restart: Id | None = None  # If this ticket still holds the seat, the seat counts from 0 again.
     others: list[Id] = []  # The session's tables after the frame's, in order of name.
-    generation: Steps = (
-        0  # A session of an earlier generation is over on another shard, so it ends.
-    )
+    # A session of an earlier generation is over on another shard, so it ends.
+    generation: Serial = 0
 
 
 class Opened(Struct):
     session: Id
-    steps: Steps  # The seat's steps, in the asynchronous modes.
+    steps: Serial  # The seat's steps, in the asynchronous modes.
     series: int  # The ticket of the open that those steps count from.
-    generation: Steps
+    generation: Serial
 
 
 class Freeze(Struct):
     tables: list[Name]
-    epoch: Steps  # With 0, nothing is frozen and the tables are only reported.
+    epoch: Serial  # With 0, nothing is frozen and the tables are only reported.
     # A rank gives its session and number, and must then hold its seat.
     session: Count = 0
     rank: Rank = 0
@@ -103,12 +102,12 @@ class Report(Struct):
     """Where one shard of a table stands. See "Repairs" in docs/internals/protocol.md."""
 
     name: Name
-    clock: Steps
-    skipped: Steps
+    clock: Serial
+    skipped: Serial
     uneven: bool
     stamp: int
     undoable: bool
-    epoch: Steps
+    epoch: Serial
     frozen: bool
     in_session: bool
 
@@ -122,15 +121,14 @@ class Target(Struct):
     """Where a repair takes a table on every shard."""
 
     name: Name
-    keep: Steps | None = (
-        None  # A step past this clock is undone. With None the table stays as it is.
-    )
-    applied: Steps = 0  # Empty steps bring those that were not skipped up to so many.
-    level: Steps = 0  # Skips then bring the clock up to this.
+    # A step past this clock is undone. With None the table stays as it is.
+    keep: Serial | None = None
+    applied: Serial = 0  # Empty steps bring those that were not skipped up to this count.
+    level: Serial = 0  # Skips then bring the clock up to this.
 
 
 class Settle(Struct):
-    epoch: Steps
+    epoch: Serial
     targets: list[Target]
     resend: bool  # The repair changes some shard, so the chunks that are held must go.
 
@@ -166,7 +164,8 @@ class Status(Struct):
 
 
 class Drop(Struct):
-    table: Id  # With the id in the frame, a repeat would be refused as being for no table.
+    # The id is not in the frame, since there a repeat would be refused as being for no table.
+    table: Id
     check: bool = False  # A check only refuses what a drop would.
 
 

@@ -100,7 +100,7 @@ void ChunkCollector::clear() noexcept {
 void ChunkCollector::drop(uint32_t rank) noexcept {
   const auto found = ranks_.find(rank);
   if (found == ranks_.end()) return;
-  complete_ranks_ -= is_complete(rank);
+  if (is_complete(rank)) --complete_ranks_;
   for (Rank& left = found->second; left.held; --left.held) {
     const auto chunk = chunks_.find(id(rank, left.latest));
     left.latest = chunk->second.earlier;
@@ -120,7 +120,7 @@ bool ChunkCollector::keep(const Header& header, BufferedChunk held) noexcept {
     kept.in_early_chunks.init(&kept);
     workspace_->early_chunks.append(&kept.in_early_chunks);
     progress = {header.chunks, progress.held + 1, header.chunk};
-    complete_ranks_ += progress.held == header.chunks;
+    if (progress.held == header.chunks) ++complete_ranks_;
     bytes_ += held.cost;
     return true;
   } catch (const std::bad_alloc&) {

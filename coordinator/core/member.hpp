@@ -25,7 +25,7 @@ struct Member {
   Steps* lead = nullptr;  // The keeper of the table's live session, if there is one.
   // Only the host uses the last two fields.
   uint64_t id = 0;
-  void* served_table = nullptr;
+  void* served_table = nullptr;  // In stepwire's server, this is a Python `ServedTable`.
 };
 
 // One table's part in a step.

@@ -30,7 +30,7 @@ Status start_raw(Steps* steps, const Header& header, const Chunk& chunk) {
   Session started;
   started.config = header;
   if (const Status status = steps->start(std::move(started), Roster::kUnbounded)) return status;
-  steps->notify(Observer::Event::kStarted, header.session);
+  steps->notify(Observer::Notice::kStarted, header.session);
   return STEPWIRE_OK;
 }
 

@@ -5,27 +5,27 @@
 
 namespace stepwire {
 
-bool Roster::reset(uint32_t world, int64_t staleness) noexcept {
-  Seat* const seats = new (std::nothrow) Seat[world]();
-  if (!seats) return false;
-  seats_.reset(seats);
-  world_ = world;
+bool Roster::reserve(uint32_t world) noexcept {
+  if (!reserved_ || reserved_world_ != world) reserved_.reset(new (std::nothrow) Seat[world]());
+  reserved_world_ = world;
+  return reserved_ != nullptr;
+}
+
+void Roster::reset(int64_t staleness) noexcept {
+  seats_ = std::move(reserved_);
+  world_ = reserved_world_;
   taken_ = closed_ = slowest_seats_ = 0;
   open_tickets_ = 0;
   staleness_ = staleness;
   slowest_ = INT64_MAX;
-  return true;
 }
 
 void Roster::take(uint32_t rank, uint64_t ticket, uint64_t client, int64_t steps,
                   uint64_t series) noexcept {
   Seat& seat = seats_[rank];
   const Seat before = seat;
-  if (before.ticket) {
-    closed_ -= before.closed;
-  } else {
-    changes_ += ++taken_ == world_;
-  }
+  if (before.ticket && before.closed) --closed_;
+  if (!before.ticket && ++taken_ == world_) ++changes_;
   open_tickets_ += ticket - (before.closed ? 0 : before.ticket);
   seat.ticket = ticket;
   seat.client = client;
@@ -38,7 +38,7 @@ void Roster::take(uint32_t rank, uint64_t ticket, uint64_t client, int64_t steps
     slowest_seats_ = 1;
     return;
   }
-  slowest_seats_ += steps == slowest_;
+  if (steps == slowest_) ++slowest_seats_;
   if (before.ticket && !before.closed) leave_slowest(before.steps);
 }
 

@@ -23,9 +23,11 @@ class Roster {
  public:
   static constexpr int64_t kUnbounded = -1;
 
-  // Starts again with empty seats. False, with nothing changed, when memory is short. A rank may be
-  // at most `staleness` steps ahead of the slowest.
-  [[nodiscard]] bool reset(uint32_t world, int64_t staleness) noexcept;
+  // Takes the memory for reset(), and leaves the seats as they are. False when memory is short.
+  [[nodiscard]] bool reserve(uint32_t world) noexcept;
+  // Starts again with the empty seats of the last reserve(). A rank may be at most `staleness`
+  // steps ahead of the slowest.
+  void reset(int64_t staleness) noexcept;
 
   Seat& operator[](uint32_t rank) noexcept { return seats_[rank]; }
   const Seat& operator[](uint32_t rank) const noexcept { return seats_[rank]; }
@@ -55,8 +57,8 @@ class Roster {
  private:
   void leave_slowest(int64_t steps) noexcept;
 
-  std::unique_ptr<Seat[]> seats_;
-  uint32_t world_ = 0, taken_ = 0, closed_ = 0;
+  std::unique_ptr<Seat[]> seats_, reserved_;
+  uint32_t reserved_world_ = 0, world_ = 0, taken_ = 0, closed_ = 0;
   int64_t staleness_ = kUnbounded;
   int64_t slowest_ = INT64_MAX;
   uint32_t slowest_seats_ = 0;

@@ -18,7 +18,7 @@ class RawRule : public CommitRule {
   Status commit_complete(Steps* steps) const override {
     Header header = steps->session.config;
     const uint32_t complete = steps->chunks.complete_ranks();
-    if (!complete || complete + excused_ranks(*steps) < header.world || steps->is_held())
+    if (!complete || complete + excused_ranks(*steps) < header.world || steps->is_paused())
       return STEPWIRE_OK;
     header.step = steps->session.committed + 1;
     header.rank = 0;
@@ -89,7 +89,7 @@ class AsyncRule : public CommitRule {
 
  private:
   static Status commit_if_complete(Steps* steps, uint32_t rank) {
-    if (!steps->chunks.is_complete(rank) || steps->is_held()) return STEPWIRE_OK;
+    if (!steps->chunks.is_complete(rank) || steps->is_paused()) return STEPWIRE_OK;
     Header header = steps->session.config;
     header.rank = rank;
     header.step = steps->roster[rank].pending_step;

@@ -11,13 +11,16 @@ constexpr const char* kNoMemoryToMerge =
 
 }  // namespace
 
+bool Steps::reserve(uint32_t world, size_t tables) noexcept {
+  // The history's place is reserved now, so that the session can always end.
+  return history.reserve() && members_.reserve(tables) && table_steps_.reserve(tables) &&
+         roster.reserve(world);
+}
+
 Status Steps::start(Session started, int64_t staleness, std::span<Member* const> others) noexcept {
   const size_t count = 1 + others.size();
-  // The history's place is reserved now, so that the session can always end.
-  if (!history.reserve() || !members_.reserve(count) || !table_steps_.reserve(count) ||
-      !roster.reset(started.config.world, staleness)) {
-    return STEPWIRE_OUT_OF_MEMORY;
-  }
+  if (!reserve(started.config.world, count)) return STEPWIRE_OUT_OF_MEMORY;
+  roster.reset(staleness);
   session = std::move(started);
   session.title = others.empty()
                       ? concat({"table ", in_quotes(own.name)})
@@ -45,7 +48,7 @@ Status Steps::apply(Header header, uint32_t first, uint32_t end) {
   std::span<TableStep> tables;
   const uint64_t stamp = session.mode == Mode::kSync ? roster.stamp() : 0;
   Status status = deal(header, first, end, &tables, &cause);
-  if (!status) status = commit({&own, tables, header, session.mode, stamp, false}, &cause);
+  if (!status) status = write_merged({&own, tables, header, session.mode, stamp, false}, &cause);
   if (status) {
     // A store gives up its undo record as soon as it is asked to reserve another step.
     confirm(session.is_asynchronous() ? INT64_MAX : header.step);
@@ -66,10 +69,10 @@ Status Steps::replay(int64_t step, uint32_t rank, uint64_t stamp, std::span<Tabl
   Header header = session.config;
   header.step = step;
   header.rank = rank;
-  return commit({&own, tables, header, session.mode, stamp, true}, cause);
+  return write_merged({&own, tables, header, session.mode, stamp, true}, cause);
 }
 
-Status Steps::commit(MergedStep step, std::string* cause) {
+Status Steps::write_merged(MergedStep step, std::string* cause) {
   if (const Status status = merge(step.header.dim, step.tables, cause)) return status;
   step.header.kind = STEPWIRE_SUBMIT;
   step.header.rows = step.tables.empty() ? 0 : step.tables[0].merged.size();
@@ -151,7 +154,7 @@ void Steps::count(const TableStep& step, uint64_t stamp) noexcept {
 }
 
 void Steps::confirm(int64_t step) {
-  if (confirm_tables(step)) notify(Observer::Event::kConfirmed, step);
+  if (confirm_tables(step)) notify(Observer::Notice::kConfirmed, step);
 }
 
 bool Steps::confirm_tables(int64_t step) noexcept {
@@ -180,7 +183,7 @@ void Steps::close_rank(uint32_t rank) {
   if (session.mode == Mode::kSync) confirm_tables(session.committed + 1);
   roster.close(rank);
   if (roster.all_closed()) end();
-  notify(Observer::Event::kRankClosed, rank);
+  notify(Observer::Notice::kRankClosed, rank);
 }
 
 void Steps::end() noexcept {
@@ -201,7 +204,7 @@ void Steps::fail(Status status, std::string cause) {
   release_members();
   ++changes_;
   history.add({session.config.session, session.committed, true, std::move(cause)});
-  notify(Observer::Event::kFailed, session.config.session);
+  notify(Observer::Notice::kFailed, session.config.session);
 }
 
 Status Steps::abort(uint64_t id, std::string cause) {
@@ -215,7 +218,7 @@ Status Steps::fail_in_advance(uint64_t id, std::string cause) {
   if (!history.reserve()) return STEPWIRE_OUT_OF_MEMORY;
   history.add({id, -1, true, std::move(cause)});
   ++changes_;
-  notify(Observer::Event::kAbortedEarly, id);
+  notify(Observer::Notice::kAbortedEarly, id);
   return STEPWIRE_OK;
 }
 
@@ -229,13 +232,13 @@ void Steps::commit_complete() {
   if (session.is_live()) rule_for(session.mode).commit_complete(this);
 }
 
-bool Steps::is_held() const noexcept {
-  const auto is_paused = [](const Member* table) { return table->pauses != 0; };
-  return is_frozen() || std::any_of(members().begin(), members().end(), is_paused);
+bool Steps::is_paused() const noexcept {
+  const auto has_pause = [](const Member* table) { return table->pauses != 0; };
+  return is_frozen() || std::any_of(members().begin(), members().end(), has_pause);
 }
 
-void Steps::notify(Observer::Event event, uint64_t subject) const {
-  if (observer.notify) observer.notify(observer.context, event, subject);
+void Steps::notify(Observer::Notice notice, uint64_t subject) const {
+  if (observer.notify) observer.notify(observer.context, notice, subject);
 }
 
 }  // namespace stepwire

@@ -45,10 +45,10 @@ struct Sink {
 // An observer hears of each change that a payload makes other than by a step, after the change and
 // before any reply can go out.
 struct Observer {
-  enum class Event { kStarted, kConfirmed, kRankClosed, kFailed, kAbortedEarly };
+  enum class Notice { kStarted, kConfirmed, kRankClosed, kFailed, kAbortedEarly };
   // `subject` is the step for kConfirmed, the rank for kRankClosed, and otherwise the session.
-  void (*notify)(void* context, Event event, uint64_t subject);
-  void* context;
+  void (*notify)(void* context, Notice notice, uint64_t subject);
+  void* context;  // In stepwire's server, this is the Python `Steps` that owns these steps.
 };
 
 class Steps {
@@ -58,6 +58,8 @@ class Steps {
   // The tables of a live session may be destroyed in any order.
   ~Steps() { (own.lead ? own.lead : this)->release_members(); }
 
+  // Takes the memory for the next session, so that start() cannot fail. This one must be over.
+  [[nodiscard]] bool reserve(uint32_t world, size_t tables) noexcept;
   // Starts a session, with empty seats, in place of one that is over. The session is on this table
   // and on `others`, which have no live session either.
   Status start(Session started, int64_t staleness, std::span<Member* const> others = {}) noexcept;
@@ -93,12 +95,12 @@ class Steps {
   void pause() noexcept { ++own.pauses; }
   void resume();
   // Whether a complete step has to wait, for a pause of one of its tables or for a repair.
-  bool is_held() const noexcept;
+  bool is_paused() const noexcept;
   bool is_frozen() const noexcept { return own.repair.is_frozen() && session.mode == Mode::kSync; }
 
   // The count grows whenever a reply that was told to wait may have become ready.
   uint64_t changes() const noexcept { return changes_ + roster.changes(); }
-  void notify(Observer::Event event, uint64_t subject) const;
+  void notify(Observer::Notice notice, uint64_t subject) const;
 
   Member own;
   Workspace* const workspace;
@@ -115,7 +117,7 @@ class Steps {
               std::string* cause) noexcept;
   Status merge(uint32_t lead_dim, std::span<TableStep> tables, std::string* cause) noexcept;
   // Merges the step, gives it to the sink, and counts it.
-  Status commit(MergedStep step, std::string* cause);
+  Status write_merged(MergedStep step, std::string* cause);
   void count(const TableStep& step, uint64_t stamp) noexcept;
   // True if some table's last step could have been undone until now.
   bool confirm_tables(int64_t step) noexcept;

@@ -54,7 +54,7 @@ void Appender::add_sums(const Merged& merge) noexcept {
     kernels().gather(merge.sums() + done, rows, dim, &buffer_[buffered_]);
     buffered_ += rows * row_bytes;
     done += rows;
-    if (done < merge.size()) add(merge.sums()[done++], row_bytes);  // It lies across a flush.
+    if (done < merge.size()) add(merge.sums()[done++], row_bytes);  // This row spans a flush.
   }
 }
 

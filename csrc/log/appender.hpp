@@ -23,6 +23,7 @@ class Appender {
   void sync() noexcept;
   // An errno, or 0. After a failure nothing more is written.
   int failure() const noexcept { return failure_; }
+  void fail(int failure) noexcept { failure_ = failure; }
 
   bool owes_sync = false;  // No reply may go out meanwhile.
 

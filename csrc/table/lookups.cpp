@@ -14,7 +14,7 @@ void Lookups::remember(Chain* chain, const uint64_t* keys, const Entries::Id* id
   std::copy_n(keys, count, &keys_[start]);
   std::copy_n(ids, count, &ids_[start]);
   const bool is_first = chain->generation != generation_;
-  chains_ += is_first;
+  if (is_first) ++chains_;
   pulls_[pull_count_] = {{start, end}, is_first ? kNone : chain->last};
   *chain = {generation_, pull_count_++, is_pull || has_pulls(*chain)};
 }

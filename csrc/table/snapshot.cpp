@@ -7,7 +7,7 @@ constexpr size_t kListedMax = Entries::kSegmentEntriesMax;
 
 }  // namespace
 
-Snapshot::Snapshot(Table* table, bool weights_only, Changes* since, bool empties) noexcept
+Snapshot::Snapshot(Table* table, bool weights_only, ChangedKeys* since, bool empties) noexcept
     : table_(*table),
       entries_(table->entries()),
       weights_only_(weights_only),
@@ -19,7 +19,7 @@ Snapshot::Snapshot(Table* table, bool weights_only, Changes* since, bool empties
       pre_images_(row_floats_, &table->storage()->watching) {
   const bool has_begun = since ? begin_delta(since, empties) : pending_.cover(entries_, true);
   has_failed_ |= !has_begun || !entries_.watch(this);
-  counted_bytes_ = pending_.bytes() + listed_count_ * sizeof(Changes::Changed);
+  counted_bytes_ = pending_.bytes() + listed_count_ * sizeof(ChangedKeys::Changed);
   table->storage()->watching.bytes += counted_bytes_;
 }
 
@@ -28,7 +28,7 @@ Snapshot::~Snapshot() {
   table_.storage()->watching.bytes -= counted_bytes_;
 }
 
-bool Snapshot::begin_delta(Changes* since, bool empties) noexcept {
+bool Snapshot::begin_delta(ChangedKeys* since, bool empties) noexcept {
   is_delta_ = true;
   has_stale_ids_ = since->has_freed_;
   if (!listed_.reserve(since->size_)) return false;
@@ -47,7 +47,7 @@ bool Snapshot::begin_delta(Changes* since, bool empties) noexcept {
   return true;
 }
 
-void Snapshot::recycle(Changes* emptied) noexcept {
+void Snapshot::recycle(ChangedKeys* emptied) noexcept {
   if (is_finished() && !has_failed_ && !emptied->is_lost()) emptied->spare_.swap(&pending_);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "table/changes.hpp"
+#include "table/changed_keys.hpp"
 #include "table/pre_images.hpp"
 
 namespace stepwire {
@@ -13,7 +13,7 @@ class Snapshot final : Watcher {
  public:
   // `weights_only` leaves out slots and counters. With `since`, the snapshot is a delta of those
   // keys. If it `empties` that list, call recycle() once all has been read.
-  Snapshot(Table* table, bool weights_only, Changes* since = nullptr,
+  Snapshot(Table* table, bool weights_only, ChangedKeys* since = nullptr,
            bool empties = false) noexcept;
   ~Snapshot();
 
@@ -33,7 +33,7 @@ class Snapshot final : Watcher {
   void select(size_t entries, Part* part) noexcept;
   // Fills the columns with what select() chose. The table must not change in between.
   void copy(const Part& part) noexcept;
-  void recycle(Changes* emptied) noexcept;
+  void recycle(ChangedKeys* emptied) noexcept;
 
  private:
   using Id = Entries::Id;
@@ -47,7 +47,7 @@ class Snapshot final : Watcher {
   void will_free(uint64_t key, Id id) noexcept override { will_change({&key, 1}, &id); }
   void has_placed(uint64_t, Id id) noexcept override { pending_.take(id); }
 
-  bool begin_delta(Changes* since, bool empties) noexcept;
+  bool begin_delta(ChangedKeys* since, bool empties) noexcept;
   // Whether an entry that has not changed belongs in the snapshot.
   bool wants(Id id) const noexcept;
   Chosen describe(uint64_t key, Id id) const noexcept;
@@ -72,7 +72,7 @@ class Snapshot final : Watcher {
   Budget unlimited_;
   Index gone_{&unlimited_};  // Keys that the base has, and the snapshot does not.
 
-  Array<Changes::Changed> listed_;
+  Array<ChangedKeys::Changed> listed_;
   size_t listed_count_ = 0;
   size_t next_ = 0;  // A segment of the index, or a place in `listed_`.
   size_t next_gone_ = 0;

@@ -89,6 +89,25 @@ def test_a_logged_change_that_cannot_be_written_stops_the_server_and_a_start_mak
         assert client.table("t").pull([1, 2]).tolist() == [[0], [2]]
 
 
+def test_a_load_that_fails_in_its_swap_is_the_last_record(running, data, tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with sw.Server(running.url, data_dir=data) as server, sw.connect(running.url, 0.5) as client:
+        table = client.table("t", 1)
+        table.assign([1], [[1]])
+        client.save(tmp_path / "saved")
+        client.drop("t")
+        with monkeypatch.context() as patch:
+            patch.setattr(Catalog, "add", fail)
+            with pytest.raises(sw.StepwireError):
+                client.load(tmp_path / "saved")
+            with raises("out_of_memory", "start it again"):
+                server.wait()
+    with running() as client:
+        assert client.table("t").pull([1]).tolist() == [[1]]
+
+
 @pytest.mark.parametrize("is_full", [False, True])
 def test_levelling_waits_for_a_save_and_has_a_limit(running, is_full):
     def settle(level):

@@ -12,7 +12,7 @@ import pytest
 import stepwire as sw
 from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._transfer_messages import NextPart, Save
-from stepwire.client.checkpoints._common_snapshot import hold
+from stepwire.client.checkpoints._common_snapshot import take_snapshots
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.server.snapshots import _pre_images
 from stepwire.testing._peers import RawPeer, frame
@@ -147,7 +147,7 @@ def test_at_the_bound_writers_wait_for_a_reader_and_one_that_has_stopped_is_give
         with table.session() as session:
             for stops in (False, True):
                 with Transfer(reader._cluster, "a test") as transfer:
-                    hold(transfer, None)
+                    take_snapshots(transfer, None)
                     session.commit(KEYS, grads)
                     pending = session.submit(KEYS, grads)
                     with pytest.raises(sw.StepTimeout):
@@ -164,7 +164,7 @@ def test_changes_that_wait_for_a_reader_are_bounded_too():
         table = counting(client := connect())
         peer = RawPeer(client._cluster.urls[0])
         with Transfer(connect()._cluster, "a test") as transfer:
-            hold(transfer, None)
+            take_snapshots(transfer, None)
             table.session().commit(KEYS, np.ones((len(KEYS), 128), "f"))
             peer.write(frame(Op.DELETE, bytes(600_000), table=table._remote.ids[0]) * 3)
             assert b"backlog_bytes" in peer.reply()[2]

@@ -39,7 +39,9 @@ class Address:
         # In a path, a plus is a plus.
         options = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
         if unknown := options.keys() - _OPTIONS[scheme]:
-            known = ", ".join(_OPTIONS[scheme]) + " (for TLS, use grpcs://)" * (scheme == "grpc")
+            known = ", ".join(_OPTIONS[scheme])
+            if scheme == "grpc":
+                known += " (for TLS, use grpcs://)"
             raise ValueError(f"{url!r} has the unknown option {min(unknown)!r}; it takes {known}")
         if not re.fullmatch(r"[1-9][0-9]{0,5}", options.get("connections", "1")):
             raise ValueError(f"connections in {url!r} must be a number from 1 to 999999")

@@ -99,7 +99,7 @@ class Link {
   bool is_read_only = false;  // A server sets this if the client has proved the reading token.
   int failure = 0;            // The failure is an errno, once the link is of no more use.
   uint64_t moved_bytes = 0;
-  const bool* is_held = nullptr;  // While this is set and true, nothing goes out.
+  const bool* awaits_sync = nullptr;  // While this is set and true, nothing goes out.
   Frame frame{};
   bool in_frame = false;
   size_t body_read = 0;
@@ -108,7 +108,7 @@ class Link {
   // Looking ahead so far brings a small frame in with its header, in one system call.
   static constexpr size_t kLookaheadBytes = 4096;
 
-  bool may_write() const noexcept { return !is_held || !*is_held; }
+  bool may_write() const noexcept { return !awaits_sync || !*awaits_sync; }
   size_t count_moved(ssize_t result) noexcept;
   size_t read(const iovec* buffers, int count);
   bool discard_up_to(size_t end);

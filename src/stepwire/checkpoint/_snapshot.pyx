@@ -18,14 +18,14 @@ from stepwire.wire._errors import error
 
 @cython.no_gc_clear
 cdef class ChangedKeys:
-    """The keys that change from now on. The list is lost beyond that `share` of the entries."""
+    """The keys that change from now on. The list is lost beyond that `fraction` of the entries."""
 
-    cdef native.Changes* changes
+    cdef native.ChangedKeys* changes
     cdef object storage  # The storage has the counts of memory.
 
-    def __cinit__(self, NativeStore store not None, double share):
+    def __cinit__(self, NativeStore store not None, double fraction):
         self.storage = store.storage
-        self.changes = new native.Changes(store.table, share)
+        self.changes = new native.ChangedKeys(store.table, fraction)
 
     def __dealloc__(self):
         del self.changes
@@ -67,7 +67,7 @@ cdef class Snapshot:
         self.store, self.version = store, store.table.version()
         self.layout = layout.for_weights() if weights_only else layout
         self.emptied = since if empties else None
-        cdef native.Changes* listed = NULL
+        cdef native.ChangedKeys* listed = NULL
         if since is not None:
             listed = since.changes
         self.snapshot = new native.Snapshot(store.table, weights_only, listed, empties)

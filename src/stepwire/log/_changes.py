@@ -9,7 +9,7 @@ from msgspec import Struct
 from stepwire.checkpoint._transfer_messages import Load
 from stepwire.coordinator._events import Event
 from stepwire.store._settings import TableSettings
-from stepwire.wire._messages import Count, Id, Settle, Steps
+from stepwire.wire._messages import Count, Id, Serial, Settle
 
 FORMAT = 2
 
@@ -58,7 +58,7 @@ class UndoPart(_Note):
 
 class Frozen(_Note):
     tables: list[str]
-    epoch: Steps
+    epoch: Serial
 
 
 class Settled(_Note):

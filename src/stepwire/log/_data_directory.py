@@ -73,7 +73,7 @@ class DataDirectory:
             yield file
 
     def remove_before(self, generation: int) -> None:
-        """Also removes what is unfinished, so nothing may be being written."""
+        """Removes the earlier generations and all drafts, so no draft may be in use."""
         matches = filter(None, map(_OURS.fullmatch, os.listdir(self.path)))
         old = [
             self.path / m[0] for m in matches if m["unfinished"] or int(m["number"]) < generation

@@ -1,5 +1,6 @@
 """Appends records to the log. What comes with every step needs no GIL."""
 
+from libc.errno cimport EIO
 from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 
@@ -67,6 +68,10 @@ cdef class LogWriter:
         """A note is synced at once. With `sync`, steps wait for this, so that they share it."""
         with nogil:
             self.sync_now()
+
+    def abandon(self):
+        """From now on every append fails, and writes nothing."""
+        self.appender.fail(EIO)
 
     cdef void append_step(self, const MergedStep* step) noexcept nogil:
         """A helper thread may run this. The log's own thread then calls check()."""

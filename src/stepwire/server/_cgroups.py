@@ -39,7 +39,7 @@ def cpu_quota() -> float | None:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of the process's group and of its ancestors, whose limits all apply."""
-    # By controller. Version 2 has one group for all, and lists it under "".
+    # The paths are by controller. Version 2 has one group for all, and lists it under "".
     paths: dict[str, PurePosixPath] = {}
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -27,7 +27,7 @@ def default_threads() -> int:
 class MemoryLimits:
     tables: int | None = None
     total: int | None = None
-    """For the tables and the scratch together."""
+    """The total is for the tables and the scratch together."""
     is_default: bool = False
 
     def total_after_recovery(self, table_bytes: int) -> int | None:

@@ -142,7 +142,7 @@ class StoreOptimizer(_Setting, frozen=True):
             raise ValueError(f"options must be a dictionary that JSON can hold: {cause}") from None
         if len(text) > _OPTIONS_BYTES_MAX:
             raise ValueError(f"options take {len(text):,} bytes as JSON, of {_OPTIONS_BYTES_MAX:,}")
-        # As they come back from a server, so that equal settings compare equal.
+        # The options are kept as a server returns them, so that equal settings compare equal.
         force_setattr(self, "options", json.loads(text))
 
     def __hash__(self) -> int:

@@ -70,7 +70,7 @@ def test_a_connection_cut_at_every_byte_of_a_step_is_mended(remote: Site, direct
     # A rank that has to wait asks whom for, which would add bytes to the first step.
     until(lambda: (remote.client.stats()[0]["tables"][0]["session"] or {}).get("awaited") == [0])
     relay = remote.enter_context(contextlib.closing(Relay(remote.url)))
-    small_rings = "?ring_bytes=65536" * (remote.scheme == "shm" and "?" not in relay.url)
+    small_rings = "?ring_bytes=65536" if remote.scheme == "shm" and "?" not in relay.url else ""
     with sw.connect(relay.url + small_rings) as client, client.table("items").session(0, 2) as s:
         for step in range(steps):
             keys, noise = batch(0, step, 1)

@@ -29,7 +29,7 @@ class SnapshotTable(NamedTuple):
     shards: tuple[LiveTable, ...]
 
 
-def hold(
+def take_snapshots(
     transfer: Transfer,
     wanted: set[str] | None,
     table_ids: Sequence[int] | None = None,
@@ -96,7 +96,7 @@ def digest(table: RemoteTable) -> str:
 
     def at_one_step(transfer: Transfer) -> None:
         with transfer:
-            hold(transfer, {table.name}, table.ids)
+            take_snapshots(transfer, {table.name}, table.ids)
             sums[:] = cluster.replies(transfer.ask(Op.DIGEST), Digest)
 
     Transfer(cluster, "for a digest").retry(at_one_step)
@@ -111,7 +111,9 @@ def batches(
 
     def begin(transfer: Transfer) -> None:
         with contextlib.ExitStack() as attempt:
-            hold(attempt.enter_context(transfer), {table.name}, table.ids, is_listing=True)
+            take_snapshots(
+                attempt.enter_context(transfer), {table.name}, table.ids, is_listing=True
+            )
             listing.push(attempt.pop_all())
 
     with contextlib.ExitStack() as listing:

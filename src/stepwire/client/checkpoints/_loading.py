@@ -45,7 +45,7 @@ def restore(cluster: Cluster, name: str, discard_old: bool) -> None:
         _begin(transfer, shares[0].tables, discard_old)
         transfer.ask(Op.READ_SHARE, ShareRequest(name, shares[0].ids[0]))
         rows = sum(table.rows for share in shares for table in share.tables)
-        transfer.follow(f"restoring {name!r}", rows)
+        transfer.await_shares(f"restoring {name!r}", rows)
 
     _replace_tables(cluster, "a restore", fill)
 

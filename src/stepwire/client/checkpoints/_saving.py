@@ -15,7 +15,7 @@ from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._share import read_ahead
 from stepwire.checkpoint._transfer_messages import ShareRequest, checkpoint_name
-from stepwire.client.checkpoints._common_snapshot import PASSING, SnapshotTable, hold
+from stepwire.client.checkpoints._common_snapshot import PASSING, SnapshotTable, take_snapshots
 from stepwire.client.checkpoints._pending import PendingSave
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._call import Call
@@ -62,7 +62,7 @@ def _save(
         manifest.base = Base(base.id, paths)
     with Draft(target, manifest.id) as draft:
         with transfer:
-            held = hold(transfer, wanted, id=manifest.id, base=base and base.id)
+            held = take_snapshots(transfer, wanted, id=manifest.id, base=base and base.id)
             transfer.fix()
             manifest.tables = [table.entry for table in held]
             _fill(transfer, draft, held, base, f"saving {target.name!r}")
@@ -91,11 +91,11 @@ def _fill(
 def _checkpoint(name: str, transfer: Transfer) -> None:
     with transfer:
         checkpoint_id = new_id()
-        tables = [table.entry for table in hold(transfer, None, id=checkpoint_id)]
+        tables = [table.entry for table in take_snapshots(transfer, None, id=checkpoint_id)]
         clocks, skips = [each.clock for each in tables], [each.skipped for each in tables]
         transfer.ask(Op.WRITE_SHARE, ShareRequest(name, checkpoint_id, clocks, skips))
         transfer.fix()
-        transfer.follow(f"writing {name!r}", sum(each.rows for each in tables))
+        transfer.await_shares(f"writing {name!r}", sum(each.rows for each in tables))
         transfer.conclude(Op.PUBLISH)
 
 

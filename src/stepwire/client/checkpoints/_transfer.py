@@ -112,7 +112,7 @@ class Transfer:
             if on_reply is not None:
                 on_reply(call)
 
-    def follow(self, description: str, rows: int) -> None:
+    def await_shares(self, description: str, rows: int) -> None:
         """Waits for the servers to write or read their shares. Each part has the whole timeout."""
         with progress(description, rows) as advance:
             finished, shown = False, 0

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepwire.client.repairs._repair_plan import Plan, by_table, make_plan
+from stepwire.client.repairs._repair_plan import RepairPlan, by_table, make_plan
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._remote_table import RemoteTable, title
 from stepwire.wire._codes import Code, Op
@@ -32,7 +32,7 @@ class Holder(NamedTuple):
 
 
 class _Goal(NamedTuple):
-    is_met: Callable[[Plan, list[Reports]], bool]
+    is_met: Callable[[RepairPlan, list[Reports]], bool]
     levels: bool = False
     acknowledged: int = 0
     is_strict: bool = True  # A table that cannot be repaired is an error.
@@ -48,7 +48,7 @@ class Repair:
         # Another repair's epoch, and when to give up on it.
         self._watched: tuple[int, float] | None = None
 
-    def before_steps(self, deadline: Deadline, levels: bool) -> Plan:
+    def before_steps(self, deadline: Deadline, levels: bool) -> RepairPlan:
         """Returns once no step is on only some shards. With `levels`, the tables have one clock."""
         return self._run(_Goal(lambda plan, _: not (plan.changes or plan.fault), levels), deadline)
 
@@ -63,14 +63,14 @@ class Repair:
     def after_session(self, deadline: Deadline) -> None:
         """Undoes a step that is on only some shards, if it can. Otherwise the next open does."""
 
-        def is_met(plan: Plan, replies: list[Reports]) -> bool:
+        def is_met(plan: RepairPlan, replies: list[Reports]) -> bool:
             has_successor = any(each.in_session for reply in replies for each in reply.tables)
             return has_successor or not plan.changes
 
         with contextlib.suppress(StepwireError):
             self._run(_Goal(is_met), deadline)
 
-    def _run(self, goal: _Goal, deadline: Deadline) -> Plan:
+    def _run(self, goal: _Goal, deadline: Deadline) -> RepairPlan:
         pause = _POLL_SECONDS
         while True:
             replies = self._freeze(list(self._names), 0, deadline)

@@ -11,7 +11,7 @@ from stepwire.wire._messages import Report, Reports, Target
 
 
 @dataclass
-class Plan:
+class RepairPlan:
     targets: list[Target] = field(default_factory=list)
     changes: bool = False
     """Some shard has to undo a step, or is behind."""
@@ -33,13 +33,13 @@ def by_table(replies: Sequence[Reports]) -> dict[str, list[Report]]:
 
 def make_plan(
     replies: Sequence[Reports], own: Collection[str], levels: bool, acknowledged: int
-) -> Plan:
+) -> RepairPlan:
     """Tables other than the `own` ones are only undone, and are left alone if that goes wrong.
 
     With `levels`, the own ones are brought to one clock. Each is known to have had so many
     `acknowledged` steps.
     """
-    plan, tables = Plan(), by_table(replies)
+    plan, tables = RepairPlan(), by_table(replies)
     for name in dict.fromkeys([*own, *tables]):
         shards = tables.get(name, [])
         fault: StepwireError | None

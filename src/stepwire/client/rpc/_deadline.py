@@ -5,13 +5,13 @@ from time import monotonic
 from typing import NamedTuple, Self
 
 # A call may end 10% or 0.25 s after its timeout, whichever is more, and plans on a share of that.
-_OVERTIME_SHARE = 0.7
+_OVERTIME_FRACTION = 0.7
 _OVERTIME_SECONDS_MAX = 1.0
 
 
 def overtime(timeout: float) -> float:
     """The seconds past a timeout for what an error needs: who is awaited, and telling the rest."""
-    return min(_OVERTIME_SHARE * max(timeout / 10, 0.25), _OVERTIME_SECONDS_MAX)
+    return min(_OVERTIME_FRACTION * max(timeout / 10, 0.25), _OVERTIME_SECONDS_MAX)
 
 
 def seconds_until(deadline: float) -> float:

@@ -29,6 +29,8 @@ cdef class LogJournal(Journal):
         self.writer.append_note(encode(change), data)
 
     def record_failure(self, cause):
+        # A later record, such as the end of a load's transfer, would assume the tables as they are.
+        self.writer.abandon()
         self.on_failure(cause)
 
     cdef void record_confirmation(self, uint64_t lead_id, int64_t step) noexcept nogil:

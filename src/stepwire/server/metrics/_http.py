@@ -38,7 +38,7 @@ Result = TypeVar("Result")
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """It listens from the start, so that it can say "not ready" during a recovery."""
+    """The server listens from the start, so that it can say "not ready" during a recovery."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN

@@ -11,7 +11,7 @@ from stepwire.wire._codes cimport Code
 # One table's rows in a pull. A section is in that table's list until they have all been gathered.
 ctypedef struct PullSection:
     Node by_table
-    PyObject* served_table
+    PyObject* served_table  # A ServedTable.
     size_t rows_left
     char* out  # The next row goes here, if the rows go to the client's area.
 
@@ -20,7 +20,7 @@ ctypedef struct PullSection:
 # `streaming`.
 cdef struct PendingRequest:
     Node by_session, by_connection
-    PyObject* connection
+    PyObject* connection  # A ClientConnection.
     Buffer* memory
     Buffer* body
     Frame frame

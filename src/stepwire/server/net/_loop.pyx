@@ -137,7 +137,7 @@ cdef class Loop:
             raise OSError("cannot add a connection to epoll; check fs.epoll.max_user_watches")
         self.by_channel[link.channel] = connection
         if self.log_writer is not None:
-            connection.link.is_held = &self.log_writer.appender.owes_sync
+            connection.link.awaits_sync = &self.log_writer.appender.owes_sync
         connection.read_only = self.read_only
         if connection.link.is_read_only and self.read_only is None:
             connection.read_only = READING_TOKEN
@@ -308,7 +308,7 @@ cdef class Loop:
     cdef void drop(self, void* borrowed) noexcept with gil:
         cdef ClientConnection connection = <ClientConnection>borrowed
         connection.dropped = self.dropped_since_tick = True
-        connection.link.is_held = NULL
+        connection.link.awaits_sync = NULL
         connection.in_all.leave()
         connection.in_awake.leave()
         connection.release_all()

@@ -35,6 +35,6 @@ cdef class Scratch:
             malloc_trim(0)  # glibc would keep the freed pages.
 
     cdef void give_back_all(self) noexcept nogil:
-        """Frees all of it, for when memory is short between two requests."""
+        """Frees all the scratch, for when memory is short between two requests."""
         self.give_back(False)
         self.give_back(False)

@@ -15,7 +15,7 @@ from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
 # Keys that were deleted and have come back are listed again, so there can be more than entries.
-_LISTED_SHARE = 2.0
+_LISTED_FRACTION = 2.0
 
 
 class _Sent(NamedTuple):
@@ -66,9 +66,9 @@ class ChangeFeed(ServedTransfer):
         return ChangeSet(*catalog.place, self._reader.tables, [table.id for table in dropped])
 
     async def _next_change(self, seconds: float) -> None:
-        """`Shard.apply` emits the signal for its changes. A step has no GIL, and cannot.
+        """`Shard.apply` emits the signal when tables come or go. Rows change without the GIL.
 
-        So the table sets the storage's flag `wants_attention`, and the loop emits the signal.
+        So their table sets the storage's flag `wants_attention`, and the loop emits the signal.
         """
         for sent in self._sent.values():
             sent.changed.report_next_change()
@@ -93,7 +93,7 @@ class ChangeFeed(ServedTransfer):
         for table in tables:
             if table not in since and table in self._sent:
                 self._sent[table].changed.close()
-            changed = since.get(table) or ChangedKeys(table.store, _LISTED_SHARE)
+            changed = since.get(table) or ChangedKeys(table.store, _LISTED_FRACTION)
             self._sent[table] = _Sent(table.store, table.steps.clock, changed)
         return Reader(
             self.context.pre_images,

@@ -29,7 +29,7 @@ from stepwire.wire._messages import decode
 # A shard holds its steps until the client has heard from all the others, or for this long.
 _HOLD_SECONDS = 1.0
 # With more of a table changed than this, a delta gains little by knowing which rows.
-_DELTA_SHARE = 0.25
+_DELTA_FRACTION = 0.25
 
 
 class _Verdict(enum.Enum):
@@ -192,5 +192,5 @@ def _track(table: ServedTable, checkpoint_id: str, base: str | None) -> ChangedK
     kept = base if base in known else next(reversed(known), None)
     for earlier in [each for each in known if each != kept or each == checkpoint_id]:
         known.pop(earlier).close()
-    known[checkpoint_id] = changed = ChangedKeys(table.store, _DELTA_SHARE)
+    known[checkpoint_id] = changed = ChangedKeys(table.store, _DELTA_FRACTION)
     return changed

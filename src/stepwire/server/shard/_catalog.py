@@ -1,4 +1,8 @@
-"""All of a shard's state. Anyone may read it, and only the plans of `Shard.apply` change it."""
+"""All of a shard's state. Anyone may read it, and only the plans of `Shard.apply` change it.
+
+A table also has what ends with the process, and so is in no journal: its requests that wait, its
+clients' connections, and the keys that have changed since a save.
+"""
 
 import itertools
 import logging

@@ -4,6 +4,7 @@ The loop does this only when it is idle. A whole step looks up just its unique k
 so doing it as each chunk is read would slow ranks that arrive together.
 """
 
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
 from csrc.base cimport Profile, span
@@ -35,13 +36,15 @@ cdef class EarlyLookups(IdleWork):
 cdef bint look_up(const EarlyChunk* chunk) noexcept nogil:
     cdef TablePull parts[TABLES_AT_ONCE]
     cdef const uint64_t* keys = chunk.keys
+    cdef PyObject* served
     cdef Table* table
     cdef size_t n, count = 0
     cdef bint has_worked = False
     for n in range(chunk.sections.size()):
-        table = (<ServedTable>chunk.tables[chunk.sections[n].table].served_table).store.table
-        if not table:
+        served = <PyObject*>chunk.tables[chunk.sections[n].table].served_table
+        if not (<ServedTable>served).can_reserve:
             return False
+        table = (<ServedTable>served).store.table
         parts[count] = TablePull(table, keys, chunk.sections[n].rows, NULL, NULL)
         keys += chunk.sections[n].rows
         count += 1

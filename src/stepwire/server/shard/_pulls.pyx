@@ -129,7 +129,6 @@ cdef inline size_t row_bytes_of(const PullSection* section) noexcept nogil:
 
 
 cdef inline Table* table_of(const PullSection* section) noexcept nogil:
-    """NULL unless the store can reserve, and so has one pass for many tables."""
     return (<ServedTable>section.served_table).store.table
 
 
@@ -156,7 +155,7 @@ cdef bint fill(
     cdef bint initial = is_in_session or pull.frame.status != 0
     cdef size_t written
     while size:
-        if table_of(pull.section):
+        if (<ServedTable>pull.section.served_table).can_reserve:
             if not pull.located:
                 locate_next(pull, is_in_session)
             written = gather_located(pull, initial, out, size)

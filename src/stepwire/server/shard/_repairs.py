@@ -12,7 +12,8 @@ from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 from stepwire.wire._messages import Target
 
-# So many take the loop a second or so. A dead rank leaves shards at most 65,536 steps apart.
+# This many empty steps take the loop a second or so.
+# A dead rank leaves shards at most 65,536 steps apart.
 _LEVEL_STEPS_MAX = 1 << 20
 
 
@@ -46,7 +47,7 @@ def settle(catalog: Catalog, change: Settled) -> Plan:
         for table, target in zip(tables, order.targets, strict=True):
             if target.keep is not None:
                 _move(catalog, table, target, target.keep)
-        # The thaw comes second, so that a store that fails leaves all frozen for the next repair.
+        # The thaw comes second, so that a failing plug-in store leaves all for the next repair.
         for table in tables:
             table.steps.take(Thawed(order.resend))
             table.release_undo()

@@ -11,13 +11,14 @@ cdef class ServedTable:
     cdef readonly uint64_t id
     cdef readonly Steps steps
     cdef readonly Store store
-    cdef readonly object settings
+    cdef readonly object settings  # A TableSettings.
     cdef readonly str group
     cdef readonly uint64_t load
-    cdef readonly object opens
+    cdef readonly object opens  # An Opens.
     cdef readonly Stopwatch stopwatch
     cdef readonly dict changed_since, waiting_opens
     cdef uint32_t dim
+    cdef bint can_reserve  # If so, `store.table` can join a pass over several tables.
     cdef Node streaming  # The sections of pulls that have yet to read the table.
     cdef Node parked  # The requests of the table's session that wait for other ranks.
     cdef uint64_t reviewed_changes

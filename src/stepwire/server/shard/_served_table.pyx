@@ -40,6 +40,7 @@ cdef class ServedTable:
         member.id, member.served_table = id, <void*>self
         member.can_skip = Capability.SKIP in capabilities
         member.can_undo = Capability.UNDO in capabilities
+        self.can_reserve = Capability.RESERVE in capabilities
         self.opens, self.stopwatch, self.waiting_opens = Opens(steps), Stopwatch(), {}
         self.streaming.init(NULL)
         self.parked.init(NULL)

@@ -30,7 +30,7 @@ class Shard:
         self._step_writer = StepWriter(self._record_event)
         self.catalog = Catalog(storage, workspace, self._step_writer, is_copy)
         self.changed = Signal()
-        """The signal follows each apply(), and a step whose table was asked to report it."""
+        """Tables have come or gone, or one that was asked to report its next change has changed."""
 
     def apply(self, change: Change | Stepped, data: bytes | memoryview = b"") -> None:
         """Checks a change, reserves its memory, journals it, writes it, and wakes who waits for it.
@@ -56,7 +56,8 @@ class Shard:
         if isinstance(change, changes.Dropped | changes.LoadEnded):
             for table in affected:
                 wake_waiting_opens(table)
-        self.changed.emit()
+        if isinstance(change, changes.Created | changes.Dropped | changes.LoadEnded):
+            self.changed.emit()
 
     def end_recovery(self, journal: Journal) -> None:
         """From now on changes go to this journal. The first ones end what the restart cut short."""

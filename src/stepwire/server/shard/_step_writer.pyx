@@ -39,7 +39,7 @@ cdef class StepWriter(StepSink):
         for n in range(step.tables.size()):
             if not step.tables[n].is_skipped:
                 finish_pulls(<ServedTable>step.tables[n].table.served_table)
-        if (<ServedTable>step.lead.served_table).store.table:
+        if (<ServedTable>step.lead.served_table).can_reserve:
             return <int>self.reserve_and_write(step, cause)
         return <int>self.write_in_turn(step, cause)
 
@@ -70,7 +70,7 @@ cdef class StepWriter(StepSink):
         return code
 
     cdef Code write_in_turn(self, const MergedStep& step, string* cause) noexcept nogil:
-        """These stores cannot reserve, so a failure leaves the step in the tables before it."""
+        """With stores that cannot reserve, a failure leaves the step in the earlier tables."""
         cdef size_t n
         cdef TableStep* part
         cdef Step settings

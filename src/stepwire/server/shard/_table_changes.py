@@ -14,7 +14,6 @@ from stepwire.server.shard._catalog import Catalog
 from stepwire.server.shard._plan import Plan, Write, just
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.store._capabilities import Capability
-from stepwire.store._native import slot_floats
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
@@ -65,7 +64,7 @@ def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
 
     table = catalog.with_id(change.table)
     catalog.storage.require(Capability.SNAPSHOT if change.slots else Capability.ASSIGN, table.name)
-    floats = table.settings.dim + (slot_floats(table.settings) if change.slots else 0)
+    floats = table.settings.dim + (Layout.of(table.settings).slot_floats if change.slots else 0)
     count = count_rows(data, 8 + 4 * floats)
     keys = np.frombuffer(data, np.uint64, count)
     rows = np.frombuffer(data, np.float32, offset=keys.nbytes).reshape(count, floats)
@@ -91,6 +90,11 @@ def count_rows(data: bytes, row_bytes: int) -> int:
 
 
 def take_event(catalog: Catalog, change: Happened) -> Plan:
+    def reserve() -> Write:
+        if isinstance(event, Started):
+            lead.steps.reserve(event.world, 1 + len(others))
+        return write
+
     def write() -> list[ServedTable]:
         lead.steps.take(event, other_steps)
         if others:
@@ -102,7 +106,7 @@ def take_event(catalog: Catalog, change: Happened) -> Plan:
     names = event.others if isinstance(event, Started) else None
     others = [catalog.by_name[name] for name in names or ()]
     check_event(lead.steps, event, other_steps := tuple(table.steps for table in others))
-    return just(write)
+    return Plan(reserve)
 
 
 def after_event(catalog: Catalog, lead: ServedTable) -> list[ServedTable]:

@@ -12,7 +12,7 @@ import stepwire as sw
 from stepwire.torch.modules._gradient import on_host
 from stepwire.torch.training._seats import PATIENCE_SECONDS
 
-_UPLOAD_FLOATS = 1 << 22  # So many go at once, so that a weight on a GPU is never copied whole.
+_UPLOAD_FLOATS = 1 << 22  # A weight goes in pieces, so that one on a GPU is never copied whole.
 _UPLOAD_POLL_SECONDS = 0.05
 
 

@@ -1,13 +1,13 @@
-#include "table/changes.hpp"
+#include "table/changed_keys.hpp"
 
 namespace stepwire {
 
-Changes::Changes(Table* table, double share) noexcept
-    : table_(table), watching_(table->storage()->watching), share_(share) {
+ChangedKeys::ChangedKeys(Table* table, double fraction) noexcept
+    : table_(table), watching_(table->storage()->watching), fraction_(fraction) {
   if (!table->entries().watch(this)) table_ = nullptr;
 }
 
-void Changes::lose_track() noexcept {
+void ChangedKeys::lose_track() noexcept {
   if (!table_) return;
   std::exchange(table_, nullptr)->entries().unwatch(this);
   listed_.release(), spare_.release(), changed_.release(), removed_.release();
@@ -15,7 +15,7 @@ void Changes::lose_track() noexcept {
   count_bytes();
 }
 
-void Changes::add_last_step() noexcept {
+void ChangedKeys::add_last_step() noexcept {
   if (!table_) return;
   const Entries& entries = table_->entries();
   table_->undo_record().visit([&](uint64_t key, uint32_t, uint32_t, const float*) {
@@ -25,7 +25,7 @@ void Changes::add_last_step() noexcept {
   });
 }
 
-void Changes::will_change(std::span<const uint64_t> keys, const Entries::Id* ids) noexcept {
+void ChangedKeys::will_change(std::span<const uint64_t> keys, const Entries::Id* ids) noexcept {
   if (std::exchange(reports_next_change, false)) watching_.wants_attention = true;
   if (!make_room(keys.size(), 0)) return;
   if (!listed_.cover(table_->entries(), false)) return lose_track();
@@ -39,7 +39,7 @@ void Changes::will_change(std::span<const uint64_t> keys, const Entries::Id* ids
   }
 }
 
-void Changes::will_free(uint64_t key, Entries::Id id) noexcept {
+void ChangedKeys::will_free(uint64_t key, Entries::Id id) noexcept {
   has_freed_ |= listed_.take(id);
   // Whoever has the entry has its age too, and lets it expire without being told.
   if (!table_->entries().is_live(id)) return;
@@ -47,10 +47,10 @@ void Changes::will_free(uint64_t key, Entries::Id id) noexcept {
   if (make_room(0, 1)) removed_[removed_count_++] = key;
 }
 
-bool Changes::make_room(size_t more, size_t more_removed) noexcept {
+bool ChangedKeys::make_room(size_t more, size_t more_removed) noexcept {
   constexpr size_t kAlwaysListed = 1 << 16;
   const Entries& entries = table_->entries();
-  const size_t most = kAlwaysListed + share_ * (entries.row_ids() + entries.counter_ids());
+  const size_t most = kAlwaysListed + fraction_ * (entries.row_ids() + entries.counter_ids());
   const size_t before = counted_bytes_;
   const bool fits = size_ + removed_count_ <= most && changed_.reserve(size_ + more, size_) &&
                     removed_.reserve(removed_count_ + more_removed, removed_count_);
@@ -60,7 +60,7 @@ bool Changes::make_room(size_t more, size_t more_removed) noexcept {
   return table_;
 }
 
-void Changes::count_bytes() noexcept {
+void ChangedKeys::count_bytes() noexcept {
   const size_t bytes = listed_.bytes() + spare_.bytes() + changed_.capacity() * sizeof(Changed) +
                        removed_.capacity() * sizeof(uint64_t);
   if (bytes != counted_bytes_) watching_.bytes += bytes - std::exchange(counted_bytes_, bytes);

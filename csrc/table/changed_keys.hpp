@@ -7,16 +7,16 @@ namespace stepwire {
 
 // The keys of a table that have changed since some moment, for a delta or a follower. A key that
 // changes again costs nothing more. It is for the thread that owns the table.
-class Changes final : Watcher {
+class ChangedKeys final : Watcher {
  public:
   struct Changed {
     uint64_t key;
     Entries::Id id;
   };
 
-  // Listing more than `share` of the entries is not worth its memory, and it then loses track.
-  Changes(Table* table, double share) noexcept;
-  ~Changes() { lose_track(); }
+  // Listing more than `fraction` of the entries is not worth its memory, and it then loses track.
+  ChangedKeys(Table* table, double fraction) noexcept;
+  ~ChangedKeys() { lose_track(); }
 
   bool is_lost() const noexcept { return !table_; }
   bool is_empty() const noexcept { return !size_ && !removed_count_; }
@@ -38,8 +38,9 @@ class Changes final : Watcher {
 
   Table* table_;
   Watching& watching_;
-  const double share_;
-  IdSet listed_, spare_;  // `spare_` is empty, and saves a follower's next batch its page faults.
+  const double fraction_;
+  // `spare_` is empty, and saves a follower's next change set its page faults.
+  IdSet listed_, spare_;
   Array<Changed> changed_;
   Array<uint64_t> removed_;  // These keys were deleted at some time, and may be back.
   size_t size_ = 0, removed_count_ = 0, counted_bytes_ = 0;
