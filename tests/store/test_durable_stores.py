@@ -83,6 +83,65 @@ def test_a_server_that_dies_in_a_step_applies_it_once(shards, connect, mode, app
     assert totals(connect().table("items")) == {111}
 
 
+class DiesAt(DurableStore):
+    """Dies just before it would apply a step to the table `victim`, or refuses that step."""
+
+    victim, refuses = None, False
+
+    def apply(self, name, keys, grads, step, lr):
+        if name == self.victim:
+            self.dead = not self.refuses
+            raise OSError("the power is off")
+        super().apply(name, keys, grads, step, lr)
+
+
+@contextlib.contextmanager
+def torn_step(mode, victim):
+    """Yields a shard that has died in the second step on the tables a, b and c, and that step."""
+    shard = Shard(DiesAt())
+    with contextlib.ExitStack() as stack, sw.connect(shard.url, PATIENCE) as client:
+        stack.callback(lambda: shard.server.close())
+        tables = [client.table(name, 2, optimizer=sw.SGD(1)) for name in "abc"]
+        session = client.session(tables, mode=mode)
+        session.submit(dict.fromkeys("abc", (KEYS, grads(1)))).wait()
+        shard.store.victim = victim
+        pending = session.submit(dict.fromkeys("abc", (KEYS, grads(10))))
+        with raises("store_failed"):
+            shard.server.wait()
+        shard.server.close()
+        shard.store.victim, shard.store.dead = None, False
+        yield shard, tables, session, pending
+
+
+@pytest.mark.parametrize("victim", "abc")
+@pytest.mark.parametrize("mode", MODES, ids=repr)
+def test_a_step_that_only_some_tables_have_is_finished_once(mode, victim):
+    with torn_step(mode, victim) as (shard, tables, session, pending):
+        shard.start()
+        shard.restart()
+        assert pending.wait() == 1
+        session.commit(dict.fromkeys("abc", (KEYS, grads(100))))
+        session.close()
+        assert [(table.step, totals(table)) for table in tables] == [(3, {111})] * 3
+
+
+def test_a_store_that_refuses_the_rest_of_a_step_fails_the_session():
+    with torn_step(sw.Async(), "b") as (shard, tables, _, pending):
+        shard.store.victim, shard.store.refuses = "c", True
+        shard.start()
+        with pytest.raises(sw.StepwireError, match="the power is off"):
+            pending.wait()
+        assert [table.step for table in tables] == [2, 2, 1]
+
+
+def test_a_later_table_that_has_lost_steps_is_state_lost():
+    with torn_step(sw.Async(), "b") as (shard, _, _, pending):
+        shard.store.clocks["c"] -= 1
+        shard.start()
+        with raises("state_lost"):
+            pending.wait()
+
+
 def test_a_restarted_server_keeps_its_place_its_fences_and_its_ended_sessions(shards, connect):
     table = items(connect())
     with table.session() as ended:

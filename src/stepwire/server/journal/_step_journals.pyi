@@ -9,4 +9,9 @@ class LogJournal(Journal):
     ) -> None: ...
 
 class StoreJournal(Journal):
-    def record_async_step(self, lead_id: int, step: tuple[int, int, int]) -> bool: ...
+    def record_async_step(
+        self,
+        lead_id: int,
+        step: tuple[int, int, int],
+        others: list[tuple[int, int, float, bytes, bytes]],
+    ) -> bool: ...

@@ -1,10 +1,11 @@
 """The two journals' ways with a step, which comes without the GIL."""
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint64_t
 
 from csrc.base cimport span
 from csrc.table cimport TableChange, write_step_beside
-from stepwire.coordinator.native cimport MergedStep, Mode
+from stepwire.coordinator.native cimport MergedStep, Mode, TableStep
 from stepwire.log._writer cimport LogWriter
 from stepwire.server.shard._journal cimport Journal
 
@@ -59,8 +60,11 @@ cdef class StoreJournal(Journal):
     def __cinit__(self):
         self.keeps_events = True
 
-    def record_async_step(self, lead_id, step):
-        """`step` is its session, its rank, and that rank's number for it. Returns success."""
+    def record_async_step(self, lead_id, step, others):
+        """`step` is its session, its rank, and that rank's number for it. Returns success.
+
+        `others` has the id, clock, learning rate, keys and sums of each table after the lead.
+        """
         raise NotImplementedError
 
     cdef bint record_step(self, const MergedStep& step) noexcept nogil:
@@ -69,4 +73,14 @@ cdef class StoreJournal(Journal):
 
 cdef bint call_python(StoreJournal journal, const MergedStep& step) noexcept with gil:
     named = step.header.session, step.header.rank, step.header.step
-    return journal.record_async_step(step.lead.id, named)
+    cdef size_t n
+    others = [part_of(&step.tables[n]) for n in range(1, step.tables.size())]
+    return journal.record_async_step(step.lead.id, named, others)
+
+
+cdef tuple part_of(const TableStep* part):
+    cdef size_t rows = part.merged.size()
+    keys = PyBytes_FromStringAndSize(<const char*>part.merged.keys(), rows * sizeof(uint64_t))
+    sums = PyBytes_FromStringAndSize(NULL, rows * part.table.dim * sizeof(float))
+    part.merged.write_means(1, <float*>PyBytes_AS_STRING(sums))
+    return part.table.id, part.table.clock, part.learning_rate, keys, sums
