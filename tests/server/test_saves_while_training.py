@@ -12,8 +12,10 @@ import pytest
 import stepwire as sw
 from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._transfer_messages import NextPart, Save
+from stepwire.client.checkpoints import _loading
 from stepwire.client.checkpoints._common_snapshot import take_snapshots
 from stepwire.client.checkpoints._transfer import Transfer
+from stepwire.server.requests._waiting_opens import WaitingOpens
 from stepwire.server.snapshots import _pre_images
 from stepwire.testing._peers import RawPeer, frame
 from stepwire.wire._codes import Op
@@ -214,3 +216,57 @@ def test_a_load_that_discards_the_old_rows_needs_no_room_beside_them(tmp_path, c
         assert table.digest() == digest
     with servers(1, tmp_path, max_memory=25 << 20) as connect:
         assert connect().table("t").digest() == digest
+
+
+@pytest.mark.parametrize("is_swapped", [True, False])
+def test_opens_and_handles_outlast_a_load_that_has_discarded_their_tables(
+    tmp_path, monkeypatch, is_swapped
+):
+    def meanwhile(*arguments):
+        assert other.table("t").dim == table.dim
+        with raises("config_mismatch", "exists with dim"):
+            other.table("t", 3)
+        with raises("config_mismatch", "is loading table 'new' with other settings"):
+            other.table("new", 3)
+        other.table("unrelated", 3)
+        opens.append(in_thread(lambda: other.table("t").session().step))
+        until(lambda: waiting)
+        monkeypatch.undo()
+        if not is_swapped:
+            raise KeyboardInterrupt
+        _loading._put(*arguments)
+
+    with servers(2) as connect:
+        client, other, opens, waiting = connect(), connect(), [], []
+        table = counting(client)
+        with table.session() as session:
+            session.commit([1], np.ones((1, table.dim)))
+        client.table("new", 2)
+        client.save(tmp_path / "saved")
+        client.drop("new")
+        digest, add = table.digest(), WaitingOpens.add
+        monkeypatch.setattr(WaitingOpens, "add", lambda *given: waiting.append(add(*given)))
+        monkeypatch.setattr(_loading, "_put", meanwhile)
+        if is_swapped:
+            client.load(tmp_path / "saved", discard_old=True)
+            assert (opens[0].result(), table.digest()) == (1, digest)
+        else:
+            with pytest.raises(KeyboardInterrupt):
+                client.load(tmp_path / "saved", discard_old=True)
+            with raises("state_lost"):
+                opens[0].result()
+
+
+def test_a_digest_waits_for_a_place_among_the_transfers():
+    with servers(1, limits=sw.Limits(transfers=1)) as connect:
+        table = counting(connect())
+        digest, listing = table.digest(), table.batches(10)
+        next(listing)
+        with (
+            sw.connect(table._remote.cluster.urls, 0.2) as hasty,
+            raises("limit_exceeded", "digests"),
+        ):
+            hasty.table("t").digest()
+        waiting = [in_thread(table.digest) for _ in range(4)]
+        listing.close()
+        assert [each.result() for each in waiting] == [digest] * 4

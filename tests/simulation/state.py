@@ -65,7 +65,11 @@ def state_of(shard):
         vars(shard.catalog),
         by_name=lambda tables: {name: _of_table(table) for name, table in tables.items()},
         loads=lambda loads: {
-            load: (each.request, [entries_of(parts_of(store)) for store in each.contents])
+            load: (
+                each.request,
+                [entries_of(parts_of(store)) for store in each.contents],
+                [table.id for table in each.discarded.values()],
+            )
             for load, each in loads.items()
         },
         applied=list,

@@ -87,11 +87,7 @@ def restore(NativeStore store not None, part, bint mostly_known=False):
     if not fitted:
         if store.storage.shared.budget.recovering:
             store.storage.check_recovered()
-        raise error(
-            Code.OUT_OF_MEMORY,
-            f"cannot load, which without discard_old needs room beside the old rows: "
-            f"{store.explain_shortage()}",
-        )
+        raise error(Code.OUT_OF_MEMORY, f"cannot load the rows: {store.explain_shortage()}")
 
 
 def catch_up(NativeStore store not None, int64_t steps, list parts):

@@ -192,10 +192,9 @@ cdef class NativeStore(Store):
         # The index grows by segments, and may have lacked the room for one more.
         if budget.used + wanted + SEGMENT_BYTES > budget.limit:
             wanted = max(wanted, budget.limit - min(budget.used, budget.limit) + 1)
-            shortage = (
-                f"the server needs at least {wanted:,} more bytes for it, but {held}, and "
-                f"{self.storage.describe_limit()}"
-            )
+            more = f"at least {wanted:,} more bytes" if wanted > 1 else "more memory"
+            limit = self.storage.describe_limit()
+            shortage = f"the server needs {more} for it, but {held}, and {limit}"
         else:
             shortage = f"the server's container or machine has no memory for more rows ({held})"
         return f"{shortage}, so no row was changed; give it more, add shards, or set evict_after"

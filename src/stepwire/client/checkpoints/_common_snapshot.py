@@ -1,6 +1,7 @@
 """Has every shard take a snapshot at one step, for a save, a digest or a listing."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from stepwire.wire._messages import Digest
 
 # The shards are held one after another, so a step, a new table or a load can come in between.
 PASSING = ("step_mismatch", "unknown_table", "half_loaded")
+_BUSY_PAUSE_SECONDS = 0.05
 
 
 class SnapshotTable(NamedTuple):
@@ -99,7 +101,15 @@ def digest(table: RemoteTable) -> str:
             take_snapshots(transfer, {table.name}, table.ids)
             sums[:] = cluster.replies(transfer.ask(Op.DIGEST), Digest)
 
-    Transfer(cluster, "for a digest").retry(at_one_step)
+    # Every rank of a job may ask at once, so a digest waits for a place among the transfers.
+    deadline = cluster.deadline()
+    while not sums:
+        try:
+            Transfer(cluster, "for a digest").retry(at_one_step)
+        except StepwireError as failure:
+            if failure.code != "limit_exceeded" or deadline.has_passed:
+                raise
+            time.sleep(_BUSY_PAUSE_SECONDS)
     high, low = sum(each.high for each in sums), sum(each.low for each in sums)
     return f"{high % 2**64:016x}{low % 2**64:016x}"
 

@@ -35,7 +35,7 @@ class Limits:
     calls: int = 1024
     """The calls of handlers that are running or waiting."""
     transfers: int = 256
-    """The saves, loads, listings and followers at once."""
+    """The saves, loads, listings, digests and followers at once."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

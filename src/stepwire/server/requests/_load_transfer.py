@@ -124,7 +124,7 @@ class LoadTransfer(ServedTransfer):
 
 
 def _check_not_in_use(catalog: Catalog, name: str) -> None:
-    if catalog.is_being_loaded(name):
+    if catalog.load_of(name):
         raise error(
             Code.TABLE_IN_USE, f"another client is loading table {name!r}; let one rank load"
         )

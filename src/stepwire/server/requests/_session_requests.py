@@ -32,14 +32,17 @@ class SessionRequests:
         self._waiting_opens = WaitingOpens(context.scheduler)
 
     def open(self, request: Request) -> Reply:
-        lead, wanted = self._catalog.with_id(request.table_id), decode(request.body, Open)
+        wanted, discarded = decode(request.body, Open), self._catalog.discarded
+        if awaited := discarded.keys() & {request.table_id, *wanted.others}:
+            return self._wait(request, discarded[min(awaited)])
+        lead = self._catalog.with_id(request.table_id)
         connection, ticket = request.connection, request.tag
         if not ticket:
             raise error(Code.BAD_REQUEST, "an open needs a ticket as its frame's tag")
         self._check_mode(wanted.terms.mode)
         tables = self._tables_of(lead, wanted)
         for table in tables:
-            if self._catalog.is_being_loaded(table.name):
+            if self._catalog.load_of(table.name):
                 return self._wait(request, table)
         others, unused_id = tuple(each.steps for each in tables[1:]), 1 + secrets.randbits(62)
         opened = lead.opens.open(wanted, others, ticket, connection.number, unused_id, self._apply)

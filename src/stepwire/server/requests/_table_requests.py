@@ -28,7 +28,10 @@ class TableRequests:
         wanted, catalog = decode(request.body, messages.TableRequest), self._catalog
         catalog.check_place(wanted.shard, wanted.shards)
         settings = None if wanted.settings is None else _read_settings(wanted.settings)
-        if (table := catalog.by_name.get(wanted.name)) is None:
+        table = catalog.by_name.get(wanted.name)
+        if table is None and (load := catalog.load_of(wanted.name)):
+            table = load.discarded.get(wanted.name)  # Its id will come back, so a handle can wait.
+        if table is None:
             table = self._create(wanted, settings, request.connection.read_only)
         catalog.check_group(table, wanted.group)
         if settings is not None and (differences := table.settings.differences(settings)):
@@ -43,7 +46,7 @@ class TableRequests:
         wanted, catalog = decode(request.body, messages.Drop), self._catalog
         if (table := catalog.by_id.get(wanted.table)) is None:
             return b""
-        if catalog.is_being_loaded(table.name):
+        if catalog.load_of(table.name):
             raise error(
                 Code.TABLE_IN_USE,
                 f"a client is loading table {table.name!r}; drop it once that is done",
@@ -104,6 +107,12 @@ class TableRequests:
             raise error(
                 Code.READ_ONLY,
                 f"there is no table {name!r} (`stepwire stats` lists them), and {read_only}",
+            )
+        if (load := catalog.load_of(name)) and load.settings[name].differences(settings):
+            raise error(
+                Code.CONFIG_MISMATCH,
+                f"a client is loading table {name!r} with other settings; give those that it was "
+                "saved with, or choose another name",
             )
         catalog.check_room({name}, self._context.limits.tables)
         table_id = next(catalog.unused_ids())

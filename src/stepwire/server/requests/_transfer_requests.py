@@ -138,8 +138,8 @@ class TransferRequests:
         if len(self._running) >= self._running_max:
             raise error(
                 Code.LIMIT_EXCEEDED,
-                f"{self._running_max:,} saves, loads, listings and followers are running already; "
-                "let one rank save, or raise the server's limit transfers",
+                f"{self._running_max:,} saves, loads, listings, digests and followers are running "
+                "already; let one rank save, or raise the server's limit transfers",
             )
 
     def _find(self, request: Request, kind: type[Kind]) -> Kind:

@@ -9,7 +9,7 @@ import logging
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._transfer_messages import Load, Place
@@ -33,9 +33,11 @@ class StagedLoad:
     request: Load
     contents: list[Store | list[Part]]
     """For each table, the store that is being filled, or a delta's parts."""
+    discarded: dict[str, ServedTable] = field(default_factory=dict)
+    """The tables that were dropped to make room. The swap brings their ids back."""
 
     def __post_init__(self) -> None:
-        self.names = {table.name for table in self.request.tables}
+        self.settings = {table.name: table.settings for table in self.request.tables}
 
 
 class Catalog:
@@ -70,11 +72,17 @@ class Catalog:
 
     def why_gone(self) -> str:
         """The message for an id that is no table's, with advice that this server can follow."""
+        if self.is_copy:
+            return (
+                "this read-only server no longer has this table: its leader has dropped it, it "
+                "serves another checkpoint, or it had no memory to keep up, which its log would "
+                "say. Ask for the table again with client.table()"
+            )
         if Capability.SNAPSHOT in self.storage.capabilities:
             return (
-                "the server no longer has this table: it has been dropped, or the server has been "
-                "restarted without its rows. Start it on its --data-dir, load a checkpoint, or "
-                "create the table again"
+                "the server no longer has this table: it has been dropped, a load with discard_old "
+                "has yet to finish, or the server has been restarted without its rows. Start it on "
+                "its --data-dir, load a checkpoint, or create the table again"
             )
         return (
             "the server has been restarted, and its plug-in store did not list this table. Call "
@@ -85,8 +93,13 @@ class Catalog:
     def as_created(self, table: ServedTable) -> Created:
         return Created(table.id, table.name, table.settings, table.group, *self.place)
 
-    def is_being_loaded(self, name: str) -> bool:
-        return any(name in load.names for load in self.loads.values())
+    def load_of(self, name: str) -> StagedLoad | None:
+        return next((load for load in self.loads.values() if name in load.settings), None)
+
+    @property
+    def discarded(self) -> dict[int, ServedTable]:
+        """The tables that loads have dropped and will bring back, by id."""
+        return {each.id: each for load in self.loads.values() for each in load.discarded.values()}
 
     def is_vacant(self, table_id: int) -> bool:
         """Whether a table could be created with this id."""
@@ -95,7 +108,7 @@ class Catalog:
 
     def unused_ids(self, reserved: Set[int] = frozenset()) -> Iterator[int]:
         """Ids that new tables can have, beside each other and beside those that are reserved."""
-        taken = set(map(_position_of, reserved))
+        taken = set(map(_position_of, [*reserved, *self.discarded]))
         beyond = itertools.count(len(self.by_id.by_position))
         for position in itertools.chain(reversed(self._vacated), beyond):
             if position not in taken and self.is_vacant(position):

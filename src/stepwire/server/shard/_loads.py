@@ -20,7 +20,7 @@ from stepwire.store._capabilities import Capability
 from stepwire.store._settings import DEFAULT_OPTIMIZER
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
-from stepwire.wire._errors import error
+from stepwire.wire._errors import StepwireError, error
 
 LOADED = Failed(Code.SESSION_FAILED, "a checkpoint was loaded into the table")
 
@@ -41,12 +41,18 @@ def add_part(catalog: Catalog, change: LoadPart, data: bytes) -> Plan:
         # Only filling a store shows whether the part fits. Nobody sees that store, and after a
         # refusal its load can only be given up.
         if isinstance(contents, Store):
-            restore(contents, part)
+            try:
+                restore(contents, part)
+            except StepwireError as failure:
+                if failure.code == "out_of_memory" and is_beside_old_rows:
+                    failure.message += ". A load with discard_old needs no room for the old rows"
+                raise
             return lambda: None
         return partial(contents.append, part)
 
     staged = catalog.loads[change.load]
     contents = staged.contents[change.position]
+    is_beside_old_rows = bool(catalog.by_name) and not (catalog.is_copy or staged.discarded)
     layout = Layout.of(staged.request.tables[change.position].settings)
     part = Part(layout.for_weights() if catalog.is_copy else layout, data)
     return Plan(reserve)
@@ -57,7 +63,7 @@ def end(catalog: Catalog, change: LoadEnded) -> Plan:
         for contents in catalog.loads.pop(change.load).contents:
             if isinstance(contents, Store):
                 contents.discard()
-        return old
+        return awaited
 
     def swap(ids: list[int]) -> list[ServedTable]:
         affected, staged = [], catalog.loads[change.load].contents
@@ -78,10 +84,11 @@ def end(catalog: Catalog, change: LoadEnded) -> Plan:
             else:
                 _catch_up(catalog, table, loaded, contents)
         del catalog.loads[change.load]
-        return [*affected, *old]
+        return [*affected, *awaited]
 
     request = catalog.loads[change.load].request
     old = [catalog.by_name[table.name] for table in request.tables if table.name in catalog.by_name]
+    awaited = [*old, *catalog.loads[change.load].discarded.values()]  # Opens may wait for these.
     if change.tables is None:
         return just(give_up)
     catalog.check_place(request.shard, request.shards)

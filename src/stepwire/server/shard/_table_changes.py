@@ -35,6 +35,8 @@ def drop(catalog: Catalog, change: Dropped) -> Plan:
     def write() -> list[ServedTable]:
         catalog.remove(table)
         table.store.discard()
+        if not catalog.is_copy and (load := catalog.load_of(table.name)):
+            load.discarded[table.name] = table
         return [table]
 
     check_droppable(catalog, table := catalog.with_id(change.table))

@@ -23,7 +23,6 @@ class Installer:
         shard.apply(LoadBegan(load, request))
         self.tables = request.tables
         self._shard, self._load, self._is_staged = shard, load, True
-        self._wanted_ids = {table.name: table.id for table in request.tables}
 
     def add(self, position: int, data: bytes) -> None:
         """Stages a part. After a failure the installer must not swap."""
@@ -36,15 +35,16 @@ class Installer:
     def discard_old(self) -> None:
         """Drops the tables that are to be replaced. The swap brings them back under their ids."""
         served = self._shard.catalog.by_name
-        for table in [served[name] for name in sorted(self._wanted_ids) if name in served]:
+        for table in [served[each.name] for each in self.tables if each.name in served]:
             if table.lead.steps.session:
                 self._shard.apply(Happened(table.lead.id, LOADED))
             self._shard.apply(Dropped(table.id))
-            self._wanted_ids[table.name] = table.id
 
     def swap(self) -> None:
         catalog, ids = self._shard.catalog, {}
-        for name, wanted in self._wanted_ids.items():
+        discarded = {name: each.id for name, each in catalog.loads[self._load].discarded.items()}
+        for table in self.tables:
+            name, wanted = table.name, table.id or discarded.get(table.name)
             if name in catalog.by_name:
                 ids[name] = catalog.by_name[name].id
             elif wanted and catalog.is_vacant(wanted):
