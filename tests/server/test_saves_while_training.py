@@ -228,6 +228,8 @@ def test_opens_and_handles_outlast_a_load_that_has_discarded_their_tables(
             other.table("t", 3)
         with raises("config_mismatch", "is loading table 'new' with other settings"):
             other.table("new", 3)
+        with raises("table_in_use", "is loading"):
+            other.drop("t")
         other.table("unrelated", 3)
         opens.append(in_thread(lambda: other.table("t").session().step))
         until(lambda: waiting)

@@ -44,7 +44,9 @@ class TableRequests:
 
     def drop(self, request: Request) -> Reply:
         wanted, catalog = decode(request.body, messages.Drop), self._catalog
-        if (table := catalog.by_id.get(wanted.table)) is None:
+        if (
+            table := catalog.by_id.get(wanted.table) or catalog.discarded.get(wanted.table)
+        ) is None:
             return b""
         if catalog.load_of(table.name):
             raise error(
