@@ -181,7 +181,8 @@ class Optimizer(torch.optim.Optimizer):
         joint += [_ranks.summed(each.gradient()) / divisor for each in trainer.on_server]
         norm = nn.utils.get_total_norm([g for g in joint if g is not None and g.numel()], norm_type)
         nn.utils.clip_grads_with_norm_(held, max_norm, norm)
-        return norm
+        # The joint gradients are gathered on the CPU, but PyTorch's norm is where the model is.
+        return norm.to(held[0].device) if held else norm
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state, and each table's clock and learning rate. No rows."""
