@@ -22,7 +22,7 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
 FRAME = struct.Struct("<IHHQQQ")
-HELLO, PROOF, EXCHANGE, PULL, TABLE, OFFER, RING = 1, 2, 3, 5, 8, 256, 257
+HELLO, PROOF, EXCHANGE, TABLE, PULL, OFFER, RING = 1, 2, 3, 8, 33, 256, 257
 MAGIC, VERSION, TABLES, UNSET = b"stepwire", 3, 1, 0xFFFF
 OFFER_BODY, RING_BODY = struct.Struct("<8s5I16s4H"), struct.Struct("<QI")
 RECEIVES, GID_INDEX, WRITE_BYTES, PSN = 64, 1, 1000, 4242
@@ -151,7 +151,8 @@ def main(host, port, device, name, rows):
     grads = struct.pack(f"<{rows * dim}f", *range(1, rows * dim + 1))
     header = struct.pack("<Qq7IfII", 77, 0, 0, 1, dim, rows, 0, 1, 0, 0.5, 1, 1)
     assert rings.ask(EXCHANGE, header + keys + grads, 2, table) == struct.pack("<q", 0)
-    pulled = rings.ask(PULL, keys, 3, table)
+    directory = struct.pack("<QQIf", 1, table, rows, 0)
+    pulled = rings.ask(PULL, directory + keys, 3)
     while len(pulled) < len(grads):
         pulled += reply(rings.read)
     sys.stdout.buffer.write(pulled)
