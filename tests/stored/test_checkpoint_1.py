@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import xxhash
 from safetensors.numpy import load_file
 
 import stepwire as sw
 
-FIXTURE = Path(__file__).parent / "checkpoint_1_44e2c46"
 # Each table's step, rows and digest: in the base, in the delta, and four steps after the delta.
 STATES = [
     [
@@ -52,11 +52,16 @@ def states(client):
     return [(table.step, len(table), table.digest()) for table in tables]
 
 
-def test_version_1_loads_and_trains_on():
+@pytest.fixture(params=["44e2c46", "f2878c3"])
+def stored(request):
+    return Path(__file__).parent / f"checkpoint_1_{request.param}"
+
+
+def test_version_1_loads_and_trains_on(stored):
     with sw.connect(["local://"] * 3) as client:
-        client.load([FIXTURE / "share0", FIXTURE / "share1"])
+        client.load([stored / "share0", stored / "share1"])
         assert states(client) == STATES[0]
-        client.load(FIXTURE / "delta")
+        client.load(stored / "delta")
         assert states(client) == STATES[1]
         advance(client)
         assert states(client) == STATES[2]
@@ -70,9 +75,9 @@ def test_it_holds_what_a_job_with_no_checkpoint_reaches(client):
         assert states(client) == wanted
 
 
-def test_it_can_be_read_as_the_manual_says(client):
+def test_it_can_be_read_as_the_manual_says(client, stored):
     rows = {}
-    for directory in (FIXTURE / "share0", FIXTURE / "share1", FIXTURE / "delta"):
+    for directory in (stored / "share0", stored / "share1", stored / "delta"):
         text = (directory / "manifest.json").read_text()
         body = "".join(text.partition('"checkpoint":')[2].split())[:-1]
         assert xxhash.xxh3_64_hexdigest(body.encode()) == json.loads(text)["xxh3"]
@@ -85,6 +90,6 @@ def test_it_can_be_read_as_the_manual_says(client):
             for key in [*part["deleted"], *part["counter_keys"]]:
                 rows.pop(key, None)
             rows.update(zip(part["keys"], part["values"], strict=True))
-    client.load(FIXTURE / "delta")
+    client.load(stored / "delta")
     assert len(rows) == len(client.table("items")) == table["rows"]
     assert (client.table("items").pull(np.array([*rows])) == [*rows.values()]).all()
