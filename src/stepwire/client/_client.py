@@ -160,7 +160,7 @@ class Client:
         self,
         keys: Mapping[str, Any],
         out: Mapping[str, Any] | None = None,
-        missing: Literal["zeros", "initial"] = "zeros",
+        missing: Literal["initial", "zeros"] = "initial",
     ) -> dict[str, NDArray[np.float32]]:
         """As `Table.pull`, for several tables by name, in one round trip and with no session.
 

@@ -22,7 +22,7 @@ from stepwire.wire._messages import Abort
 
 def wants_initial_rows(missing: str) -> bool:
     if missing not in ("zeros", "initial"):
-        raise ValueError(f"missing must be 'zeros' or 'initial', not {missing!r}")
+        raise ValueError(f"missing must be 'initial' or 'zeros', not {missing!r}")
     return missing == "initial"
 
 
@@ -96,12 +96,11 @@ class BaseTable:
         )
 
     def pull(
-        self, keys: ArrayLike, out: Any = None, missing: Literal["zeros", "initial"] = "zeros"
+        self, keys: ArrayLike, out: Any = None, missing: Literal["initial", "zeros"] = "initial"
     ) -> NDArray[np.float32]:
         """The rows as they are now, in the shape `keys.shape + (dim,)`. Creates nothing.
 
-        An absent key gives zeros, whereas a session and the PyTorch modules give it its initial
-        row. Say `missing="initial"` to read what they read.
+        An absent key gives its initial row, as it does in a session, unless `missing="zeros"`.
         """
         call = self._route.pull(keys, out, by_name=False, initial=wants_initial_rows(missing))
         return self._cluster.finish(call, "a pull").rows
