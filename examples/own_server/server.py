@@ -88,7 +88,7 @@ class Server:
         elif operation == DIGEST:
             peer.reply(self.table.digest().encode())
         elif operation == PULL:
-            peer.reply(self.table.pull(np.frombuffer(body, np.uint64), missing="initial"))
+            peer.reply(self.table.pull(np.frombuffer(body, np.uint64)))
         else:
             raise ValueError("expected a pull, a commit or a digest")
 

@@ -107,7 +107,8 @@ def test_of_a_key_that_a_part_repeats_the_last_row_counts(servers, tmp_path):
     client = servers.client()
     client.load(tmp_path / "made")
     loaded = client.table("items")
-    assert (len(loaded), loaded.pull([7, 8]).tolist()) == (1, [[2], [0]])  # 8 has expired.
+    rows = loaded.pull([7, 8], missing="zeros")
+    assert (len(loaded), rows.tolist()) == (1, [[2], [0]])  # 8 has expired.
 
 
 def test_what_is_not_a_checkpoint(tmp_path, job):

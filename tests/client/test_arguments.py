@@ -77,7 +77,7 @@ def test_strings_are_hashed_with_xxh3(table):
     assert_same_bits(table.pull([0x2D06800538D394C2, "naïve", 0xE6C632B61E964E1F]), 0 - GRADS)
     assert table.pull("a").shape == (4,)
     assert table.pull([["a"], ["b"]]).shape == (2, 1, 4)
-    assert not table.pull(["a\0", "A", 1]).any()
+    assert not table.pull(["a\0", "A", 1], missing="zeros").any()
     table.delete("a")
     assert len(table) == 2
 

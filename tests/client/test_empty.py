@@ -82,8 +82,8 @@ def test_every_kind_of_pull_and_a_step_on_several_tables(client):
     (a, rows_a), (b, rows_b) = filled(client, "a"), filled(client, "b", 3, optimizer=sw.SGD(1.0))
     out = {"a": shared(client, rows_a * 0), "b": shared(client, rows_b * 0)}
     before, keys = in_place(client), {"b": KEYS, "a": KEYS[::-1]}
-    assert not a.pull(KEYS + 5000, out["a"]).any()
-    assert a.pull(KEYS + 5000, out["a"], missing="initial").all()
+    assert not a.pull(KEYS + 5000, out["a"], missing="zeros").any()
+    assert a.pull(KEYS + 5000, out["a"]).all()
     np.testing.assert_array_equal(client.pull(keys, out)["a"], rows_a[::-1])
     with client.session([a, b]) as session:
         session.commit({"a": ([], np.empty((0, 8))), "b": (KEYS, out["b"])})

@@ -204,10 +204,10 @@ def test_a_pull_with_no_session_reads_many_tables(shards):
     client.dense("tower", [[1.0, 2.0]])
     out = np.empty((2, 1, 5), np.float32)
     keys = {"a": KEYS, "b": [], "wide": [["x"], ["y"]], "tower": None}
-    rows = shards.connect().pull(keys, {"wide": out})
+    rows = shards.connect().pull(keys, {"wide": out}, missing="zeros")
     assert (totals(rows["a"]), rows["b"].shape, totals(out)) == ({1}, (0, 2), {0})
     assert rows["tower"].tolist() == [[1, 2]]
-    assert totals(client.pull({"wide": [1]}, missing="initial")["wide"]) == {3}
+    assert totals(client.pull({"wide": [1]})["wide"]) == {3}
     assert (client.pull({}), len(second), len(wide)) == ({}, 0, 0)
     with raises("unknown_table", "'c'"):
         client.pull({"a": KEYS, "c": KEYS})

@@ -67,7 +67,7 @@ def assert_trains_like(table, served):
     assert c.digest(table) == served.digest()
     assert c.result(c.table_rows, table, kind=c_uint64) == len(served)
     assert_same_bits(pull(table), served.pull(KEYS, missing="initial"))
-    assert_same_bits(pull(table, initial=False), served.pull(KEYS))
+    assert_same_bits(pull(table, initial=False), served.pull(KEYS, missing="zeros"))
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -177,7 +177,7 @@ def test_a_seed_is_the_standard_blake2b_of_any_name(client, length):
         session.commit(keys, np.ones((64, 1), np.float32))
     golden = np.uint64(0x9E3779B97F4A7C15)
     draws = mix64(mix64(mix64(keys + golden) ^ np.uint64(seed)) + golden)
-    assert ((table.pull(keys)[:, 0] != 0) == (draws < 2**63)).all()
+    assert ((table.pull(keys, missing="zeros")[:, 0] != 0) == (draws < 2**63)).all()
 
 
 def mix64(x):

@@ -80,7 +80,7 @@ def converse(url):
 
         table.assign([8], [[8.0] * 4])
         table.delete([7])
-        assert table.pull([8, 7]).tolist() == [[8] * 4, [0] * 4]
+        assert table.pull([8, 7], missing="zeros").tolist() == [[8] * 4, [0] * 4]
         assert table.pull([7], missing="initial").tolist() == [[1] * 4]
         assert client.call("shout", b"bye") == b"BYE"
         assert table.digest() == "fd7f8afb893ca50ddf5230d675da5ae6"
@@ -91,7 +91,8 @@ def converse(url):
             assert session.commit({"users": ([4], [[1, 2]])}, lr={"users": 0.5}) == 5
             rows = session.pull({"users": [4], "items": [8]})
             assert (rows["users"].tolist(), rows["items"].tolist()) == ([[-1.5, -3]], [[7] * 4])
-        assert client.pull({"users": [4, 5]})["users"].tolist() == [[-1.5, -3], [0, 0]]
+        rows = client.pull({"users": [4, 5]}, missing="zeros")
+        assert rows["users"].tolist() == [[-1.5, -3], [0, 0]]
 
 
 class Frame(NamedTuple):

@@ -86,7 +86,7 @@ def test_a_logged_change_that_cannot_be_written_stops_the_server_and_a_start_mak
         with raises("out_of_memory", "start it again"):
             server.wait()
     with running() as client:
-        assert client.table("t").pull([1, 2]).tolist() == [[0], [2]]
+        assert client.table("t").pull([1, 2], missing="zeros").tolist() == [[0], [2]]
 
 
 def test_a_load_that_fails_in_its_swap_is_the_last_record(running, data, tmp_path, monkeypatch):

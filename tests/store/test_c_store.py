@@ -35,14 +35,14 @@ def test_a_c_store_runs_without_the_gil_and_its_failures_reach_the_client(tmp_pa
         table = client.table("items", 1)
         for _ in range(4):  # Each byte moves the ring to another alignment.
             client.call("echo", b"x")
-            assert table.pull([1, 2], missing="initial").ravel().tolist() == [1.5, 2.5]
+            assert table.pull([1, 2]).ravel().tolist() == [1.5, 2.5]
         with raises("store_failed", "it gave no cause"):
             table.pull([13])
         with table.session() as session:
             assert session.commit([], []) == 7
             with raises("apply_failed", "\ufffd{511}"):
                 session.commit([1], [[1.0]])
-        assert table.pull([4]) == 4
+        assert table.pull([4], missing="zeros") == 4
         with raises("unsupported", r"has no assign\(\)"):
             table.assign([4], [[1.0]])
     assert probe.tables_closed() == 2

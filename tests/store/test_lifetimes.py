@@ -53,8 +53,8 @@ def test_reading_unseen_keys_changes_nothing(client, admission):
         for _ in range(2):
             session.commit(np.arange(100), np.ones((100, 4)))
         before = len(table), table.step, table.digest(), client.stats()[0]["bytes"]
-        assert not table.pull(unseen).any()
-        assert (session.pull(unseen) == table.pull(unseen, missing="initial")).all()
+        assert not table.pull(unseen, missing="zeros").any()
+        assert (session.pull(unseen) == table.pull(unseen)).all()
     after = len(table), table.step, table.digest(), client.stats()[0]["bytes"]
     assert after == before
 

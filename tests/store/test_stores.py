@@ -62,13 +62,15 @@ def test_a_store_gets_each_step_once_from_its_own_clock(served):
         first.submit([], [], lr=0.25)
         second.commit([], [], lr=0.25)
     table.pull([7])
+    table.pull([8], missing="zeros")
     server.close()
     assert store.calls == [
         ("open", "items", 2, {"type": "SGD", "lr": 0.5}),
         ("pull", "items", [5, 6], True),
         ("apply", "items", [9, 3], [[3, 4], [0.5, 0.5]], 40, 0.5),
         ("apply", "items", [], [], 41, 0.25),
-        ("pull", "items", [7], False),
+        ("pull", "items", [7], True),
+        ("pull", "items", [8], False),
         ("close", "items"),
     ]
 

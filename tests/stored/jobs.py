@@ -59,7 +59,7 @@ def contents(client):
     """Each table's clock, its digest, and a hash of the rows that a pull gives."""
 
     def described(table):
-        rows = hashlib.sha256(table.pull(KEYS).tobytes()).hexdigest()[:16]
+        rows = hashlib.sha256(table.pull(KEYS, missing="zeros").tobytes()).hexdigest()[:16]
         try:
             digest = table.digest()
         except sw.StepwireError as refusal:  # A plug-in store has none.

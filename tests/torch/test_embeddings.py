@@ -83,7 +83,7 @@ def test_strings_and_any_64_bit_id_are_keys(table):
         optimizer.step()
     kept = np.array([[1, 0], [1, 1]], np.float32)[..., None]
     np.testing.assert_array_equal(rows.detach(), before * kept)
-    np.testing.assert_array_equal(table.pull(ids), (before - 1) * kept)
+    np.testing.assert_array_equal(table.pull(ids, missing="zeros"), (before - 1) * kept)
     assert len(table) == 3
 
 

@@ -34,7 +34,7 @@ class Rows:
             self._check_loaded(mark)
         if training:
             return self.collector.pull(self.table.name, keys)
-        return self.table.pull(keys, missing="initial")
+        return self.table.pull(keys)
 
     def record(self, keys: NDArray[Any], gradients: Floats) -> np.float32:
         # The arrays are TensorFlow's, which uses their memory again.

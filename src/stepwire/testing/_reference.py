@@ -43,7 +43,7 @@ def train(client: sw.Client, rank: int, world: int, steps: int, name: str = "ite
 
 def expected_rows(table: sw.Table, steps_by_rank: Sequence[int]) -> Array:
     """Returns what train() must give for keys 0 to 49, if called before the training."""
-    rows = table.pull(np.arange(50), missing="initial")
+    rows = table.pull(np.arange(50))
     for step in range(max(steps_by_rank)):
         ranks = [rank for rank, steps in enumerate(steps_by_rank) if step < steps]
         drawn = [batch(rank, step, table.dim) for rank in ranks]
@@ -59,4 +59,4 @@ def assert_same_bits(got: Array, want: Array) -> None:
 
 
 def assert_rows(table: sw.Table, want: Array) -> None:
-    assert_same_bits(table.pull(np.arange(len(want)), missing="initial"), want)
+    assert_same_bits(table.pull(np.arange(len(want))), want)

@@ -140,7 +140,7 @@ def test_a_table_that_waits_holds_up_no_other(site: Site) -> None:
     assert_rows(busy, want)
     waiting.session(1, 2).close()
     assert pending.wait() == 0
-    assert_same_bits(parked.result(), waiting.pull([1], missing="initial"))
+    assert_same_bits(parked.result(), waiting.pull([1]))
 
 
 def abort_after_one_step(client: sw.Client) -> None:

@@ -48,10 +48,7 @@ def sources(weights: Sequence[Weight], lookup: Lookup, is_training: bool) -> lis
 
 def pull(wanted: list[Any]) -> None:
     for source, keys, rows in wanted if len(wanted) == 1 else _joined(wanted):
-        if isinstance(source, sw.Client):
-            source.pull(keys, rows, "initial")
-        else:
-            source.pull(keys, rows)
+        source.pull(keys, rows)
 
 
 def _joined(wanted: Iterable[Any]) -> list[Any]:
