@@ -72,21 +72,27 @@ void ThreadPool::offer(void (*task)(void*), void* context) noexcept {
   keep_helpers_away();
   task_ = task;
   task_context_ = context;
-  task_state_ = Task::kOffered;
+  task_state_ = kOffered;
   ++round_;
   futex(round_, FUTEX_WAKE_PRIVATE, 1);
 }
 
 void ThreadPool::take_task() noexcept {
-  if (Task offered = Task::kOffered; task_state_.compare_exchange_strong(offered, Task::kTaken)) {
+  if (uint32_t offered = kOffered; task_state_.compare_exchange_strong(offered, kTaken)) {
     task_(task_context_);
-    task_state_ = Task::kNone;
+    if (task_state_.exchange(kNone) == kAwaited) futex(task_state_, FUTEX_WAKE_PRIVATE, 1);
   }
 }
 
 void ThreadPool::finish_task() noexcept {
   take_task();
-  while (task_state_ != Task::kNone) sched_yield();
+  // The task may be waiting for a disk, which can take too long to spin for.
+  for (Spinner spinner = Spinner::patient(); task_state_ != kNone;) {
+    if (spinner.spin(now_ns())) continue;
+    uint32_t taken = kTaken;
+    task_state_.compare_exchange_strong(taken, kAwaited);
+    futex(task_state_, FUTEX_WAIT_PRIVATE, kAwaited);
+  }
 }
 
 void ThreadPool::help() noexcept {

@@ -90,8 +90,8 @@ class ThreadPool {
   void take_task() noexcept;
   void finish_task() noexcept;
 
-  enum class Task { kNone, kOffered, kTaken };
-  std::atomic<Task> task_state_{Task::kNone};
+  enum Task : uint32_t { kNone, kOffered, kTaken, kAwaited };
+  std::atomic<uint32_t> task_state_{kNone};
   void (*task_)(void*) = nullptr;
   void* task_context_ = nullptr;
   Job job_{};

@@ -1,5 +1,6 @@
 #include "log/appender.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -23,7 +24,7 @@ static_assert(sizeof(Header) == 24 && std::has_unique_object_representations_v<H
 
 bool Appender::attach(int fd, uint64_t size, bool sync) noexcept {
   fd_ = fd;
-  size_ = size;
+  size_ = started_ = size;
   sync_ = sync;
   return buffer_.reserve(kBufferBytes);
 }
@@ -38,7 +39,7 @@ void Appender::begin(uint32_t kind, uint64_t body_bytes) noexcept {
 
 void Appender::add(const void* bytes, size_t count) noexcept {
   for (size_t done = 0; done < count;) {
-    if (buffered_ == kBufferBytes) flush();
+    if (buffered_ == kBufferBytes) flush(), start_writeback();
     const size_t piece = std::min(count - done, kBufferBytes - buffered_);
     std::memcpy(&buffer_[buffered_], static_cast<const char*>(bytes) + done, piece);
     buffered_ += piece;
@@ -70,6 +71,15 @@ void Appender::end(bool awaited) noexcept {
 void Appender::sync() noexcept {
   owes_sync = false;
   if (std::exchange(has_unsynced_, false) && !failure_ && fdatasync(fd_)) failure_ = errno;
+}
+
+// The disk works on a long record while the rest of it is written. A failure shows in the sync.
+void Appender::start_writeback() noexcept {
+  if (!sync_) return;
+  // The last page is still being filled, and a write to it could have to wait for the disk.
+  const uint64_t end = size_ - size_ % getpagesize();
+  if (end > started_) sync_file_range(fd_, started_, end - started_, SYNC_FILE_RANGE_WRITE);
+  started_ = end;
 }
 
 void Appender::sum_buffered() noexcept {

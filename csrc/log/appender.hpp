@@ -32,6 +32,7 @@ class Appender {
  private:
   static constexpr size_t kBufferBytes = 256 << 10;
 
+  void start_writeback() noexcept;
   void sum_buffered() noexcept;
   void flush() noexcept;
 
@@ -39,6 +40,7 @@ class Appender {
   bool sync_ = false, has_unsynced_ = false;
   int failure_ = 0;
   uint64_t size_ = 0;
+  uint64_t started_ = 0;  // The disk has been asked to take the bytes before this one.
   Array<char> buffer_;
   size_t buffered_ = 0;
   size_t summed_ = 0;  // The buffered bytes that `crc_` covers, or need not.

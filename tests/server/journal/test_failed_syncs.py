@@ -1,10 +1,12 @@
 """When a sync fails, Linux marks its pages clean. They read back, and never reach the disk."""
 
 import collections
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepwire as sw
@@ -17,6 +19,9 @@ def library(tmp_path_factory):
     source = Path(__file__).with_name("traced_disk.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", built], check=True)
     return built
+
+
+Event = collections.namedtuple("Event", "kind inode start size thread")
 
 
 class Disk:
@@ -36,6 +41,17 @@ class Disk:
             for _ in range(steps):
                 session.commit([1], [[-1.0]])
             return table.step, table.pull(1)[0]
+
+    def events(self):
+        lines = map(str.split, (self.home / "trace").read_text().splitlines())
+        return [Event(kind, *map(int, numbers)) for kind, *numbers in lines]
+
+    @contextlib.contextmanager
+    def traced(self):
+        """Gives a list, which gets the events of the block as that ends."""
+        before = len(self.events())
+        yield (events := [])
+        events += self.events()[before:]
 
     def fail_next_sync(self):
         (self.home / "fail").touch()
@@ -59,11 +75,10 @@ class Disk:
     def drop_the_cache(self, power_cut):
         """Zeroes what only the cache had. Without a power cut, dirty bytes get written first."""
         dirty, lost = collections.defaultdict(set), collections.defaultdict(set)
-        for line in (self.home / "trace").read_text().splitlines():
-            event, (inode, start, size) = line.split()[0], map(int, line.split()[1:])
+        for event, inode, start, size, _ in self.events():
             if event == "write":
                 dirty[inode].update(range(start, start + size))
-            else:
+            elif event != "writeback":
                 taken = dirty.pop(inode, set())
                 lost[inode] = lost[inode] | taken if event == "failure" else lost[inode] - taken
         for log in self.data.glob("log-*"):
@@ -112,11 +127,10 @@ def test_turning_fsync_on_makes_the_whole_log_last(disk):
 def test_a_restart_with_fsync_writes_only_the_last_record_again(disk):
     with disk.serve("--fsync"):
         disk.train(50)
-    (disk.home / "trace").unlink()
-    with disk.serve("--fsync"):
-        events = [line.split() for line in (disk.home / "trace").read_text().splitlines()]
+    with disk.traced() as events, disk.serve("--fsync"):
+        pass
     step_bytes = 24 + 48 + 32 + 12 + 4
-    assert [int(size) for event, _, _, size in events if event == "write"] == [step_bytes]
+    assert [each.size for each in events if each.kind == "write"] == [step_bytes]
 
 
 def test_a_compaction_whose_sync_fails_keeps_its_log_bound_for_the_disk(disk, capfd):
@@ -136,18 +150,43 @@ def test_steps_of_several_sessions_share_a_sync_and_a_power_cut_may_tear_any(dis
     with disk.serve("--fsync") as server, sw.connect(disk.url, PATIENCE) as client:
         sessions = [client.table(f"t{n}", 1).session() for n in range(5)]
         [log] = disk.data.glob("log-*")
-        with server.frozen():
-            start, traced = log.stat().st_size, len((disk.home / "trace").read_text())
-            pending = [each.submit([1], [[1.0]]) for each in sessions]
-        assert [each.wait() for each in pending] == [0] * 5
-        events = (disk.home / "trace").read_text()[traced:].splitlines()
-        assert [each.split()[0] for each in events] == ["write"] * 5 + ["sync"]
+        start = log.stat().st_size
+        with disk.traced() as events:
+            with server.frozen():
+                pending = [each.submit([1], [[1.0]]) for each in sessions]
+            assert [each.wait() for each in pending] == [0] * 5
+        assert [each.kind for each in events] == ["write"] * 5 + ["sync"]
         server.kill()
     with log.open("r+b") as file:
         file.seek(start)
         file.write(bytes(8))
     with disk.serve("--fsync"), sw.connect(disk.url, PATIENCE) as client:
         assert [client.table(f"t{n}").step for n in range(5)] == [0] * 5
+
+
+LARGE_STEP = np.arange(20_000), np.ones((20_000, 16), np.float32)
+
+
+def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
+    with disk.serve("--fsync", "--threads=2") as server, sw.connect(disk.url, PATIENCE) as client:
+        session = client.table("items", 16).session()
+        with disk.traced() as events:
+            session.commit([1], LARGE_STEP[1][:1])
+        loop = events[-1].thread
+
+        def is_synced_by_a_helper():
+            with disk.traced() as events:
+                session.commit(*LARGE_STEP)
+            kinds = [each.kind for each in events]
+            assert kinds[-3:] == ["writeback", "write", "sync"] and kinds.count("sync") == 1
+            return events[-1].thread != loop
+
+        until(is_synced_by_a_helper)  # The loop does what no helper has found a core for.
+        disk.fail_next_sync()
+        pending = session.submit(*LARGE_STEP)
+        with raises("unreachable"):
+            pending.wait(0.5)
+        assert server.wait(PATIENCE) == 1
 
 
 def test_no_reply_goes_out_before_the_sync_that_it_shares(disk):

@@ -1,4 +1,5 @@
 // Preloaded into a server, to trace its writes and syncs to the file `trace` in the folder DISK.
+// A line has the event, the file's inode, the range of bytes and the thread.
 // While that folder has a file `fail`, the next sync of a log removes it and fails.
 #define _GNU_SOURCE
 #include <errno.h>
@@ -17,7 +18,8 @@ static void trace(const char* event, int fd, long start, long size) {
   fstat(fd, &file);
   snprintf(path, sizeof path, "%s/trace", getenv("DISK"));
   const int out = open(path, O_WRONLY | O_APPEND | O_CREAT, 0600);
-  dprintf(out, "%s %lu %ld %ld\n", event, (unsigned long)file.st_ino, start, size);
+  dprintf(out, "%s %lu %ld %ld %ld\n", event, (unsigned long)file.st_ino, start, size,
+          syscall(SYS_gettid));
   close(out);
 }
 
@@ -35,6 +37,11 @@ ssize_t pwrite64(int fd, const void* bytes, size_t size, off64_t start) {
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t start) {
   return pwrite64(fd, bytes, size, start);
+}
+
+int sync_file_range(int fd, off64_t start, off64_t size, unsigned flags) {
+  trace("writeback", fd, start, size);
+  return 0;
 }
 
 int fsync(int fd) {

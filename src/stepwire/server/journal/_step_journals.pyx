@@ -12,6 +12,14 @@ from stepwire.server.shard._journal cimport Journal
 from stepwire.log._changes import Dropped, LoadEnded
 from stepwire.wire._messages import encode
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    pthread_t pthread_self()
+
+cdef enum:
+    # A shorter record gains more by sharing the loop's sync with other steps than by an early one.
+    OWN_SYNC_BYTES = 256 << 10
+
 
 cdef class LogJournal(Journal):
     """Appends to the write-ahead log. If an append fails, the writer halts the server."""
@@ -19,6 +27,7 @@ cdef class LogJournal(Journal):
     cdef LogWriter writer
     cdef object on_failure
     cdef const MergedStep* step  # The step that is being appended.
+    cdef pthread_t loop_thread
 
     def __init__(self, LogWriter writer not None, on_failure):
         self.writer, self.on_failure = writer, on_failure
@@ -41,13 +50,21 @@ cdef class LogJournal(Journal):
         self, const MergedStep& step, span[TableChange] changes
     ) noexcept nogil:
         # A reserved step must be written. After a failed append the loop halts, so nobody sees it.
-        self.step = &step
+        self.step, self.loop_thread = &step, pthread_self()
         write_step_beside(changes, append_step, <void*>self)
         self.writer.check()
 
+    cdef void append_step(self) noexcept nogil:
+        cdef uint64_t before = self.writer.appender.size()
+        self.writer.append_step(self.step)
+        # A helper syncs while the loop writes the rows. The loop itself syncs after it has.
+        if self.writer.appender.size() - before >= OWN_SYNC_BYTES:
+            if pthread_self() != self.loop_thread:
+                self.writer.appender.sync()
+
 
 cdef void append_step(void* log_journal) noexcept nogil:
-    (<LogJournal>log_journal).writer.append_step((<LogJournal>log_journal).step)
+    (<LogJournal>log_journal).append_step()
 
 
 cdef class StoreJournal(Journal):
