@@ -1,13 +1,15 @@
-"""The defaults that a server takes from its cgroups, whose files are laid out as in Linux."""
+"""The defaults that a server takes from its machine and its cgroups, whose files are laid out as in Linux."""
 
 import logging
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.server import _cgroups
+from stepwire.server import _cgroups, _sizing
 from stepwire.server._sizing import default_threads
 from tests.support.sites import PATIENCE, fresh_url, raises
 
@@ -121,12 +123,33 @@ def test_tables_and_steps_stay_within_the_container(contained, caplog):
         table = client.table("items", 256, admission=sw.MinCount(2))
         with raises("out_of_memory"):  # Its keys would fit, and its gradients do not.
             step(table, 0, 40_000)
-        with raises("out_of_memory", r"max_memory is 29,360,128 \(the default for its container"):
+        with raises("out_of_memory", r"max_memory is 29,360,128 \(the default"):
             for start in range(0, 60_000, 500):
                 step(table, start // 1000 * 500, 500)
         stats = client.stats()[0]
         assert 27 * MIB < stats["bytes"] <= stats["bytes"] + stats["scratch_bytes"] <= 32 * MIB
         step(table, 0, 500)
+
+
+def test_the_default_is_most_of_this_machine(cgroups):
+    kib = int(re.search(r"MemTotal: +(\d+)", Path("/proc/meminfo").read_text())[1])
+    with sw.connect("local://") as client:
+        assert 0.7 < client.stats()[0]["max_memory"] / (kib << 10) < 0.85
+
+
+@pytest.mark.parametrize("limit", ["max", 4096 * MIB])
+def test_tables_stay_within_a_machine_that_no_container_narrows(
+    cgroups, monkeypatch, limit, caplog
+):
+    caplog.set_level(logging.INFO, "stepwire")
+    cgroups("0::/", V2, {"memory.max": limit})
+    monkeypatch.setattr(_sizing, "machine_bytes", lambda: 64 * MIB)
+    with sw.connect("local://") as client:
+        assert "max_memory is 29,360,128, for the machine's 67,108,864 bytes" in caplog.text
+        table = client.table("items", 256)
+        with raises("out_of_memory", "max_memory is 29,360,128"):
+            for start in range(0, 40_000, 500):
+                step(table, start, 500)
 
 
 def test_a_given_cap_is_kept_and_one_that_cannot_fit_is_warned_of(contained, caplog):

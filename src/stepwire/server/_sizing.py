@@ -10,7 +10,7 @@ log = logging.getLogger("stepwire")
 
 # Memory, not arithmetic, bounds a step, and trainers often share the machine.
 _THREADS_DEFAULT_MAX = 4
-# With a 32nd of the container, this is left for Python, replies, page tables and sockets.
+# With a 32nd of the memory, this is left for Python, replies, page tables and sockets.
 _UNCOUNTED_BYTES = 64 << 20
 
 
@@ -37,20 +37,27 @@ class MemoryLimits:
         return max(self.total, table_bytes + self.total // 8)
 
 
+def machine_bytes() -> int:
+    """Swap is left out, since steps on rows that have to be paged in would crawl."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def memory_limits(max_memory: int | None, has_native_tables: bool) -> MemoryLimits:
-    if (container := _cgroups.memory_limit()) is None:
-        return MemoryLimits(max_memory)
-    total = max(container - container // 32 - _UNCOUNTED_BYTES, container // 2)
+    memory, owner = machine_bytes(), "machine"
+    if (container := _cgroups.memory_limit()) is not None and container < memory:
+        memory, owner = container, "container"
+    total = max(memory - memory // 32 - _UNCOUNTED_BYTES, memory // 2)
+    whole = f"the {owner}'s {memory:,} bytes"
     if max_memory is not None and max_memory > total:
         log.warning(
-            "max_memory is %s, which leaves no room in the container's %s bytes; unless there is "
-            "swap, the kernel will kill the server before its tables are full",
+            "max_memory is %s, which leaves no room in %s; unless there is swap, the kernel will "
+            "kill the server before its tables are full",
             f"{max_memory:,}",
-            f"{container:,}",
+            whole,
         )
         return MemoryLimits(max_memory)
     if max_memory is not None or not has_native_tables:
         return MemoryLimits(max_memory, total)
     tables = total - total // 8
-    log.info("max_memory is %s, for the container's %s bytes", f"{tables:,}", f"{container:,}")
+    log.info("max_memory is %s, for %s", f"{tables:,}", whole)
     return MemoryLimits(tables, total, is_default=True)
