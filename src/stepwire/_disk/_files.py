@@ -3,13 +3,16 @@
 The log's appends are the exception: csrc/log/appender.cpp makes those.
 
 Call these functions as `_files.write(...)`, so that a test can make any one of them fail.
+What they create with `is_private` is its owner's alone. Otherwise the umask decides.
 """
 
 import contextlib
 import errno
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -69,12 +72,12 @@ def rename(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[BinaryIO]:
+def locked(path: Path, is_private: bool = False) -> Iterator[BinaryIO]:
     """Creates a file if need be, and locks it. Raises BlockingIOError if another holder has it.
 
     NFS shares a lock between its hosts only for a regular file that is open for writing.
     """
-    with path.open("ab") as file:
+    with open(path, "ab", opener=partial(_open, is_private=is_private)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as cause:
@@ -90,9 +93,9 @@ def locked(path: Path) -> Iterator[BinaryIO]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may have the file open too.
 
 
-def write_file(path: Path, data: "Buffer") -> None:
+def write_file(path: Path, data: "Buffer", is_private: bool = False) -> None:
     """Creates a file and syncs it. Its name lasts once its directory has been synced."""
-    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, is_private) as descriptor:
         write(descriptor, data)
         sync(descriptor)
 
@@ -102,11 +105,11 @@ def sync_directory(path: Path) -> None:
         sync(descriptor)
 
 
-def make_directory(path: Path) -> None:
+def make_directory(path: Path, is_private: bool = False) -> None:
     """Makes the directory and its parents, where they are missing."""
     if not path.is_dir():
-        make_directory(path.parent)
-        path.mkdir(exist_ok=True)
+        make_directory(path.parent, is_private)
+        path.mkdir(0o700 if is_private else 0o777, exist_ok=True)
         try:
             sync_directory(path.parent)
         except OSError:
@@ -115,9 +118,25 @@ def make_directory(path: Path) -> None:
             raise
 
 
+def make_private(path: PathLike) -> None:
+    """Leaves links alone, and what is another user's, and file systems that keep no modes."""
+    found = os.lstat(path)
+    mode = {stat.S_IFDIR: 0o700, stat.S_IFREG: 0o600}.get(stat.S_IFMT(found.st_mode))
+    if mode and found.st_uid == os.geteuid() and stat.S_IMODE(found.st_mode) != mode:
+        try:
+            os.chmod(path, mode)
+        except OSError as cause:
+            if cause.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+
+
+def _open(path: PathLike, flags: int, is_private: bool) -> int:
+    return os.open(path, flags, 0o600 if is_private else 0o666)
+
+
 @contextlib.contextmanager
-def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+def opened(path: Path, flags: int, is_private: bool = False) -> Iterator[int]:
+    descriptor = _open(path, flags, is_private)
     try:
         yield descriptor
     finally:

@@ -1,9 +1,11 @@
 """The files of a server's `data_dir`, and the lock that keeps a second server out."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +15,8 @@ from stepwire.log._changes import Start
 from stepwire.log._records import damaged
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
+
+log = logging.getLogger("stepwire")
 
 # Our logs and states have these names, even unfinished ones. Other files are the operator's.
 _OURS = re.compile(
@@ -60,16 +64,18 @@ class DataDirectory:
     @contextlib.contextmanager
     def locked(self) -> Iterator[BinaryIO]:
         """Creates the directory if need be, and gives the file that is locked."""
-        _files.make_directory(self.path)
+        _files.make_directory(self.path.parent)
+        _files.make_directory(self.path, is_private=True)
         with contextlib.ExitStack() as stack:
             try:
-                file = stack.enter_context(_files.locked(self.path / "lock"))
+                file = stack.enter_context(_files.locked(self.path / "lock", is_private=True))
             except BlockingIOError:
                 raise error(
                     Code.DATA_DIR_IN_USE,
                     f"another server is using {str(self.path)!r}; stop that one, or give each "
                     "server a data directory of its own",
                 ) from None
+            self._make_private()
             yield file
 
     def remove_before(self, generation: int) -> None:
@@ -82,3 +88,29 @@ class DataDirectory:
             _files.sync_directory(self.path)  # The state that replaces them must last first.
         for path in old:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _make_private(self) -> None:
+        """A directory may have been made by its operator, by a copy, or by an earlier release."""
+        is_shared = bool(self.path.stat().st_mode & stat.S_ISVTX)
+        for path in self.path.iterdir():
+            if _OURS.fullmatch(path.name) or path.name in ("lock", "checkpoints"):
+                _make_tree_private(path)
+            elif path.is_dir() and path.name != "lost+found":
+                is_shared = True
+        # Closing a directory such as /tmp or /var/lib would shut other programs out of theirs.
+        if not is_shared:
+            _files.make_private(self.path)
+        if (mode := stat.S_IMODE(self.path.stat().st_mode)) & (stat.S_IWGRP | stat.S_IWOTH):
+            log.warning(
+                "other users may write to %r (mode %o), and it is not this server's alone to "
+                "close; name a new directory inside it as the data directory",
+                str(self.path),
+                mode,
+            )
+
+
+def _make_tree_private(path: Path) -> None:
+    _files.make_private(path)
+    if not path.is_symlink() and path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+        for each in path.iterdir():
+            _make_tree_private(each)
