@@ -3,6 +3,8 @@
 import select
 from abc import ABC, abstractmethod
 
+from stepwire.transports.hello._users import socket_peer_user
+
 
 class Stream(ABC):
     """One connection: bytes in both directions, reliable and in order.
@@ -13,7 +15,7 @@ class Stream(ABC):
 
     @abstractmethod
     def fileno(self) -> int:
-        """The descriptor to sleep on, which epoll must accept. It is asked for once."""
+        """The descriptor to sleep on, which epoll must accept. It never changes."""
 
     @abstractmethod
     def read(self, size: int) -> bytes | None:
@@ -32,6 +34,14 @@ class Stream(ABC):
         It is called before each sleep, and 0 means not to sleep. The default suits a socket.
         """
         return select.POLLIN | select.POLLOUT if writing else select.POLLIN
+
+    def peer_user(self) -> int | None:
+        """The id of the user of this machine who has dialled, or None if that cannot be told.
+
+        A server with no token admits only its own. The default suits an accepted TCP or Unix
+        socket, and gives None for any other descriptor.
+        """
+        return socket_peer_user(self.fileno())
 
     @abstractmethod
     def close(self) -> None:

@@ -5,6 +5,7 @@
 #include "transports/endpoints.hpp"
 #include "transports/hello/token.hpp"
 #include "transports/messages/opening.hpp"
+#include "transports/rpc/peer_user.hpp"
 #include "transports/stream/sockets.hpp"
 
 namespace stepwire::binding {
@@ -43,15 +44,35 @@ inline bool check_is_guarded(Error* error, const StreamListener& listener, const
                              bool insecure) {
   return attempt(error, [&] { stepwire::check_is_guarded(listener, token, insecure); });
 }
+// The next two leave `*user` as it is if the user cannot be told.
+inline bool tcp_peer_user(Error* error, const TcpEnd& own, const TcpEnd& peer, int64_t* user) {
+  return attempt(error, [&] {
+    if (const auto found = stepwire::tcp_peer_user(own, peer)) *user = *found;
+  });
+}
+inline bool socket_peer_user(Error* error, int fd, int64_t* user) {
+  return attempt(error, [&] {
+    sockaddr name{};
+    socklen_t size = sizeof name;
+    if (getsockname(fd, &name, &size)) return;
+    if (name.sa_family == AF_UNIX) {
+      // A socket pair has no name. Its other end is ours, and says nothing of who is behind it.
+      if (size > sizeof name.sa_family) *user = unix_peer_user(fd);
+    } else if (const auto found = stepwire::tcp_peer_user(fd)) {
+      *user = *found;
+    }
+  });
+}
 inline bool say_hello(Error* error, Link* link, const std::string& token, uint64_t channel,
                       int64_t deadline, Welcome* welcome) {
   return attempt(error, [&] {
     *welcome = stepwire::say_hello(link, Service::kTables, token, channel, deadline);
   });
 }
-inline bool options_for_messages(Error* error, const std::string& token, uint64_t message_bytes,
-                                 AcceptorOptions* options) {
-  return attempt(error, [&] { *options = stepwire::options_for_messages(token, message_bytes); });
+inline bool options_for_messages(Error* error, const std::string& token, bool insecure,
+                                 uint64_t message_bytes, AcceptorOptions* options) {
+  return attempt(
+      error, [&] { *options = stepwire::options_for_messages(token, insecure, message_bytes); });
 }
 inline bool make_acceptor(Error* error, const std::vector<StreamListener*>& listeners,
                           const AcceptorOptions& options, std::unique_ptr<Acceptor>* made) {

@@ -22,6 +22,7 @@ from stepwire.wire._codes import Op
 from tests.library import c
 from tests.library.building import ROOT
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, until
+from tests.support.users import STRANGER, making_sockets_as, require_root
 
 MESSAGE_OP = 258
 URLS = [url for url in urls_under_test() if not takes_gil(url) and "local" not in url]
@@ -218,10 +219,31 @@ def test_who_may_connect_is_as_for_the_server(monkeypatch):
                 assert c.receive(ours) == b"in"
 
 
+def test_a_token_is_proved_by_the_listener_too():
+    with listen(fresh_url("tcp")) as listener, raises("unauthorized", "the server has none"):
+        c.result(c.dial, listener.url.encode(), byref(c.options("dial", token=b"ours")), PATIENCE)
+
+
+@pytest.mark.parametrize("insecure", [False, True])
+def test_another_user_is_admitted_only_by_an_insecure_listener(insecure):
+    require_root()
+    with listening("tcp", insecure=insecure) as (listener, url):
+        accepting = in_thread(c.result, c.accept, listener, PATIENCE)
+        if not insecure:
+            with making_sockets_as(STRANGER), raises("unauthorized", f"as user {STRANGER}"):
+                dial(url, PATIENCE)
+        with making_sockets_as(STRANGER if insecure else 0):
+            admitted = dial(url, PATIENCE)
+        with admitted, owned(accepting.result()) as ours:
+            admitted.send(b"in")
+            assert c.receive(ours) == b"in"
+
+
 def said_hello(url, token=None):
     peer = RawPeer(url, hello=False)
     nonce = peer.ask(Op.HELLO, hello_body(MESSAGES))[1][12:]
-    proof = hmac.digest(token, b"stepwire hello " + nonce, "sha256") if token else bytes(32)
+    message = b"stepwire client " + nonce + bytes(32)
+    proof = hmac.digest(token, message, "sha256") if token else bytes(32)
     assert peer.ask(Op.PROOF, proof_body(0, proof))[0] == 0
     return peer
 

@@ -29,10 +29,10 @@ from stepwire.wire._codes import Op
 TOKEN = "open sesame"
 PATIENCE = 60
 HEADER = struct.Struct("<IHHQQQ")
-# Where a body that is not JSON has values that are drawn at random, or worked out from such values.
+# Where a body that is not JSON has values that are drawn at random.
 SPANS = {
     ("server", Op.HELLO): [slice(12, 44)],  # The nonce.
-    ("client", Op.PROOF): [slice(0, 32), slice(32, 40)],  # The proof and the channel.
+    ("client", Op.PROOF): [slice(32, 40), slice(40, 72)],  # The channel and the nonce.
     ("server", Op.PROOF): [slice(0, 16)],  # The server's id.
     ("client", Op.PULL): [slice(8, 16)],  # The id of the only table.
     **{
@@ -145,6 +145,7 @@ class Identities:
 
     def __init__(self):
         self._now = {}
+        self._recorded_nonces = self._nonces = b""
 
     @staticmethod
     def _of(frame):
@@ -169,16 +170,19 @@ class Identities:
             body = bytearray(recorded.body)
             for span in spans:
                 body[span] = next(values).to_bytes(span.stop - span.start, "little")
-            if recorded.op == Op.HELLO:  # The nonce's proof is not for the client to choose.
-                self._now["id", prove(recorded.body[spans[0]])] = prove(body[spans[0]])
+            if (recorded.sender, recorded.op) in (("server", Op.HELLO), ("client", Op.PROOF)):
+                self._recorded_nonces += recorded.body[spans[-1]]
+                self._nonces += body[spans[-1]]
+            if recorded.op == Op.PROOF:  # A proof is not for its sender to choose.
+                then = prove(recorded.sender, self._recorded_nonces)
+                body = body.replace(then, prove(recorded.sender, self._nonces))
         else:
             body = IDENTITY.sub(lambda match: b"%s%d" % (match[1], next(values)), recorded.body)
         return recorded._replace(request=request, table=table, tag=tag, body=bytes(body))
 
 
-def prove(nonce):
-    proof = hmac.digest(TOKEN.encode(), b"stepwire hello " + nonce, "sha256")
-    return int.from_bytes(proof, "little")
+def prove(sender, nonces):
+    return hmac.digest(TOKEN.encode(), f"stepwire {sender} ".encode() + nonces, "sha256")
 
 
 def play(frames, side, connection):

@@ -15,6 +15,7 @@ import pytest
 import stepwire as sw
 from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
 from tests.support.sites import PATIENCE, Site, unavailable
+from tests.support.users import STRANGER, require_root
 
 
 @pytest.fixture
@@ -83,11 +84,10 @@ def test_a_peer_with_a_bad_segment_or_cursor_is_dropped(site, size):
 
 
 def test_another_user_is_refused(site):
-    if os.geteuid() != 0:
-        unavailable("needs root, to connect as another user")
+    require_root()
     program = f"""
 import os, socket
-os.setuid(12345)
+os.setuid({STRANGER})
 peer = socket.socket(socket.AF_UNIX)
 peer.connect("\\0stepwire/0/{site.serve("--limit=hello_seconds=1000").url.removeprefix("shm://")}")
 print(peer.recv(1))

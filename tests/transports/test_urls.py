@@ -53,7 +53,7 @@ def test_a_listener_that_others_can_reach_needs_a_token():
     for safety in ({"token": "secret"}, {"insecure": True}):
         with sw.Server("tcp://0.0.0.0:0", advertise="127.0.0.1", **safety) as server:
             assert server.urls[0].startswith("tcp://127.0.0.1:")
-            sw.connect(server.urls, token="secret").close()
+            sw.connect(server.urls, token=safety.get("token")).close()
 
 
 def test_something_else_on_the_port():

@@ -3,15 +3,17 @@
 import collections
 import ipaddress
 import os
+import re
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
-from stepwire.transports import Listener, Stream
+from stepwire.transports import Listener, Stream, tcp_peer_user
 from stepwire.transports.grpc._address import Address, join
 from stepwire.transports.grpc._bridge import Bridge
 from stepwire.transports.grpc._forks import disown_sockets
@@ -46,12 +48,22 @@ class _DaemonThreads(Executor):
 
 
 class _Accepted(Bridge):
-    def __init__(self, messages: Iterator[bytes], call: grpc.ServicerContext) -> None:
+    def __init__(
+        self, messages: Iterator[bytes], call: grpc.ServicerContext, bound: tuple[str, int]
+    ) -> None:
         super().__init__()
-        self._call = call
+        self._call, self._bound, self._peer = call, bound, call.peer()
         if not call.add_callback(self.end):
             self.end()
         _DaemonThreads().submit(self.deliver, messages)
+
+    def peer_user(self) -> int | None:
+        # gRPC names a peer as in ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000.
+        if not (found := re.fullmatch(r"ipv[46]:\[?(.+?)]?:(\d+)", unquote(self._peer))):
+            return None
+        user = tcp_peer_user(self._bound, (found[1], int(found[2])))
+        # If the connection has ended meanwhile, another user's may have the same two ends.
+        return user if self._call.is_active() else None
 
     def close(self) -> None:
         super().close()
@@ -105,7 +117,7 @@ class GrpcListener(Listener):
         with self._lock:
             if self._closed:
                 return
-            stream = _Accepted(messages, call)
+            stream = _Accepted(messages, call, self._bound)
             self._waiting.append(stream)
             os.eventfd_write(self._bell, 1)
         yield b""  # An empty message tells the client that it is connected.

@@ -18,10 +18,15 @@ class Acceptor:
         welcome: Welcome,
         limits: Any,
         read_token: bytes | None = None,
+        insecure: bool = False,
     ) -> Acceptor: ...
     @staticmethod
     def for_messages(
-        listener: Listener, token: bytes | None, message_bytes: int, connections: int
+        listener: Listener,
+        token: bytes | None,
+        insecure: bool,
+        message_bytes: int,
+        connections: int,
     ) -> Acceptor: ...
     def fileno(self) -> int: ...
     def accept(self, open_connections: int) -> Link | None: ...

@@ -25,6 +25,7 @@ cdef extern from "transports/binding.hpp" namespace "stepwire" nogil:
 
     cdef cppclass AcceptorOptions:
         string token, read_token
+        bint insecure
         NativeWelcome welcome
         double hello_seconds
         size_t hellos, connections
@@ -44,7 +45,8 @@ cdef extern from "transports/binding.hpp" namespace "stepwire::binding" nogil:
         NativeWelcome* welcome,
     )
     bint options_for_messages(
-        Error* error, const string& token, uint64_t message_bytes, AcceptorOptions* options
+        Error* error, const string& token, bint insecure, uint64_t message_bytes,
+        AcceptorOptions* options,
     )
     bint make_acceptor(
         Error* error, const vector[native.StreamListener*]& listeners,
@@ -103,10 +105,10 @@ cdef class Acceptor:
     cdef list listeners
 
     @staticmethod
-    def for_tables(listeners, token, welcome, limits, read_token=None):
+    def for_tables(listeners, token, welcome, limits, read_token=None, bint insecure=False):
         cdef AcceptorOptions options
         options.read_token = read_token or b""
-        options.token = token or b""
+        options.token, options.insecure = token or b"", insecure
         options.welcome.server = bytes.fromhex(welcome.server)
         options.welcome.chunk_bytes = welcome.chunk_bytes
         options.welcome.frame_bytes = welcome.frame_bytes
@@ -115,11 +117,11 @@ cdef class Acceptor:
         return new_acceptor(list(listeners), options)
 
     @staticmethod
-    def for_messages(listener, token, uint64_t message_bytes, size_t connections):
+    def for_messages(listener, token, bint insecure, uint64_t message_bytes, size_t connections):
         cdef AcceptorOptions options
         cdef string secret = token or b""
         cdef Error failure
-        if not options_for_messages(&failure, secret, message_bytes, &options):
+        if not options_for_messages(&failure, secret, insecure, message_bytes, &options):
             raise to_exception(failure)
         options.connections = connections
         return new_acceptor([listener], options)

@@ -115,7 +115,9 @@ bool Acceptor::is_admitted(Candidate* candidate, size_t open_connections) {
   candidate->refused = !attempt(&failure, [&] {
     if (!candidate->hello.advance(link, options_.service, options_.token, options_.read_token))
       return;
+    // Room comes first, because asking for the peer's user takes a descriptor.
     check_room(candidate->fd, open_connections);
+    if (options_.token.empty() && !options_.insecure) check_is_own_user(link->stream.get());
     candidate->hello.welcome(link, options_.welcome);
     admitted = true;
   });

@@ -10,8 +10,9 @@ namespace stepwire {
 
 struct AcceptorOptions {
   Service service = Service::kTables;
-  std::string token;       // An empty token admits everyone.
+  std::string token;       // With an empty token, only this process's user is admitted.
   std::string read_token;  // A peer that proves this token gets a read-only link.
+  bool insecure = false;   // With an empty token, this admits everyone.
   Welcome welcome{};
   // The next three fields have the names and defaults of those in stepwire.Limits.
   double hello_seconds = 5;

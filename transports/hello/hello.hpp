@@ -22,7 +22,8 @@ struct Welcome {
 };
 static_assert(sizeof(Welcome) == 24);
 
-// The side that dials blocks here. An os_error() is thrown where trying again may help.
+// The side that dials blocks here, and with a token returns only if the other side has proved it.
+// An os_error() is thrown where trying again may help.
 Welcome say_hello(Link* link, Service service, std::string_view token, uint64_t channel,
                   int64_t deadline);
 
@@ -36,6 +37,7 @@ class HelloAnswer {
 
  private:
   std::optional<Nonce> nonce_;  // There is none until the peer's first frame has been answered.
+  Hmac own_proof_{};
 };
 
 }  // namespace stepwire

@@ -95,7 +95,7 @@ class MessageListener:
         self._stop = weakref.finalize(self, running.close)
 
     def accept(self, timeout: float | None = None) -> Connection:
-        """The next peer that has proved the token. Raises `StepTimeout` if none comes in time."""
+        """The next peer that has been admitted. Raises `StepTimeout` if none comes in time."""
         seconds = self._timeout if timeout is None else _checks.seconds(timeout)
         deadline = time.monotonic() + seconds
         while (
@@ -149,7 +149,7 @@ def listen(
         running.callback(listener.close)
         check_reach(listener, url, secret, insecure)
         backlog = running.enter_context(contextlib.closing(_Backlog()))
-        acceptor = Acceptor.for_messages(listener, secret, message_bytes, _BACKLOG_MAX)
+        acceptor = Acceptor.for_messages(listener, secret, insecure, message_bytes, _BACKLOG_MAX)
         running.callback(AcceptorThread(acceptor, backlog.put, backlog.__len__).close)
         stack = close_in_children(running.pop_all())
     return MessageListener(listener.url, backlog, stack, message_bytes, timeout)

@@ -90,7 +90,7 @@ stepwire_status stepwire_listen(const char* url, const stepwire_listen_options* 
     stepwire_listener*& result = cleared(listener, "listener");
     const stepwire_listen_options options = read_options(given);
     AcceptorOptions accepting =
-        options_for_messages(token_from(options.token), options.message_bytes);
+        options_for_messages(token_from(options.token), options.insecure, options.message_bytes);
     auto made = std::make_unique<stepwire_listener>();
     made->streams =
         find_endpoint(required(url, "url"))

@@ -2,14 +2,14 @@
 
 namespace stepwire {
 
-AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes) {
+AcceptorOptions options_for_messages(std::string token, bool insecure, uint64_t message_bytes) {
   if (message_bytes && (message_bytes < kFrameBytesMin || message_bytes > UINT32_MAX)) {
     throw Error(STEPWIRE_BAD_ARGUMENT,
                 {"message_bytes must be from ", grouped(kFrameBytesMin), " to ",
                  grouped(UINT32_MAX), ", not ", grouped(message_bytes)});
   }
   const uint32_t limit = message_bytes ? message_bytes : MessageLink::kMessageBytesDefault;
-  return {Service::kMessages, std::move(token), {}, {{}, limit, limit}};
+  return {Service::kMessages, std::move(token), {}, insecure, {{}, limit, limit}};
 }
 
 std::unique_ptr<MessageLink> open_connection(std::unique_ptr<Link> link, std::string_view token,

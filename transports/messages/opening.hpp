@@ -7,7 +7,7 @@
 namespace stepwire {
 
 // Returns the options for the acceptor of messages. A `message_bytes` of 0 is the default.
-AcceptorOptions options_for_messages(std::string token, uint64_t message_bytes);
+AcceptorOptions options_for_messages(std::string token, bool insecure, uint64_t message_bytes);
 
 // Says hello on a link that has been dialled. Throws an os_error() where trying again may help.
 std::unique_ptr<MessageLink> open_connection(std::unique_ptr<Link> link, std::string_view token,

@@ -4,6 +4,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport ECONNABORTED, ECONNRESET, EINTR, EIO
+from libc.stdint cimport UINT32_MAX, int64_t
 from libcpp.memory cimport unique_ptr
 from posix.uio cimport iovec
 
@@ -33,6 +34,7 @@ cdef extern from "transports/plugins/adapter.hpp" namespace "stepwire" nogil:
         Py_ssize_t (*read)(void* stream, const iovec* buffers, int count) noexcept nogil
         Py_ssize_t (*write)(void* stream, const iovec* buffers, int count) noexcept nogil
         int (*events)(void* stream, int writing) noexcept nogil
+        int64_t (*peer_user)(void* stream) noexcept nogil
         void (*close)(void* adapted) noexcept nogil
         void* (*accept)(void* listener, int* fd, Error* failure) noexcept nogil
         void (*release)(void* adapted) noexcept nogil
@@ -159,6 +161,20 @@ cdef int events_of_stream(void* adapted, int writing) noexcept with gil:
         return 0
 
 
+cdef int64_t peer_user_of_stream(void* adapted) noexcept with gil:
+    cdef Adapted stream = <Adapted>adapted
+    if stream.ended:
+        return -1
+    try:
+        if (user := stream.plugin.peer_user()) is None:
+            return -1
+        if type(user) is not int or not 0 <= user < UINT32_MAX:
+            raise ValueError(f"peer_user() must return a user's id or None, not {user!r}")
+        return user
+    except BaseException as failure:
+        return stream.fail(failure)
+
+
 cdef void* accept_stream(void* adapted, int* fd, Error* shortage) noexcept with gil:
     cdef Adapted listener = <Adapted>adapted
     cdef Adapted stream
@@ -188,6 +204,7 @@ cdef void release_adapted(void* adapted) noexcept with gil:
 
 cdef PluginCalls CALLS
 CALLS.read, CALLS.write, CALLS.events = read_stream, write_stream, events_of_stream
+CALLS.peer_user = peer_user_of_stream
 CALLS.close, CALLS.accept, CALLS.release = close_adapted, accept_stream, release_adapted
 
 

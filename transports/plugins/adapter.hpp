@@ -15,6 +15,7 @@ struct PluginCalls {
   ssize_t (*read)(void* object, const iovec* buffers, int count);
   ssize_t (*write)(void* object, const iovec* buffers, int count);
   int (*events)(void* object, int writing);
+  int64_t (*peer_user)(void* object);  // A negative result means that the user cannot be told.
   void (*close)(void* object);
   // Returns a reference to a stream and sets its descriptor, or returns null and perhaps a failure.
   void* (*accept)(void* object, int* fd, Error* failure);
@@ -51,6 +52,10 @@ class PluginStreamAdapter : public Stream {
   }
   int prepare_sleep(bool writing) override {
     return plugin_.calls->events(plugin_.object, writing);
+  }
+  std::optional<uid_t> peer_user() override {
+    const int64_t user = plugin_.calls->peer_user(plugin_.object);
+    return user < 0 ? std::nullopt : std::optional<uid_t>(user);
   }
   void close() override {
     fd_.close();

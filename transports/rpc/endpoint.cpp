@@ -12,7 +12,7 @@
 
 #include "os/clock.hpp"
 #include "os/polling.hpp"
-#include "transports/rpc/ip_address.hpp"
+#include "transports/rpc/peer_user.hpp"
 
 namespace stepwire {
 namespace {
@@ -65,6 +65,8 @@ class TcpStream : public SocketStream {
       poll_until(fd(), POLLIN, std::min(deadline, now_ns() + kMillisecondNs));
     }
   }
+
+  std::optional<uid_t> peer_user() override { return tcp_peer_user(fd()); }
 
   void allow_slow_reader() override {
     const int no_limit = 0;

@@ -18,11 +18,9 @@ constexpr std::string_view kShmNameCharacters =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
 
 void check_same_user(const Descriptor& connected) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  checked(getsockopt(connected.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size));
-  if (peer.uid == geteuid()) return;
-  throw os_error(EACCES, {"the peer runs as user ", peer.uid, ", and shm:// is for one user"});
+  const uid_t user = unix_peer_user(connected.get());
+  if (user == geteuid()) return;
+  throw os_error(EACCES, {"the peer runs as user ", user, ", and shm:// is for one user"});
 }
 
 class ShmListener : public SocketListener {

@@ -33,6 +33,7 @@ class ShmStream : public SocketStream {
   void accept_area() override;
   int prepare_sleep(bool writing) override;
   void wake(bool signalled) override;
+  std::optional<uid_t> peer_user() override { return unix_peer_user(fd()); }
   void close() override;
 
  private:

@@ -20,10 +20,6 @@ ssize_t bytes_or_errno(ssize_t result) noexcept {
   return errno == EAGAIN || errno == EINTR ? 0 : -errno;
 }
 
-bool is_shortage(int cause) noexcept {
-  return cause == EMFILE || cause == ENFILE || cause == ENOBUFS || cause == ENOMEM;
-}
-
 }  // namespace
 
 ssize_t SocketStream::read(const iovec* buffers, int count) {
@@ -59,6 +55,17 @@ std::unique_ptr<Stream> SocketListener::accept() {
 
 Descriptor new_socket(int family) {
   return Descriptor(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+bool is_shortage(int cause) noexcept {
+  return cause == EMFILE || cause == ENFILE || cause == ENOBUFS || cause == ENOMEM;
+}
+
+uid_t unix_peer_user(int fd) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  checked(getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size));
+  return peer.uid;
 }
 
 Error cannot_listen(std::string_view url, const Error& cause, std::string_view if_busy) {

@@ -38,5 +38,9 @@ class SocketListener : public StreamListener {
 
 // Returns a stream socket that does not block.
 Descriptor new_socket(int family);
+// Returns whether an errno says that the process is short of descriptors or memory.
+bool is_shortage(int cause) noexcept;
+// Returns the user who made the other end of a Unix socket.
+uid_t unix_peer_user(int fd);
 
 }  // namespace stepwire

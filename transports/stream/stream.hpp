@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include <memory>
+#include <optional>
 
 #include "api/error.hpp"
 
@@ -54,6 +55,9 @@ class Stream {
   virtual int prepare_sleep(bool writing) = 0;
   // Ends a sleep. `signalled` says that fd() may have reported an event.
   virtual void wake(bool /*signalled*/) {}
+
+  // Returns the user of this machine who has dialled, or nothing if that cannot be told.
+  virtual std::optional<uid_t> peer_user() { return std::nullopt; }
 
   // Says why the stream ended, given the errno that it ended with.
   virtual std::string explain(int cause) { return os_error(cause).message; }

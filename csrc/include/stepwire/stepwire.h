@@ -136,7 +136,8 @@ typedef struct stepwire_listen_options {
   const char* advertise;
   /* The longest message in either direction: 64 KiB to 4 GiB - 1, or 0 for 256 MiB. */
   uint64_t message_bytes;
-  /* An address that other machines can reach needs a token, unless this is set. */
+  /* An address that other machines can reach needs a token, and without one the others admit only
+   * this process's user. With no token, this admits everyone. */
   int insecure;
   /* Installs a SIGBUS handler, so that a shm:// peer that shrinks its segment only loses its own
    * connection. Any other SIGBUS goes to the handler that was there before. */
@@ -154,7 +155,7 @@ const char* stepwire_listener_url(const stepwire_listener* listener);
  * stepwire_accept with 0 seconds. It stays the listener's. -1 for NULL. */
 int stepwire_listener_fd(const stepwire_listener* listener);
 
-/* Gives the next peer that has proved the token, or STEPWIRE_TIMEOUT. Peers are greeted only
+/* Gives the next peer that has been admitted, or STEPWIRE_TIMEOUT. Peers are greeted only
  * inside this call, side by side, so a silent stranger holds up nobody. Any thread may call it. */
 stepwire_status stepwire_accept(stepwire_listener* listener, double seconds,
                                 stepwire_connection** connection, stepwire_error* error);
@@ -164,7 +165,8 @@ void stepwire_listener_close(stepwire_listener* listener);
 
 typedef struct stepwire_dial_options {
   size_t size;
-  const char* token; /* NULL takes STEPWIRE_TOKEN from the environment. */
+  /* What both sides must prove that they know. NULL takes STEPWIRE_TOKEN from the environment. */
+  const char* token;
 } stepwire_dial_options;
 
 /* Tries until a listener accepts, or else gives STEPWIRE_UNREACHABLE. `options` may be NULL. The

@@ -31,8 +31,9 @@ from stepwire.wire._messages import Welcome
 class Server:
     """One shard of every table, served by background threads until `close()`.
 
-    A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`), unless
-    `insecure` is true. `advertise` is the host to put in `urls`, if not the one listened on.
+    A listener that other machines can reach needs a `token` (by default `STEPWIRE_TOKEN`). Without
+    one, the others admit only this process's user. With no token, `insecure` admits everyone.
+    `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core of its quota, up to 4.
     With a `data_dir` it logs every change there, and starts from what it finds; `fsync` makes that
     survive a power cut. See docs/guides/recovery.md.
@@ -145,7 +146,9 @@ class Server:
 
             identity = core.durability.server if core.durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
-            acceptor = Acceptor.for_tables(listeners, secret, welcome, limits, read_secret)
+            acceptor = Acceptor.for_tables(
+                listeners, secret, welcome, limits, read_secret, insecure
+            )
             running.callback(acceptor.close)
             accepting = running.enter_context(contextlib.ExitStack())
 
@@ -195,7 +198,7 @@ def _find_read_token(given: str | None, secret: bytes | None) -> bytes | None:
     if given is None and (given := os.environ.get("STEPWIRE_READ_TOKEN") or None) is None:
         return None
     found = find_token(given)
-    if secret is None or found is None or found.rstrip(b"\r\n") == secret.rstrip(b"\r\n"):
+    if secret is None or found == secret:
         raise ValueError("a reading token needs another token beside it, for those who may write")
     return found
 

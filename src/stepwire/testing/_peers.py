@@ -40,9 +40,12 @@ def hello_body(service: int = TABLES, version: int = 3) -> bytes:
     return struct.pack("<8sII", b"stepwire", version, service)
 
 
-def proof_body(channel: int | None = None, hmac: bytes = bytes(32)) -> bytes:
+def proof_body(
+    channel: int | None = None, hmac: bytes = bytes(32), nonce: bytes = bytes(32)
+) -> bytes:
     """The default channel is a new random one."""
-    return struct.pack("<32sQ", hmac, 1 + secrets.randbits(62) if channel is None else channel)
+    channel = 1 + secrets.randbits(62) if channel is None else channel
+    return struct.pack("<32sQ32s", hmac, channel, nonce)
 
 
 def directory(table: int, keys: bytes, rate: float = 0) -> bytes:

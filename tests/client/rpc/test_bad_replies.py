@@ -89,9 +89,13 @@ def test_a_reply_that_makes_no_sense_is_a_bad_frame(meddled, tmp_path, op, chang
     ("op", "change", "fault"),
     [
         (Op.HELLO, lambda body: body[:-1], "challenge has 43 bytes"),
-        (Op.PROOF, lambda body: body + b"\0", "welcome has 25 bytes"),
+        (Op.PROOF, lambda body: body + b"\0", "welcome has 57 bytes"),
         (Op.PROOF, lambda body: body[:16] + bytes(4) + body[20:], "`chunk_bytes` is 0"),
-        (Op.PROOF, lambda body: body[:20] + (1).to_bytes(4, "little"), "`frame_bytes` is 1,"),
+        (
+            Op.PROOF,
+            lambda body: body[:20] + (1).to_bytes(4, "little") + body[24:],
+            "`frame_bytes` is 1,",
+        ),
     ],
 )
 def test_a_server_whose_hello_makes_no_sense_is_refused(meddled, op, change, fault):

@@ -1,6 +1,6 @@
 """Both sides of the hello. The first piece has flags; each later one is a frame from the peer.
 
-Nobody may get in without the token.
+Without the token, nobody may get in, or pass for the server.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def _answer(ours, token, peer, arrivals):
     with ringer, contextlib.closing(listener_over(plugin, "fuzz")) as listener:
         welcome = Welcome("5e" * 16, 1 << 10, 1 << 16)
         with contextlib.closing(
-            Acceptor.for_tables([listener], token, welcome, Limits())
+            Acceptor.for_tables([listener], token, welcome, Limits(), insecure=True)
         ) as acceptor:
             ringer.send(b"!")
             for arrival in [*arrivals, None]:
@@ -51,6 +51,7 @@ def _say(ours, token, peer, arrivals):
     peer.shutdown(socket.SHUT_WR)
     with contextlib.closing(Link.over_socket(ours)) as link:
         assert say_hello(link, token, 1, 30).chunk_bytes > 0
+        assert token is None, "a stranger passed for the server without the token"
 
 
 def run(data, folder):
@@ -80,9 +81,9 @@ def seeds(folder):
         whole = frame(Op.HELLO, hello, 0, 0, 0) + frame(Op.PROOF, proof, 0, 0, 0)
         yield pieces.join([bytes([side]), bytes([RAW | IN_HALVES, 0, 0]) + whole])
 
-    yield from conversation(0, hello_body(), proof_body(7, b"\x0f" * 32))
+    yield from conversation(0, hello_body(), proof_body(7, nonce=b"\x0f" * 32))
     yield from conversation(
-        AS_CLIENT | WITH_TOKEN,
+        AS_CLIENT,
         struct.pack("<8sI32s", b"stepwire", 3, b"\x0f" * 32),
-        struct.pack("<16sII", b"\x5e" * 16, 1000, 70000),
+        struct.pack("<16sII32x", b"\x5e" * 16, 1000, 70000),
     )

@@ -21,6 +21,7 @@ from stepwire.transports import dial
 from stepwire.wire._codes import Code, Op
 from tests.support.preloading import captured_log, preloaded, preloading
 from tests.support.sites import PATIENCE, in_thread, raises, unavailable, until
+from tests.support.users import STRANGER, making_sockets_as, require_root
 from tests.support.versions import EARLIER, JSON_OFFER, JSON_OFFER_REFUSAL, LATER_BODY, mismatch
 from tests.transports.rdma.offers import OFFER, UNSET, Offer
 
@@ -62,6 +63,21 @@ def assert_trains(client, steps=3):
     want = expected_rows(table, (steps,))
     train(client, 0, 1, steps)
     assert_rows(table, want)
+
+
+@with_cards("roce_0")
+def connect_as_another_user():
+    with sw.Server(LISTEN) as guarded, sw.Server(LISTEN, insecure=True) as open_to_all:
+        sw.connect(guarded.urls, PATIENCE).close()
+        with making_sockets_as(STRANGER):
+            with raises("unauthorized", f"as user {STRANGER}"):
+                sw.connect(guarded.urls, PATIENCE)
+            sw.connect(open_to_all.urls, PATIENCE).close()
+
+
+def test_on_loopback_another_user_is_admitted_only_if_the_server_is_insecure():
+    require_root()
+    connect_as_another_user()
 
 
 @pytest.mark.parametrize(

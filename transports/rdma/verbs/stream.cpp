@@ -69,6 +69,8 @@ class RdmaStream : public Stream {
     }
   }
 
+  std::optional<uid_t> peer_user() override { return resources_.lifeline.stream->peer_user(); }
+
   std::string explain(int cause) override {
     return device_failure_.empty() ? resources_.explain(cause) : device_failure_;
   }

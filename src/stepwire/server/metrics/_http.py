@@ -23,6 +23,7 @@ from stepwire.server.net._scheduler import Scheduler
 from stepwire.transports._forks import close_in_children
 from stepwire.transports._links import cannot_listen
 from stepwire.transports.hello._accepting import warn_if_name_is_loopback
+from stepwire.transports.hello._users import socket_peer_user
 from stepwire.wire._stats_messages import Stats
 
 log = logging.getLogger("stepwire")
@@ -45,7 +46,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, address: str, server_token: bytes | None, insecure: bool) -> None:
         host, port = _split(address)
-        self.token = _find_token()
+        self.token, self.insecure = _find_token(), insecure
         if self.token is not None and self.token == (server_token or b"").strip():
             raise ValueError(
                 "STEPWIRE_METRICS_TOKEN is sent in the clear with each scrape, so it must differ "
@@ -158,6 +159,13 @@ class _Handler(MetricsHandler):
             self._say(HTTPStatus.NOT_FOUND, "there are /metrics and /ready")
         elif not self._has_token():
             self._say(HTTPStatus.UNAUTHORIZED, "send STEPWIRE_METRICS_TOKEN as a bearer token")
+        elif self._is_stranger():
+            self._say(
+                HTTPStatus.FORBIDDEN,
+                "only a reader that is known to run as the server's user may have the metrics; "
+                "start the server with STEPWIRE_METRICS_TOKEN and send that as a bearer token, or "
+                "with insecure=True (--insecure) to admit everyone",
+            )
         else:
             self.registry = self.server.registry
             super().do_GET()
@@ -165,6 +173,11 @@ class _Handler(MetricsHandler):
     def _has_token(self) -> bool:
         given, token = self.headers.get("Authorization", "").encode("latin-1"), self.server.token
         return token is None or hmac.compare_digest(given.strip(), b"Bearer " + token)
+
+    def _is_stranger(self) -> bool:
+        if self.server.token is not None or self.server.insecure:
+            return False
+        return socket_peer_user(self.connection.fileno()) != os.geteuid()
 
     def _say(self, status: HTTPStatus, text: str) -> None:
         self.send_response(status)

@@ -138,7 +138,7 @@ class Rings:
     def say_hello(self):
         """Returns the server's id."""
         self.ask(HELLO, struct.pack("<8sII", MAGIC, VERSION, TABLES))
-        return self.ask(PROOF, struct.pack("<32xQ", 1 + secrets.randbits(62)))[:16].hex()
+        return self.ask(PROOF, struct.pack("<32xQ32x", 1 + secrets.randbits(62)))[:16].hex()
 
 
 def main(host, port, device, name, rows):
