@@ -18,6 +18,8 @@ from stepwire.cli import (
     _export,
     _import,
     _inspect,
+    _load,
+    _save,
     _serve,
     _stats,
 )
@@ -30,6 +32,8 @@ _COMMANDS = {
     "drop": (_drop, "remove a table, and free its memory"),
     "doctor": (_doctor, "check this machine, and say how to mend what is wrong"),
     "bench": (_bench, "time training steps on running servers"),
+    "save": (_save, "write a checkpoint of running servers"),
+    "load": (_load, "read a checkpoint into running servers"),
     "export": (_export, "write a table's weights to a file"),
     "import": (_import, "read a table's weights from a file"),
     "inspect": (_inspect, "describe and check a saved file"),

@@ -1,11 +1,13 @@
-"""What `stepwire export`, `import` and `inspect` share."""
+"""What `stepwire save`, `load`, `export`, `import` and `inspect` share."""
 
 import argparse
 import signal
+from collections.abc import Collection
 from pathlib import Path
 
 import stepwire as sw
 from stepwire._disk._progress import progress
+from stepwire.checkpoint._description import TableDescription
 from stepwire.cli import _servers
 from stepwire.cli._terminal import complain
 from stepwire.formats._checking import check
@@ -85,6 +87,12 @@ def checked_count(path: Path, rows: Incoming) -> int:
     if rows.warning:
         complain(f"warning: {path}: {rows.warning}")
     return count
+
+
+def tables_and_steps(tables: Collection[TableDescription]) -> str:
+    clocks = sorted({table.clock for table in tables}) or [0]
+    when = f"steps {clocks[0]:,} to {clocks[-1]:,}" if clocks[1:] else f"step {clocks[0]:,}"
+    return f"{counted(len(tables), 'table')} at {when}"
 
 
 def counted(count: int, noun: str) -> str:
