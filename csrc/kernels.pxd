@@ -10,6 +10,9 @@ cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
     cdef struct Optimizer:
         OptimizerKind kind
 
+    cdef struct Initializer:
+        pass
+
     cdef struct Step:
         int64_t clock
         float learning_rate

@@ -3,7 +3,7 @@ from libcpp cimport bool
 from libcpp.string cimport string
 
 from csrc.base cimport Budget, ThreadPool, span
-from csrc.kernels cimport Optimizer, OptimizerKind, Step
+from csrc.kernels cimport Initializer, Optimizer, OptimizerKind, Step
 from csrc.merge cimport Merged
 
 cdef extern from "table/table.hpp" namespace "stepwire" nogil:
@@ -22,6 +22,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
     cdef cppclass TableSettings:
         uint32_t dim
         Optimizer optimizer
+        Initializer initializer
 
     cdef enum class StepResult:
         kReserved, kNoMemory, kNotFinite

@@ -61,14 +61,14 @@ def test_an_empty_table_is_exported_and_imported(stepwire, kind):
     [("a.safetensors", "safetensors"), ("a.TXT", "paddle-text"), ("a.ckpt", "tensorflow")],
 )
 def test_the_suffix_chooses_the_format(stepwire, name, kind):
-    stepwire.fill("items", *sample())
+    stepwire.fill("items", *sample(), initializer=sw.Zeros())
     stepwire("export", "items", name)
     for path in [name, *files()]:
         assert f": {kind}, 300 rows" in stepwire("inspect", path)
 
 
 def test_the_bytes_are_those_of_the_manual(stepwire):
-    stepwire.fill("t", [7], [[1.0, 0.1]])
+    stepwire.fill("t", [7], [[1.0, 0.1]], initializer=sw.Zeros())
     stepwire("export", "t", "text", "--format", "paddle-text")
     stepwire("export", "t", "rows", "--format", "selected-rows")
     assert files() == {
@@ -80,25 +80,6 @@ def test_the_bytes_are_those_of_the_manual(stepwire):
     }
 
 
-@every_format
-def test_rows_that_group_lasso_zeroed_are_left_out(stepwire, kind):
-    table = stepwire.client.table("items", 2, optimizer=sw.GroupAdagrad(lr=1.0, l21=0.5))
-    with table.session() as session:
-        session.commit([1, 2, 3], [[5, 5], [0.01, 0.01], [-5, 0]])
-    assert table.pull([1, 2, 3]).any(axis=1).tolist() == [True, False, True]
-    assert "leaving out 1 zeroed row" in stepwire("export", "items", "few", "--format", kind)
-    stepwire("export", "items", "all", "--format", kind, "--keep-zeros")
-    for name, keys in (("few", [1, 3]), ("all", [1, 2, 3])):
-        stepwire("import", name, name)
-        assert stepwire.rows(name) == by_key(keys, table.pull(keys))
-
-
-def test_a_zero_row_of_another_optimizer_is_kept(stepwire):
-    stepwire.fill("items", [0], [[0.0]])
-    stepwire("export", "items", "a.txt")
-    assert files() == {"a.txt": b"0\t1\t0\n"}
-
-
 def test_an_import_keeps_the_tables_settings_and_other_rows(stepwire):
     table = stepwire.fill("items", [1, 2], [[1.0], [2.0]], optimizer=sw.Adam())
     write("safetensors", [2, 3], [[20], [30]])
@@ -107,7 +88,8 @@ def test_an_import_keeps_the_tables_settings_and_other_rows(stepwire):
     settings = '{"optimizer": {"type": "Adagrad", "lr": 0.05}, "evict_after": 9}'
     assert "config_mismatch" in stepwire.fails("import", "items", "file", "--settings", settings)
     assert "Adagrad(lr=0.05" in stepwire("import", "new", "file", "--settings", settings)
-    assert len(stepwire.client.table("new", 1, optimizer=sw.Adagrad(0.05), evict_after=9)) == 2
+    wanted = {"optimizer": sw.Adagrad(0.05), "initializer": sw.Zeros(), "evict_after": 9}
+    assert len(stepwire.client.table("new", 1, **wanted)) == 2
 
 
 @every_format

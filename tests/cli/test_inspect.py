@@ -35,9 +35,9 @@ def test_a_checkpoint_is_exported_with_no_server(stepwire, monkeypatch, kind):
     with monkeypatch.context() as patch:
         patch.delenv("STEPWIRE_SERVERS")
         said = stepwire("export", "items", "file", "--format", kind, "--checkpoint", "saved")
-    assert said == "exported 299 rows of dim 5 to file, leaving out 1 zeroed row\n"
+    assert said == "exported 300 rows of dim 5 to file\n"
     stepwire("import", "copy", "file")
-    assert stepwire.rows("copy") == by_key(keys[:-1], values[:-1])
+    assert stepwire.rows("copy") == by_key(keys, values)
 
 
 def test_a_checkpoint_is_described(stepwire):

@@ -265,3 +265,31 @@ def test_the_tables_may_take_a_stores_own_optimizer():
             model(torch.tensor([1])).sum().backward()
             optimizer.step()
         assert model.table.pull([0, 1])[:, 0].tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("source", ["rows.npy", "rows.safetensors"])
+def test_an_imported_table_is_taken_with_its_initializer(stepwire, device, source):
+    client, keys = stepwire.client, np.arange(5)
+    np.save("rows.npy", np.ones((3, 2)))
+    first = stepwire.fill("first", keys[:3], np.ones((3, 2)))
+    stepwire("export", "first", "rows.safetensors")
+    want = first.pull(keys, missing="zeros" if source == "rows.npy" else "initial")
+    stepwire("import", "weight", source, "--settings", '{"optimizer": {"type": "SGD", "lr": 1}}')
+
+    def convert(rule=optim.SGD, **options):
+        model = nn.Embedding.from_pretrained(torch.ones(3, 2, device=device), freeze=False)
+        return distribute(model, rule(model.parameters(), 1.0), client, **options)
+
+    for _ in range(2):  # The second run finds the table trained.
+        model, optimizer = convert()
+        with optimizer:
+            rows = model(torch.from_numpy(keys))
+            np.testing.assert_array_equal(rows.detach(), want)
+            rows[0].sum().backward()
+            optimizer.step()
+        want[0] -= 1
+    with pytest.raises(sw.StepwireError, match=r"not Adagrad\([^;]*config_mismatch"):
+        convert(optim.Adagrad)
+    with pytest.raises(sw.StepwireError, match=r"initializer=.*config_mismatch"):
+        convert(table_options={"*": {"initializer": sw.Normal()}})

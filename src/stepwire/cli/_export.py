@@ -17,7 +17,7 @@ from stepwire.formats import _bundle
 from stepwire.formats._registry import SUFFIXES, WRITERS
 from stepwire.formats._rows import Keys, Outgoing, Values, spell
 from stepwire.formats._spool import Spool
-from stepwire.store._settings import Optimizer
+from stepwire.store._settings import Initializer
 
 Batches = Iterator[tuple[Keys, Values]]
 
@@ -25,8 +25,7 @@ Batches = Iterator[tuple[Keys, Values]]
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Writes a table's keys and weights, without its optimizer's slots, from running servers "
-        "or from a checkpoint. A key that was never trained is not written, though training reads "
-        "its initial row, and not zeros."
+        "or from a checkpoint. Its initializer goes along, for the keys that have no row."
     )
     parser.add_argument("table", nargs="?", metavar="TABLE", help="its name")
     parser.add_argument("file", type=Path, metavar="FILE", help="for TensorFlow, the prefix")
@@ -46,7 +45,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     _moving.add_server_flags(parser)
     parser.add_argument(
-        "--keep-zeros", action="store_true", help="also write the rows that group lasso has zeroed"
+        "--keep-zeros",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="write the rows that are all zeros, which only a table whose initializer is Zeros can "
+        "do without (default: write them)",
     )
 
 
@@ -71,7 +74,7 @@ def run(options: argparse.Namespace) -> None:
                 raise sw.StepwireError(
                     "unknown_table", f"there is no table {options.table!r}; check its name"
                 )
-            say(_export(options, table.dim, table.optimizer, len(table), table.batches()))
+            say(_export(options, table.dim, table.initializer, len(table), table.batches()))
         return
     tables = Checkpoint(options.checkpoint).tables
     if (saved := tables.get(options.table)) is None:
@@ -84,7 +87,9 @@ def run(options: argparse.Namespace) -> None:
 def _export_saved(options: argparse.Namespace, saved: SavedTable) -> str:
     batches = ((part.keys, part.values) for part in saved.parts())
     settings = saved.settings
-    return _export(options, settings.dim, settings.optimizer, saved.rows, batches, is_counted=True)
+    return _export(
+        options, settings.dim, settings.initializer, saved.rows, batches, is_counted=True
+    )
 
 
 def _export_all(options: argparse.Namespace) -> None:
@@ -109,14 +114,19 @@ def _export_all(options: argparse.Namespace) -> None:
 def _export(
     options: argparse.Namespace,
     dim: int,
-    optimizer: Optimizer,
+    initializer: Initializer,
     total: int,
     batches: Batches,
     is_counted: bool = False,
 ) -> str:
     """`total` is a guess unless `is_counted`, and a file's layout needs the exact count."""
-    is_lasso = isinstance(optimizer, sw.GroupAdam | sw.GroupAdagrad | sw.Ftrl)
-    drops_zeros, count, zeroed = is_lasso and not options.keep_zeros, total, 0
+    drops_zeros, count, zeroed = not options.keep_zeros, total, 0
+    if drops_zeros and initializer not in (sw.Zeros(), sw.Constant(0)):
+        raise ValueError(
+            f"table {options.table!r} has the initializer {initializer!r}, so a row that is left "
+            "out would not read as zeros; export without --no-keep-zeros, or first call "
+            "table.alter(initializer=stepwire.Zeros())"
+        )
     with contextlib.ExitStack() as stack:
         if drops_zeros or not is_counted:
             spool = stack.enter_context(Spool(options.file, dim))
@@ -128,7 +138,7 @@ def _export(
                     advance(len(keys))
             count, zeroed, batches = spool.rows, zeroed - spool.rows, spool.batches()
         advance = stack.enter_context(progress("exporting", count))
-        rows = Outgoing(options.table, dim, count, _checked(batches, count, advance))
+        rows = Outgoing(options.table, dim, count, _checked(batches, count, advance), initializer)
         WRITERS[options.format](options.file, rows)
     left_out = f", leaving out {counted(zeroed, 'zeroed row')}" if zeroed else ""
     return f"exported {counted(count, 'row')} of dim {dim} to {options.file}{left_out}"

@@ -10,6 +10,7 @@ from stepwire._disk._progress import progress
 from stepwire.cli import _moving
 from stepwire.cli._moving import counted
 from stepwire.cli._terminal import say
+from stepwire.formats._initializers import moved
 from stepwire.formats._registry import format_of, open_rows, stamp
 from stepwire.formats._rows import BadFile, Incoming, about
 from stepwire.store._settings import TableSettings
@@ -21,7 +22,8 @@ _SETTINGS = ("optimizer", "initializer", "admission", "evict_after", "partition"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Checks a whole file, and then assigns its rows to a table on running servers. The "
-        "table's other rows stay."
+        "table's other rows and its settings stay. A new table gets the initializer that an export "
+        "states, and otherwise Zeros."
     )
     parser.add_argument("table", metavar="TABLE", help="created if it is missing")
     parser.add_argument(
@@ -48,15 +50,18 @@ def run(options: argparse.Namespace) -> None:
             if rows.dim not in (0, table.dim):
                 raise BadFile(f"its rows have dim {rows.dim}, but table {name!r} has {table.dim}")
             if wanted:
-                client.table(name, table.dim, **wanted)
+                client.table(name, table.dim, **{"initializer": table.initializer, **wanted})
         elif not rows.dim:
             raise BadFile(f"it has no rows, so it does not say what dim table {name!r} should have")
         count = _moving.checked_count(path, rows)
         if stamp(path, kind) != before:
             raise BadFile("it changed while it was being checked; import it once it is complete")
+        initializer = moved(rows.initializer, name, name)
         if table is None:
-            table = client.table(name, rows.dim, **wanted)
-            say(f"created table {name!r} with {table.optimizer!r}")
+            table = client.table(name, rows.dim, **{"initializer": initializer, **wanted})
+            say(f"created table {name!r} with {table.optimizer!r} and {table.initializer!r}")
+        elif initializer != moved(table.initializer, name, name):
+            say(f"table {name!r} keeps {table.initializer!r}; a new one would get {initializer!r}")
         _assign(table, rows, count)
         if stamp(path, kind) != before:
             raise BadFile("it changed while its rows were being assigned; import it again")

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepwire.formats import _text
-from stepwire.formats._output import replacing
+from stepwire.formats import _sidecar, _text
 from stepwire.formats._rows import BadFile, Choice, Incoming, Outgoing, check_dim
 
 _BATCH_FLOATS = 1 << 16
@@ -15,7 +14,7 @@ _SHAPE = "a line is an id, the dim and the values, with tabs or spaces between t
 def write(path: Path, rows: Outgoing) -> None:
     line = f"%d\t{rows.dim}\t{' '.join(['%.9g'] * rows.dim)}\n".encode()
     at_once = max(_BATCH_FLOATS // rows.dim, 1)
-    with replacing(path) as (file,):
+    with _sidecar.replacing_both(path, rows) as file:
         for keys, values in rows.batches:
             for start in range(0, len(keys), at_once):
                 part = slice(start, start + at_once)
@@ -24,7 +23,7 @@ def write(path: Path, rows: Outgoing) -> None:
 
 
 def read(path: Path, _: Choice) -> Incoming:
-    """A file with no rows has dim 0."""
+    """A file with no rows has dim 0, unless its sidecar says."""
     first, dim = next(((number, dim) for number, _, dim, _ in _lines(path)), (0, 0))
     if first:
         check_dim(dim, f"line {first:,}: the dim is")
@@ -37,7 +36,7 @@ def read(path: Path, _: Choice) -> Incoming:
                 )
             yield number, key, text
 
-    return _text.incoming(path, dim, None, rows)
+    return _sidecar.completed(path, _text.incoming(path, dim, None, rows))
 
 
 def fields_of(line: str, splits: int = -1) -> list[str]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import stepwire as sw
+from stepwire.formats import _initializers
 from stepwire.formats._output import replacing
 from stepwire.formats._rows import (
     BATCH_BYTES,
@@ -30,7 +31,7 @@ _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.la
 
 def write(path: Path, rows: Outgoing) -> None:
     columns = {"keys": pa.int64(), "values": pa.list_(pa.float32(), rows.dim)}
-    schema = pa.schema(columns, {"stepwire_export": "1", "table": rows.name})
+    schema = pa.schema(columns, _initializers.as_metadata(rows))
     options = {"use_dictionary": False, "write_page_checksum": True}
     with replacing(path) as (file,), pq.ParquetWriter(file, schema, **options) as writer:
         for keys, values in rows.batches:
@@ -68,7 +69,14 @@ def read(path: Path, choice: Choice) -> Incoming:
     which = f"{names[0]!r} to {names[-1]!r}" if len(names) > 1 else repr(names[0])
     origin = f"{which}, " + ("numbered from 0" if key is None else f"by {key!r}")
     has_words = key is not None and _plain(schema.field(key).type) in _STRINGS
-    return Incoming(dim, count, batches, origin=origin, has_words=has_words)
+    pairs = (schema.metadata or {}).items()
+    metadata = {
+        name.decode(errors="replace"): text.decode(errors="replace") for name, text in pairs
+    }
+    initializer = _initializers.in_metadata(metadata)
+    return Incoming(
+        dim, count, batches, origin=origin, has_words=has_words, initializer=initializer
+    )
 
 
 @contextlib.contextmanager

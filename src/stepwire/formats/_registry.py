@@ -13,11 +13,13 @@ from stepwire.formats import (
     _paddle_text,
     _safetensors,
     _selected_rows,
+    _sidecar,
     _tensorflow,
     _word_vectors,
 )
 from stepwire.formats._recognising import format_of_file
 from stepwire.formats._rows import PART_SHIFT, BadFile, Choice, Incoming, Outgoing, RowBlock, about
+from stepwire.store._settings import Zeros
 
 
 def _parquet() -> ModuleType:
@@ -60,7 +62,9 @@ _PART_PATTERNS = ("part-*", "*.parquet", "*.block*.txt")
 def parts_in(directory: Path) -> list[Path]:
     """The files into which Spark or Paddle has split one table."""
     found = {each for pattern in _PART_PATTERNS for each in directory.glob(pattern)}
-    return sorted(each for each in found if not each.name.startswith("."))
+    return sorted(
+        each for each in found if each.name[0] != "." and not each.name.endswith(_sidecar.SUFFIX)
+    )
 
 
 def format_of(path: Path) -> str:
@@ -115,8 +119,11 @@ def _joined(files: list[Path], read: Callable[[Path], Incoming]) -> Incoming:
 
     counts = [each.count for each in parts if each.count is not None]
     doubts = [f"{f.name}: {p.warning}" for f, p in zip(files, parts, strict=True) if p.warning]
+    # The exports of several tables are together no table that has ever been read.
+    are_alike = all(each.initializer == widest.initializer for each in parts)
     return dataclasses.replace(
         widest,
+        initializer=widest.initializer if are_alike else Zeros(),
         count=sum(counts) if len(counts) == len(parts) else None,
         batches=batches,
         warning=next(iter(doubts), ""),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwire.store._settings import Initializer, Zeros
 from stepwire.wire._codec import DIM_MAX
 
 Keys = NDArray[np.uint64]
@@ -17,6 +18,7 @@ BATCH_BYTES = 8 << 20
 # Above these bits, a row's place says which of a directory's parts it is in.
 PART_SHIFT = 40
 _LISTED_MAX = 8
+_ZEROS = Zeros()
 
 
 class BadFile(ValueError):
@@ -42,6 +44,7 @@ class Incoming:
     warning: str = ""  # What may be wrong with a file that can still be read.
     has_words: bool = False  # The keys are hashes of strings.
     parts: tuple[str, ...] = ()  # The names of the files, if the rows come from a directory.
+    initializer: Initializer = _ZEROS  # Only our own exports state one.
 
     def spell_place(self, place: int) -> str:
         part, place = divmod(int(place), 1 << PART_SHIFT)
@@ -56,6 +59,7 @@ class Outgoing:
     dim: int
     count: int
     batches: Iterable[tuple[Keys, Values]]
+    initializer: Initializer = _ZEROS
 
 
 class Choice(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import msgspec
 
+from stepwire.formats import _initializers
 from stepwire.formats._output import replacing, write_columns
 from stepwire.formats._rows import BadFile, Choice, Incoming, Outgoing
-from stepwire.formats._tensors import Tensor, choose_rows
+from stepwire.formats._tensors import Tensor, choose, chosen_rows
 
 _HEADER_BYTES_MAX = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -35,7 +36,7 @@ def write(path: Path, rows: Outgoing) -> None:
     end = middle + 4 * rows.count * rows.dim
     header = msgspec.json.encode(
         {
-            "__metadata__": {"stepwire_export": "1", "table": rows.name},
+            "__metadata__": _initializers.as_metadata(rows),
             "keys": _Entry("I64", (rows.count,), (0, middle)),
             "values": _Entry("F32", (rows.count, rows.dim), (middle, end)),
         }
@@ -54,10 +55,12 @@ def read(path: Path, choice: Choice) -> Incoming:
             raise BadFile("it does not start with the length of a safetensors header")
         if len(header := file.read(min(length, size))) < length:
             raise BadFile(f"it is cut short inside its header of {length:,} bytes; copy it again")
-    tensors = {}
+    tensors, metadata = {}, None
     try:
         for name, fields in msgspec.json.decode(header, type=dict[str, msgspec.Raw]).items():
-            if name != "__metadata__":
+            if name == "__metadata__":
+                metadata = msgspec.json.decode(fields)
+            else:
                 entry = msgspec.json.decode(fields, type=_Entry)
                 start, end = entry.data_offsets
                 dtype = _DTYPES.get(entry.dtype, repr(entry.dtype))
@@ -74,4 +77,5 @@ def read(path: Path, choice: Choice) -> Incoming:
     if size != end:
         fault = "it is cut short" if size < end else "something follows its last tensor"
         raise BadFile(f"{fault}: it has {size:,} bytes, and should have {end:,}; copy it again")
-    return choose_rows(tensors, choice)
+    initializer = _initializers.in_metadata(metadata if isinstance(metadata, dict) else {})
+    return chosen_rows(*choose(tensors, choice), initializer)

@@ -3,7 +3,8 @@
 import struct
 from pathlib import Path
 
-from stepwire.formats._output import replacing, write_columns
+from stepwire.formats import _sidecar
+from stepwire.formats._output import write_columns
 from stepwire.formats._protobuf import DAMAGED, Message, field
 from stepwire.formats._rows import BadFile, Choice, Incoming, Outgoing
 from stepwire.formats._tensors import Tensor, rows_of
@@ -19,7 +20,7 @@ _DTYPES = {4: "float16", _FLOAT32: "float32", 6: "float64", 22: "bfloat16"}
 def write(path: Path, rows: Outgoing) -> None:
     descriptor = field(_DTYPE, _FLOAT32) + field(_DIMS, rows.count) + field(_DIMS, rows.dim)
     middle = _HEAD.size + 8 * rows.count
-    with replacing(path) as (file,):
+    with _sidecar.replacing_both(path, rows) as file:
         file.write(_HEAD.pack(0, rows.count))
         written = write_columns(file, rows, _HEAD.size, middle + _MIDDLE.size + len(descriptor))
         height = max((int(keys.max()) + 1 for keys, _ in written if len(keys)), default=0)
@@ -50,7 +51,8 @@ def read(path: Path, _: Choice) -> Incoming:
         descriptor = Message(take(middle + _MIDDLE.size, length))
     start = middle + _MIDDLE.size + length
     dtype = _DTYPES.get(code := descriptor.integer(_DTYPE), f"Paddle's type {code}")
-    return rows_of(
+    rows = rows_of(
         Tensor("ids", "int64", (count,), path, _HEAD.size, 8 * count),
         Tensor("values", dtype, tuple(descriptor.integers[_DIMS]), path, start, size - start),
     )
+    return _sidecar.completed(path, rows)

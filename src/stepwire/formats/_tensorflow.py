@@ -4,25 +4,28 @@ import re
 from pathlib import Path
 
 from stepwire._disk._crc32c import crc32c
-from stepwire.formats import _sorted_table
+from stepwire.formats import _initializers, _sorted_table
 from stepwire.formats._output import replacing, write_columns
 from stepwire.formats._protobuf import Message, field, fixed32_field
 from stepwire.formats._rows import BadFile, Choice, Incoming, Outgoing
 from stepwire.formats._sorted_table import masked, unmasked
-from stepwire.formats._tensors import Tensor, choose_rows
+from stepwire.formats._tensors import Tensor, choose, chosen_rows
+from stepwire.store._settings import Initializer, Zeros
 
 _INDEX_BYTES_MAX = 64 << 20  # A tensor takes about 100 bytes.
+_INITIALIZER_BYTES_MAX = 64 << 10
 _SUFFIX = re.compile(r"(?<=.)\.(index|data-[0-9]{5}-of-[0-9]{5})$")
 # The fields of BundleHeaderProto, VersionDef, BundleEntryProto and TensorShapeProto.
 _SHARDS, _ENDIANNESS, _VERSION = 1, 2, 3
 _PRODUCER, _CONSUMER_MIN = 1, 2
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
 _DIM, _DIM_SIZE = 2, 1
-_FLOAT32, _INT64 = 1, 9
+_FLOAT32, _UINT8, _INT64 = 1, 4, 9
 _DTYPES = {
     _FLOAT32: "float32",
     2: "float64",
     3: "int32",
+    _UINT8: "uint8",
     7: "string",
     _INT64: "int64",
     14: "bfloat16",
@@ -57,8 +60,12 @@ def write(path: Path, rows: Outgoing) -> None:
             keys_crc = crc32c(keys_crc, keys.tobytes())
             values_crc = crc32c(values_crc, values.tobytes())
         shape, size = (rows.count, rows.dim), 4 * rows.count * rows.dim
+        data_file.seek(middle + size)
+        length = data_file.write(stated := _initializers.encode(rows))
+        initializer = _entry(_UINT8, (length,), middle + size, length, crc32c(0, stated))
         entries = {
             b"": field(_SHARDS, 1) + field(_VERSION, field(_PRODUCER, 1)),
+            f"{rows.name}-initializer".encode(): initializer,
             f"{rows.name}-keys".encode(): _entry(_INT64, shape[:1], 0, middle, keys_crc),
             f"{rows.name}-values".encode(): _entry(_FLOAT32, shape, middle, size, values_crc),
         }
@@ -93,4 +100,13 @@ def read(path: Path, choice: Choice) -> Incoming:
             if entry.strings[_SLICES]
             else None,
         )
-    return choose_rows(tensors, choice)
+    keys, values = choose(tensors, choice)
+    stated = tensors.get(f"{values.name.removesuffix('-values')}-initializer")
+    return chosen_rows(keys, values, _initializer_in(stated))
+
+
+def _initializer_in(tensor: Tensor | None) -> Initializer:
+    if tensor is None or tensor.dtype != "uint8" or len(tensor.shape) != 1:
+        return Zeros()
+    tensor.check_extent()
+    return _initializers.decode(bytes(next(tensor.pieces(_INITIALIZER_BYTES_MAX), b"")))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ from stepwire.formats._rows import (
     check_dim,
     listing,
 )
+from stepwire.store._settings import Initializer
 
 _INTEGERS = {"int64": "<i8", "uint64": "<u8", "int32": "<i4", "uint32": "<u4"}
 _FLOATS = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<u2"}
-_LAYOUTS = {name: np.dtype(layout) for name, layout in (_INTEGERS | _FLOATS).items()}
+_LAYOUTS = {
+    name: np.dtype(layout) for name, layout in (_INTEGERS | _FLOATS | {"uint8": "u1"}).items()
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ def _as_float32(piece: NDArray[Any], dtype: str) -> Values:
     return as_float32(piece)
 
 
-def rows_of(keys: Tensor | None, values: Tensor, origin: str = "") -> Incoming:
+def rows_of(keys: Tensor | None, values: Tensor) -> Incoming:
     """Without `keys`, each row's key is its index."""
     if not values.holds_values():
         raise BadFile(f"tensor {values} cannot be the values, which are floats of shape [N, dim]")
@@ -104,7 +107,7 @@ def rows_of(keys: Tensor | None, values: Tensor, origin: str = "") -> Incoming:
             ids = places if ids is None else ids
             yield RowBlock(ids.astype(np.uint64), _as_float32(piece, values.dtype), places)
 
-    return Incoming(dim, count, batches, origin=origin)
+    return Incoming(dim, count, batches)
 
 
 class NoChoice(BadFile):
@@ -115,8 +118,8 @@ class NoChoice(BadFile):
         self.tensors = tensors
 
 
-def choose_rows(tensors: Mapping[str, Tensor], choice: Choice) -> Incoming:
-    """The rows of the tensors that were named, or else of the only ones that could be meant."""
+def choose(tensors: Mapping[str, Tensor], choice: Choice) -> tuple[Tensor | None, Tensor]:
+    """The keys and values that were named, or else the only tensors that could be meant."""
     everything = list(tensors.values())
 
     def named(name: str) -> Tensor:
@@ -152,4 +155,9 @@ def choose_rows(tensors: Mapping[str, Tensor], choice: Choice) -> Incoming:
             )
     else:
         keys = named(choice.keys) if choice.keys else None
-    return rows_of(keys, values, f"{values}, " + (f"by {keys}" if keys else "numbered from 0"))
+    return keys, values
+
+
+def chosen_rows(keys: Tensor | None, values: Tensor, initializer: Initializer) -> Incoming:
+    origin = f"{values}, " + (f"by {keys}" if keys else "numbered from 0")
+    return replace(rows_of(keys, values), origin=origin, initializer=initializer)

@@ -10,7 +10,7 @@ from csrc.kernels cimport InitializerKind, OptimizerKind, Step
 from csrc.merge cimport Merge, Merged
 from csrc.table cimport (
     STEPWIRE_ADAMW, STEPWIRE_FTRL, Digest, StepResult, Table, TableChange, TableOptions,
-    explain_overflow, floats_per_row, reserve_step, table_settings, write_step,
+    TableSettings, explain_overflow, floats_per_row, reserve_step, table_settings, write_step,
 )
 from stepwire.store._store cimport Storage, Store
 from stepwire.wire._codes cimport Code
@@ -89,9 +89,18 @@ cdef TableOptions options_of(settings) except *:
     for name in ("initial_accumulator", "eps", "l1", "l2", "l21", "weight_decay"):
         fields[name] = getattr(optimizer, name, 0)
     fields["eps"] = getattr(optimizer, "beta", fields["eps"])
-    for name in ("value", "low", "high", "std", "seed"):
+    fields["seed"] = _settings.seed_of(initializer, "")[0]
+    for name in ("value", "low", "high", "std"):
         fields[name] = getattr(initializer, name, 0)
     return fields
+
+
+cdef TableSettings converted(str name, settings) except *:
+    cdef TableOptions options = options_of(settings)
+    seed_name = _settings.seed_of(settings.initializer, name)[1]
+    cdef TableSettings result = table_settings(name.encode(), options)
+    result.initializer = table_settings(seed_name.encode(), options).initializer
+    return result
 
 
 def slot_floats(settings):
@@ -144,7 +153,7 @@ cdef class NativeStore(Store):
     ):
         self.storage, self.settings = storage, settings
         self.first_clock, self.first_skipped = clock, skipped
-        self.converted = table_settings(name.encode(), options_of(settings))
+        self.converted = converted(name, settings)
         self.table = new Table(self.converted, clock, &storage.shared)
 
     def __dealloc__(self):

@@ -27,6 +27,12 @@ class _Setting(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
     def _integer(self, name: str, *limits: int) -> None:
         force_setattr(self, name, _checks.integer(name, getattr(self, name), *limits))
 
+    def _seed(self, seed: Any) -> None:
+        is_pair = isinstance(seed, tuple | list) and len(seed) == 2
+        number = _checks.integer("seed", seed[0] if is_pair else seed, 0, 2**64 - 1)
+        checked = (number, _checks.label("the seed's name", seed[1])) if is_pair else number
+        force_setattr(self, "seed", checked)
+
     def _not_negative(self, *others: str) -> None:
         for name in self.__struct_fields__:
             if name not in others:
@@ -163,28 +169,34 @@ class Constant(_Setting, frozen=True):
 
 
 class Uniform(_Setting, frozen=True):
-    """Rows start in [low, high), as a function of the seed, the table's name and the key."""
+    """Rows start in [low, high), as a function of the seed, the table's name and the key.
+
+    With `seed=(n, name)`, they start as those of a table of that name with `seed=n`.
+    """
 
     low: float
     high: float
-    seed: int = 0
+    seed: int | tuple[int, str] = 0
 
     def __post_init__(self) -> None:
         self._number("low")
         self._number("high")
-        self._integer("seed", 0, 2**64 - 1)
+        self._seed(self.seed)
         _checks.number("high - low", self.high - self.low, 0)
 
 
 class Normal(_Setting, frozen=True):
-    """Rows start around 0, as a function of the seed, the table's name and the key."""
+    """Rows start around 0, as a function of the seed, the table's name and the key.
+
+    With `seed=(n, name)`, they start as those of a table of that name with `seed=n`.
+    """
 
     std: float = 0.01
-    seed: int = 0
+    seed: int | tuple[int, str] = 0
 
     def __post_init__(self) -> None:
         self._number("std", 0, _checks.FLOAT32_MAX / 8)  # Draws reach 5.8 times this.
-        self._integer("seed", 0, 2**64 - 1)
+        self._seed(self.seed)
 
 
 class MinCount(_Setting, frozen=True):
@@ -216,6 +228,12 @@ Admission = MinCount | Probability
 Initializer = Zeros | Constant | Uniform | Normal
 Partition = Literal["hash", "mod"]
 DEFAULT_OPTIMIZER = SGD(lr=0.01)
+
+
+def seed_of(initializer: Initializer, table: str) -> tuple[int, str]:
+    """The number and the name from which a table's initial rows are drawn."""
+    seed: int | tuple[int, str] = getattr(initializer, "seed", 0)
+    return seed if isinstance(seed, tuple) else (seed, table)
 
 
 def _check_kind(name: str, value: object, union: Any) -> None:

@@ -1,6 +1,5 @@
 """The settings of the tables that `distribute` creates."""
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -62,12 +61,8 @@ def create_table(
 ) -> sw.Table:
     settings: dict[str, Any] = {"dim": weight.shape[1], "optimizer": rule, **options.given}
     try:
-        return client.table(name, **{"initializer": options.initializer, **settings})
+        return _open(client, name, settings, options.initializer)
     except sw.StepwireError as refusal:
-        if refusal.code == "config_mismatch" and options.initializer:
-            # A table that release 0.1.0 stored has the default initializer, and must still open.
-            with contextlib.suppress(sw.StepwireError):
-                return client.table(name, **settings)
         if refusal.code == "config_mismatch":
             raise sw.StepwireError(
                 refusal.code,
@@ -75,3 +70,15 @@ def create_table(
                 "table_options that the table was made with, or another prefix",
             ) from None
         raise
+
+
+def _open(
+    client: sw.Client, name: str, settings: dict[str, Any], default: sw.Uniform | sw.Normal | None
+) -> sw.Table:
+    """Unless `settings` ask for an initializer, a table that exists keeps its own."""
+    try:
+        return client.table(name, **{"initializer": default, **settings})
+    except sw.StepwireError as refusal:
+        if refusal.code != "config_mismatch" or "initializer" in settings:
+            raise
+    return client.table(name, initializer=client.table(name).initializer, **settings)
