@@ -180,7 +180,7 @@ def test_with_no_descriptor_at_all_the_server_idles_and_recovers(remote, capfd):
     assert 1 <= capfd.readouterr().err.count("check ulimit -n") <= 6
 
 
-HELLO_REPLIES_BYTES = (32 + 44) + (32 + 24)
+HELLO_REPLIES_BYTES = (32 + 44) + (32 + 56)
 
 
 class SharedPeer(contextlib.ExitStack):

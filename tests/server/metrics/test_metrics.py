@@ -81,7 +81,7 @@ def test_it_is_not_ready_until_it_has_recovered(data):
     command = [COMMAND, "serve", "--listen", fresh_url("shm"), *flags]
     with subprocess.Popen(command, **PIPES) as server, contextlib.ExitStack() as stack:
         stack.callback(server.kill)
-        url = server.stderr.readline().split()[-1]
+        url = next(line for line in server.stderr if "metrics at" in line).split()[-1]
         status, text = get(url, "/ready")
         assert (status, "recovering" in text, scrape(url)["stepwire_ready",]) == (503, True, 0)
         stack.enter_context((data / "lock").open())
