@@ -34,7 +34,7 @@ def reads(client, name):
 @every_format
 @pytest.mark.parametrize(
     "initializer",
-    [sw.Normal(), sw.Uniform(-0.01, 0.02, seed=2**64 - 1), sw.Constant(0.001), sw.Zeros()],
+    [sw.Normal(seed=2**64 - 1), sw.Zeros()],
     ids=lambda each: type(each).__name__,
 )
 def test_a_copy_and_its_copy_read_as_the_first(stepwire, kind, initializer):
@@ -54,10 +54,11 @@ def test_every_table_of_a_model_reads_as_it_did(stepwire, kind):
     client = stepwire.client
     trained(client)
     client.table("empty", 3, initializer=sw.Uniform(1, 2))
+    client.table("constant", 1, initializer=sw.Constant(2)).assign([1], [[0.0]])
     client.table("empty zeros", 4, initializer=sw.Zeros())
     stepwire("export", "--all", "model", "--format", kind)
     index = json.loads(Path("model/tables.json").read_text())
-    assert len(index) == 3
+    assert len(index) == 4
     for name, entry in index.items():
         stepwire("import", f"new {name}", Path("model", entry["file"]))
         assert reads(client, f"new {name}") == reads(client, name)
