@@ -85,12 +85,15 @@ class RepairState(_Event, frozen=True, tag="standing"):
     """What a table's steps and repairs have left, in a summary. See core/repair_state.hpp."""
 
     uneven: bool = False
-    stamp: int = 0
+    stamp: int = 0  # Without a history, this is a stamp of another kind, and is not used.
     undo_session: int = 0  # The session that made the last step, while that can be undone.
     undo_is_skip: bool = False
     epoch: int = 0
     frozen: bool = False
     generation: int = 0
+    history: int | None = None
+    undone_history: int = 0
+    undone_stamp: int = 0
 
 
 Event = (
@@ -137,9 +140,18 @@ class Replaced(Struct, frozen=True):
 
     clock: int
     skipped: int
+    history: int
+    stamp: int
+    uneven: bool
 
 
-TableEvent = Froze | Undid | Kept | Levelled | Thawed | Replaced
+class Edited(Struct, frozen=True):
+    """Something other than a step has changed the rows. No other change has this `id`."""
+
+    id: int
+
+
+TableEvent = Froze | Undid | Kept | Levelled | Thawed | Replaced | Edited
 
 
 class SteppedTable(NamedTuple):

@@ -8,7 +8,7 @@ from stepwire.coordinator._events import (
     StepsState,
     TableEvent,
 )
-from stepwire.wire._messages import Report, Terms
+from stepwire.wire._messages import Terms
 
 HELD_BYTES_DEFAULT: int
 
@@ -26,10 +26,11 @@ class Steps:
     @property
     def skipped(self) -> int: ...
     @property
+    def history(self) -> int: ...
+    @property
     def repair_state(self) -> RepairState: ...
     @property
     def undo_session(self) -> int: ...
-    def report(self) -> Report: ...
     @property
     def lead(self) -> Steps: ...
     @property

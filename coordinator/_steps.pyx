@@ -18,7 +18,6 @@ from stepwire.wire.native cimport KEY_BYTES, SUBMIT, WireHeader
 
 from stepwire.coordinator import _events as events
 from stepwire.wire._errors import error
-from stepwire.wire._messages import Report
 
 cdef extern from *:
     const size_t kHeldBytesDefault "stepwire::Workspace::kHeldBytesDefault"
@@ -132,24 +131,22 @@ cdef class Steps:
         return self.core.own.skipped
 
     @property
+    def history(self):
+        return self.core.own.repair.now.history
+
+    @property
     def repair_state(self):
         cdef native.RepairState* repair = &self.core.own.repair
         return events.RepairState(
-            repair.is_uneven(), repair.stamp, self.undo_session, repair.step_is_skip, repair.epoch,
-            repair.is_frozen(), self.core.own.generation,
+            repair.is_uneven(), repair.now.stamp, self.undo_session, repair.step_is_skip,
+            repair.epoch, repair.is_frozen(), self.core.own.generation, repair.now.history,
+            repair.undone.history, repair.undone.stamp,
         )
 
     @property
     def undo_session(self):
         """The session that made the last step, while that can be undone. Otherwise 0."""
         return self.core.own.repair.step_session if self.core.own.repair.is_undoable() else 0
-
-    def report(self):
-        cdef Member* own = &self.core.own
-        return Report(
-            self.name, own.clock, own.skipped, own.repair.is_uneven(), own.repair.stamp,
-            own.repair.is_undoable(), own.repair.epoch, own.repair.is_frozen(), own.lead != NULL,
-        )
 
     def state(self):
         cdef const PastSession* past
@@ -377,16 +374,25 @@ cdef class Steps:
             self.core.realign(event.resend)
         elif isinstance(event, events.Undid):
             self.move(RepairMove.kUndo)
-            own.clock, own.repair.stamp = own.clock - 1, 0
+            own.clock, own.repair.now = own.clock - 1, own.repair.undone
             if own.repair.step_is_skip:
                 own.skipped -= 1
+        elif isinstance(event, events.Edited):  # An undo would leave the edit in place.
+            own.repair.now.chain(event.id)
+            own.repair.undone.chain(event.id)
+        elif isinstance(event, events.Levelled):
+            self.move(RepairMove.kLevel)
+            own.clock, own.skipped = event.clock, event.skipped
+            own.repair.now.chain(own.clock ^ <uint64_t>own.skipped << 32)
         else:
-            self.move(RepairMove.kLevel if isinstance(event, events.Levelled) else RepairMove.kStep)
-            own.clock, own.skipped, own.repair.stamp = event.clock, event.skipped, 0
+            self.move(RepairMove.kUnevenStep if event.uneven else RepairMove.kStep)
+            own.clock, own.skipped = event.clock, event.skipped
+            own.repair.now.history, own.repair.now.stamp = event.history, event.stamp
+            own.repair.undone = own.repair.now
 
     cdef move(self, RepairMove move):
         if not self.core.own.repair.allows(move):
-            raise ValueError(f"a repair cannot do that to a table that has {self.report()}")
+            raise ValueError(f"a repair cannot do that to a table that has {self.repair_state}")
         self.core.own.repair.take(move)
 
     cdef start(self, started, tuple others):
@@ -418,7 +424,7 @@ cdef class Steps:
             self.core.members()[n].generation = generation
         if not self.names_others:  # A session of release 0.1.0 began as a raw one does.
             self.move(RepairMove.kConfirm)
-            self.core.own.repair.stamp = 0
+            self.core.own.repair.now.stamp = 0
 
     cdef take_seat(self, seated):
         """Fences the seat's last holder. The new one is not connected yet."""
@@ -445,7 +451,10 @@ cdef class Steps:
     cdef restore(self, repair):
         cdef Member* own = &self.core.own
         own.repair = native.RepairState(repair.undo_session != 0, repair.uneven, repair.frozen)
-        own.repair.stamp, own.repair.epoch = repair.stamp, repair.epoch
+        own.repair.now.history, own.repair.epoch = repair.history or 0, repair.epoch
+        own.repair.now.stamp = 0 if repair.history is None else repair.stamp
+        own.repair.undone.history = repair.undone_history
+        own.repair.undone.stamp = repair.undone_stamp
         own.repair.step_session, own.repair.step_is_skip = repair.undo_session, repair.undo_is_skip
         own.generation = repair.generation
 

@@ -60,12 +60,17 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         const PastSession& operator[](size_t n) noexcept
 
     cdef enum class RepairMove:
-        kStep, kConfirm, kFreeze, kUndo, kLevel, kThaw
+        kStep, kUnevenStep, kConfirm, kFreeze, kUndo, kLevel, kThaw
+
+    cdef cppclass Hashes:
+        uint64_t history, stamp
+        void chain(uint64_t change) noexcept
 
     cdef cppclass RepairState:
         RepairState() noexcept
         RepairState(bint is_undoable, bint is_uneven, bint is_frozen) noexcept
-        uint64_t stamp, step_session, epoch
+        Hashes now, undone
+        uint64_t step_session, epoch
         bint step_is_skip
         bint allows(RepairMove move) noexcept
         void take(RepairMove move) noexcept

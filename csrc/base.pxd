@@ -14,6 +14,8 @@ cdef extern from "base/budget.hpp" namespace "stepwire" nogil:
     cdef cppclass Budget:
         size_t limit, stored_limit, total_limit, used, scratch
         bint recovering
+        bint allows(size_t bytes) noexcept
+        bint has_room(size_t bytes) noexcept
         bint holds_stored() noexcept
 
 cdef extern from "base/scratch.hpp" namespace "stepwire" nogil:

@@ -12,6 +12,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         bool wants_attention
         uint64_t steps
         bint is_full() noexcept
+        bint is_out_of_room() noexcept
 
     cdef cppclass Storage:
         Watching watching
@@ -70,6 +71,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         bint catch_up(int64_t clock, size_t arrivals) noexcept
         size_t size() noexcept
         size_t bytes() noexcept
+        size_t bytes_for(size_t rows) noexcept
         Digest digest() noexcept
         uint64_t version() noexcept
 

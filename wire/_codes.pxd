@@ -40,6 +40,7 @@ cpdef enum class Code(int):
     HALF_DROPPED = 36
     SEND_AGAIN = 37
     READ_ONLY = 38
+    HALF_ALTERED = 39
     DATA_DAMAGED = 45
     DATA_DIR_IN_USE = 46
     # The codes from here on are raised where they happen. Only RDMA's set-up sends one of them.
@@ -98,3 +99,4 @@ cpdef enum class Op(int):
     DIGEST = 41
     FOLLOW = 42
     DISCARD = 43
+    ALTER = 44

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
+import xxhash
 from msgspec import Meta, Struct
 
 from stepwire.wire._codec import WORLD_MAX
@@ -33,6 +34,19 @@ class Welcome(Struct):
     frame_bytes: int
 
 
+class Lineage(Struct, frozen=True):
+    """Where a table's rows come from. Shards that differ in this are not one table."""
+
+    model: Count  # The id is drawn when a table is created, and saves and loads carry it.
+    load: Count = 0  # The id of the load that last replaced the table.
+    alters: Count = 0  # The table has been altered so many times since.
+
+    @property
+    def mark(self) -> int:
+        """A pull gives the sum of its tables' marks."""
+        return hash_of(self.model, self.load, self.alters)
+
+
 class TableRequest(Struct):
     """Finds a table and, when `settings` are given, creates it if it is not there."""
 
@@ -41,12 +55,17 @@ class TableRequest(Struct):
     shards: Id = 1
     group: Annotated[str, Meta(max_length=64)] = ""
     settings: dict[str, Any] | None = None
+    model: Count = 0  # With 0, the server draws the id of a table that it creates.
+    to_drop: bool = False  # The table is found even if it belongs with other servers.
 
 
 class TableReply(Struct):
     table: Id
     settings: dict[str, Any]
-    load: int = 0  # The id of the load that last replaced the table.
+    lineage: Lineage
+    is_untouched: bool  # The shard is as its creation left it.
+    group: str  # This field and the next differ from the request's only if that is `to_drop`.
+    place: tuple[Count, Id]
 
 
 class Terms(Struct, frozen=True):
@@ -88,6 +107,7 @@ class Opened(Struct):
     steps: Serial  # The seat's steps, in the asynchronous modes.
     series: int  # The ticket of the open that those steps count from.
     generation: Serial
+    lineages: list[Lineage] = []  # The server gives one for each table.
 
 
 class Freeze(Struct):
@@ -98,15 +118,23 @@ class Freeze(Struct):
     rank: Rank = 0
 
 
+class Hashes(Struct, frozen=True):
+    """coordinator/core/repair_state.hpp describes the fields."""
+
+    history: Count
+    stamp: Count
+
+
 class Report(Struct):
     """Where one shard of a table stands. See "Repairs" in docs/internals/protocol.md."""
 
     name: Name
+    lineage: Lineage
     clock: Serial
     skipped: Serial
     uneven: bool
-    stamp: int
-    undoable: bool
+    hashes: Hashes
+    undone: Hashes | None  # While the last step can be undone, that would leave these hashes.
     epoch: Serial
     frozen: bool
     in_session: bool
@@ -151,6 +179,7 @@ class Abort(Struct):
 class StatusRequest(Struct):
     ranks: bool = False
     disconnected: bool = False
+    report: bool = False
 
 
 class Status(Struct):
@@ -161,19 +190,21 @@ class Status(Struct):
     unopened: list[int] = []
     unclosed: list[int] = []
     disconnected: list[int] = []
+    report: Report | None = None
 
 
 class Drop(Struct):
     # The id is not in the frame, since there a repeat would be refused as being for no table.
     table: Id
     check: bool = False  # A check only refuses what a drop would.
+    is_broken: bool = False  # Nobody can use the table, so a session with no rank on it ends.
 
 
 class Assign(Struct):
     """The keys follow this message, and then their rows."""
 
     replace: bool = True
-    slots: bool = False  # Each row's slots follow its weights.
+    slots: Count = 0  # So many floats of slots follow each row's weights.
 
 
 class HandlerCall(Struct):
@@ -189,6 +220,11 @@ class Digest(Struct):
 
 Message = TypeVar("Message", bound=Struct)
 encode = msgspec.json.encode
+
+
+def hash_of(*fields: object) -> int:
+    """A `Count` that stands for these values. Stored ids depend on its exact bits."""
+    return xxhash.xxh3_64_intdigest(encode(fields)) >> 1
 
 
 def decode(body: bytes, kind: type[Message]) -> Message:

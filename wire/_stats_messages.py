@@ -30,10 +30,16 @@ class TableStats(Struct):
     latency: Latency
 
 
+class Stoppage(Struct):
+    code: str
+    message: str
+
+
 class Following(Struct):
     leader: str
     lag_steps: Count
     lag_seconds: float
+    stopped: Stoppage | None
 
 
 class Stats(Struct):

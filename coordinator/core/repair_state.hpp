@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "base/hash.hpp"
+
 namespace stepwire {
 
 enum class RepairMove {
@@ -14,6 +16,19 @@ enum class RepairMove {
   kUndo,
   kLevel,  // Empty steps or skips, which the other shards may never hear of.
   kThaw,
+};
+
+// Says which state a shard of a table is in. Both hashes have 63 bits.
+struct Hashes {
+  static constexpr uint64_t kFirstStamp = 1;
+
+  // Every change to this shard is chained in. The shards' histories add up to the table's version.
+  uint64_t history = 0;
+  // The stamp stands for the last undoable step, by its number and seats, so shards that have had
+  // the same batches have the same one. After a synchronous step that cannot be undone it is 0.
+  uint64_t stamp = kFirstStamp;
+
+  void chain(uint64_t change) noexcept { history = mix64(history + mix64(change + 1)) >> 1; }
 };
 
 class RepairState {
@@ -33,7 +48,7 @@ class RepairState {
   bool is_uneven() const noexcept { return phase_ == kUneven || phase_ == kFrozenUneven; }
   bool is_frozen() const noexcept { return phase_ >= kFrozenFinal; }
 
-  uint64_t stamp = 0;         // A hash of the last step's seats, if that step was ever undoable.
+  Hashes now, undone;         // The table would have the second if its last step were undone.
   uint64_t step_session = 0;  // The session that made the last step.
   bool step_is_skip = false;  // The last step left this table out.
   uint64_t epoch = 0;         // The last repair that froze the table.

@@ -33,7 +33,7 @@ Status Steps::start(Session started, int64_t staleness, std::span<Member* const>
     // Raw ranks take a shard that is ahead as it is, and would not expect it to go back.
     if (session.is_opened()) continue;
     table->repair.take(RepairMove::kConfirm);
-    table->repair.stamp = 0;
+    table->repair.now.stamp = 0;
   }
   return STEPWIRE_OK;
 }
@@ -148,7 +148,11 @@ void Steps::count(const TableStep& step, uint64_t stamp) noexcept {
   table.repair.take(step.is_undoable            ? RepairMove::kUndoableStep
                     : session.is_asynchronous() ? RepairMove::kUnevenStep
                                                 : RepairMove::kStep);
-  table.repair.stamp = step.is_undoable ? stamp : 0;
+  Hashes& hashes = table.repair.now;
+  table.repair.undone = hashes;
+  hashes.chain(session.config.session ^ stamp);
+  if (!session.is_asynchronous())
+    hashes.stamp = step.is_undoable ? mix64(stamp ^ mix64(table.clock)) >> 1 | 2 : 0;
   table.repair.step_session = session.config.session;
   table.repair.step_is_skip = step.is_skipped;
 }

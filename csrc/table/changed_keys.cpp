@@ -40,9 +40,10 @@ void ChangedKeys::will_change(std::span<const uint64_t> keys, const Entries::Id*
 }
 
 void ChangedKeys::will_free(uint64_t key, Entries::Id id) noexcept {
-  has_freed_ |= listed_.take(id);
+  const bool was_listed = listed_.take(id);
+  has_freed_ |= was_listed;
   // Whoever has the entry has its age too, and lets it expire without being told.
-  if (!table_->entries().is_live(id)) return;
+  if (!table_->entries().is_live(id) && !(was_listed && has_retreated_)) return;
   if (std::exchange(reports_next_change, false)) watching_.wants_attention = true;
   if (make_room(0, 1)) removed_[removed_count_++] = key;
 }

@@ -33,6 +33,7 @@ class ChangedKeys final : Watcher {
   void will_change(std::span<const uint64_t> keys, const Entries::Id* ids) noexcept override;
   void will_free(uint64_t key, Entries::Id id) noexcept override;
   void has_placed(uint64_t key, Entries::Id id) noexcept override { will_change({&key, 1}, &id); }
+  void has_retreated() noexcept override { has_retreated_ = true; }
   bool make_room(size_t more, size_t more_removed) noexcept;
   void count_bytes() noexcept;
 
@@ -45,6 +46,8 @@ class ChangedKeys final : Watcher {
   Array<uint64_t> removed_;  // These keys were deleted at some time, and may be back.
   size_t size_ = 0, removed_count_ = 0, counted_bytes_ = 0;
   bool has_freed_ = false;  // Some listed id may be another key's by now.
+  // An undo may have made a listed entry older, so that it expires before its copy does.
+  bool has_retreated_ = false;
 };
 
 }  // namespace stepwire

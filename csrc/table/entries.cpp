@@ -71,6 +71,11 @@ size_t Entries::bytes_needed(std::span<const Arrival> arrivals) const noexcept {
   return rows_.bytes_needed(rows) + counters_.bytes_needed(counters) + index_.bytes_needed(keys);
 }
 
+size_t Entries::bytes_for(size_t rows) const noexcept {
+  const size_t more = rows - std::min(rows, live_rows());
+  return more ? rows_.bytes_needed(more) + index_.bytes_needed(rows_.size() + more) : 0;
+}
+
 bool Entries::reserve(std::span<Arrival> arrivals) noexcept {
   constexpr size_t kAhead = 16;
   if (evicts_ && !(row_ages_.reserve() && counter_ages_.reserve())) return false;
@@ -132,7 +137,13 @@ void Entries::touch(Id id, bool in_step) noexcept {
 bool Entries::retreat() noexcept {
   if (!evicts_) return true;
   if (!row_ages_.reserve() || !counter_ages_.reserve()) return false;
-  tell([](Watcher* watcher) { watcher->lose_track(); });
+  // Whoever has copies of the entries that come back has let those expire.
+  if (watcher_count_ && revivable()) {
+    visit_all([&](uint64_t key, Id id) {
+      if (is_revivable(id)) will_change({&key, 1}, &id);
+    });
+  }
+  tell([](Watcher* watcher) { watcher->has_retreated(); });
   row_ages_.retreat();
   counter_ages_.retreat();
   return true;
@@ -219,6 +230,11 @@ void Entries::advance(size_t arrivals, bool undoable) noexcept {
 }
 
 bool Entries::catch_up(int64_t later, size_t arrivals) noexcept {
+  // The original has undone a step. What has expired here is not counted, so it must not come back.
+  while (evicts_ && clock() > later) {
+    reclaim_all();
+    if (!retreat()) return false;
+  }
   while (evicts_ && clock() < later) {
     if (!row_ages_.reserve() || !counter_ages_.reserve()) return false;
     advance(std::exchange(arrivals, 0), false);

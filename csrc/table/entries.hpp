@@ -116,7 +116,7 @@ class Entries {
   }
   size_t revivable() const noexcept { return row_ages_.revivable() + counter_ages_.revivable(); }
   size_t revivable_rows() const noexcept { return row_ages_.revivable(); }
-  // Takes a copy of a table up to that clock by empty steps. Returns false when memory is short.
+  // Takes a copy of a table to that clock, by empty steps or back. Returns false when memory is short.
   [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   // Entries of one kind from a checkpoint. Each replaces what its key had.
@@ -141,6 +141,8 @@ class Entries {
   size_t bytes() const noexcept { return rows_.bytes() + counters_.bytes() + index_.bytes(); }
   // At least this many more bytes are needed for these arrivals.
   size_t bytes_needed(std::span<const Arrival> arrivals) const noexcept;
+  // At least this many more bytes are needed to have so many rows in all.
+  size_t bytes_for(size_t rows) const noexcept;
   // Whether so many more rows and counters fit within the budget's limit, the index aside.
   bool has_room_for(size_t rows, size_t counters) const noexcept;
   // Brings the budget's `needed` and `index_slack` up to date. Call it after each change.

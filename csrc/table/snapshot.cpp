@@ -33,16 +33,18 @@ bool Snapshot::begin_delta(ChangedKeys* since, bool empties) noexcept {
   has_stale_ids_ = since->has_freed_;
   if (!listed_.reserve(since->size_)) return false;
   std::copy_n(since->changed_.data(), listed_count_ = since->size_, listed_.data());
-  for (const uint64_t key : std::span(since->removed_.data(), since->removed_count_)) {
+  const auto note_if_gone = [&](uint64_t key) {
     Id id;
     entries_.find(&key, 1, &id);
     set_gone(key, id == Entries::kAbsent || !wants(id));
-  }
+  };
+  std::for_each_n(since->removed_.data(), since->removed_count_, note_if_gone);
+  for (size_t i = 0; since->has_retreated_ && i < listed_count_; ++i) note_if_gone(listed_[i].key);
   if (!empties) return pending_.copy_from(since->listed_);
   pending_.swap(&since->listed_);
   since->listed_.swap(&since->spare_);
   since->size_ = since->removed_count_ = 0;
-  since->has_freed_ = false;
+  since->has_freed_ = since->has_retreated_ = false;
   since->count_bytes();
   return true;
 }

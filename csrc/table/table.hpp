@@ -77,6 +77,7 @@ class Table {
   Storage* storage() const noexcept { return storage_; }
   size_t size() const noexcept { return entries_.live_rows(); }
   size_t bytes() const noexcept { return entries_.bytes() + undo_.bytes(); }
+  size_t bytes_for(size_t rows) const noexcept { return entries_.bytes_for(rows); }
   Digest digest() const noexcept;
   Entries& entries() noexcept { return entries_; }
   size_t dim() const noexcept { return settings_.dim; }

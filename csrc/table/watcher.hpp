@@ -20,10 +20,9 @@ struct Watching {
         budget->limit, budget->total_limit - std::min(budget->total_limit, budget->scratch));
     return std::max(limit - std::min(limit, budget->used), kRoomMin);
   }
-  // The pre-images are over their bound, and writers should wait for the readers.
-  bool is_full() const noexcept {
-    return pre_image_bytes > kRoomMin && (pre_image_bytes > kPreImageBytesMax || bytes > room());
-  }
+  bool is_out_of_room() const noexcept { return pre_image_bytes > kRoomMin && bytes > room(); }
+  // The pre-images are over their bound.
+  bool is_full() const noexcept { return pre_image_bytes > kPreImageBytesMax || is_out_of_room(); }
 
   const Budget* const budget;
   std::atomic<size_t> bytes{0}, pre_image_bytes{0};  // The second count is part of the first.
@@ -44,7 +43,9 @@ class Watcher {
   virtual void will_change(std::span<const uint64_t> keys, const uint32_t* ids) noexcept = 0;
   virtual void will_free(uint64_t key, uint32_t id) noexcept = 0;
   virtual void has_placed(uint64_t key, uint32_t id) noexcept = 0;
-  // The table has ended, or has turned back a clock by which entries expire.
+  // The clock by which entries expire has been turned back a step.
+  virtual void has_retreated() noexcept {}
+  // The table has ended.
   virtual void lose_track() noexcept {}
 
  protected:

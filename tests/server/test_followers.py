@@ -40,19 +40,6 @@ def leader():
         yield server.urls[0], client
 
 
-def test_a_follower_without_memory_says_so_and_catches_up_later(leader):
-    url, client = leader
-    table = client.table("t", 16)
-    with following(url, max_memory=4 << 20) as copy:
-        own = copy.table("t")
-        table.assign(np.arange(100_000), np.ones((100_000, 16)))
-        with raises("state_lost", "no memory to keep up"):
-            until(lambda: len(own) < 0)
-        table.delete(np.arange(10, 100_000))
-        await_copy(copy, table)
-        assert len(own) == 10
-
-
 def test_it_starts_during_training_and_a_pull_sees_whole_steps_of_all_tables(leader):
     url, client = leader
     tables, seen = [counting(client, "a", 64), counting(client, "b", 3)], set()

@@ -11,6 +11,7 @@ from stepwire.server.following._replica import Replica
 from stepwire.server.requests._change_feed import ChangeFeed
 from stepwire.server.shard._shard import Shard
 from stepwire.store._native import NativeStorage
+from stepwire.wire._stats_messages import Stoppage
 from tests.simulation.process import TIMEOUT_TICKS, Process
 from tests.support.shares import rest_of
 
@@ -18,7 +19,7 @@ from tests.support.shares import rest_of
 def weights_of(catalog):
     """Every table's clock and weights, read whole."""
     return {
-        table.id: (
+        table.name: (
             table.steps.clock,
             {
                 key: row.tobytes()
@@ -61,8 +62,9 @@ class Follower:
             except sw.StepwireError as failure:
                 if not process.alive:
                     return
-                if failure.code not in ("interrupted", "bad_request"):
+                if failure.code not in ("interrupted", "bad_request", "unreachable", "timeout"):
                     raise
+                self.replica.stop(Stoppage(failure.code, failure.message))
                 self.world.seen["follower lost its leader"] += 1
 
     def _follow(self, process, subscription):
@@ -70,7 +72,9 @@ class Follower:
             is_over = all(rank.finished for rank in self.job.ranks)
             # A request that comes late, on a replaced connection, cuts a set that nobody reads.
             self.shard.states_at_sets = []
-            subscription.take_changes(0)
+            if subscription.take_changes(0):  # A load has discarded the table beside the job's.
+                process.idle(20)
+                continue
             assert weights_of(self.catalog) in self.shard.states_at_sets
             self.world.seen["follower's delta"] += count > 0
             if is_over:

@@ -18,6 +18,7 @@ _NO_STATE = {
     "is_waiting": "chunks and parked replies, which clients send again",
     "opens": "the numbers of connections",
     "waiting_opens": "requests",
+    "saved_clock": "a note for the log of a server that has no journal",
     "stopwatch": "metrics",
     "changed_since": "a cache, without which a delta compares rows",
 }
@@ -73,6 +74,7 @@ def state_of(shard):
             for load, each in loads.items()
         },
         applied=list,
+        dropped_models=list,
         sessions=lambda sessions: {
             lead.id: [table.id for table in tables] for lead, tables in sessions.items()
         },

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepwire._disk._files import PathLike, as_path
 from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._columns import take
-from stepwire.checkpoint._description import TableDescription, highest_clock
+from stepwire.checkpoint._description import TableDescription
 from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._share import PartFile, Share, open_share, read_ahead, sealed_ids
 from stepwire.wire._codes import Code
@@ -30,7 +30,7 @@ class SavedTable(TableDescription, kw_only=True):
         return [file for layer in self.layers for file in layer]
 
     def parts(self) -> Iterator[Part]:
-        """Every row and counter once, as the newest delta has it, and no deleted keys.
+        """Every row and counter once, as the newest delta has it, and none that has gone.
 
         The reading keeps 8 bytes in memory for each key that a delta mentions.
         """
@@ -41,6 +41,10 @@ class SavedTable(TableDescription, kw_only=True):
                 if layer is not self.layers[0]:
                     mentioned.append(np.concatenate([part.keys, part.counter_keys, part.deleted]))
                 rows, counters = _outside(part.keys, newer), _outside(part.counter_keys, newer)
+                if self.settings.evict_after is not None:  # A delta lists no expired keys.
+                    expired = self.clock - self.skipped - self.settings.evict_after
+                    rows = rows[part.touched[rows] > expired]
+                    counters = counters[part.counter_touched[counters] > expired]
                 if len(rows) or len(counters):
                     yield take(part, rows, counters, rows[:0])
             if len(mentioned) > 1:
@@ -67,7 +71,7 @@ class Checkpoint:
     tables: dict[str, SavedTable]
 
     def __init__(self, paths: Paths) -> None:
-        self.layers = _layers(_as_paths(paths))
+        self.layers = _layers(as_paths(paths))
         for earlier, later in itertools.pairwise(self.layers):
             _check_follows(earlier, later)
         seen = {layer[0].manifest.id for layer in self.layers}
@@ -81,6 +85,10 @@ class Checkpoint:
             self.tables = _tables(layer, self.tables)
 
     @property
+    def directories(self) -> list[Path]:
+        return [share.directory for layer in self.layers for share in layer]
+
+    @property
     def id(self) -> str:
         return self.layers[-1][0].manifest.id
 
@@ -90,7 +98,7 @@ def common_id(ids: Sequence[Sequence[str]]) -> str | None:
     return next((own[0] for own in ids if all(own[0] in other for other in ids)), None)
 
 
-def _as_paths(given: Paths) -> list[Path]:
+def as_paths(given: Paths) -> list[Path]:
     if isinstance(given, str | os.PathLike):
         return [as_path(given)]
     if not isinstance(given, Iterable) or isinstance(given, bytes):
@@ -173,7 +181,6 @@ def _tables(layer: list[Share], earlier: dict[str, SavedTable]) -> dict[str, Sav
         # The shares take turns, so that a load keeps all the servers busy.
         turns = itertools.zip_longest(*map(Share.files, layer, entries))
         files = [file for turn in turns for file in turn if file is not None]
-        (clock, skipped), rows = highest_clock(entries), sum(each.rows for each in entries)
         layers = [*below.layers, files] if below else [files]
-        tables[name] = SavedTable(name, first.settings, clock, rows, skipped, layers=layers)
+        tables[name] = SavedTable.of(entries, layers=layers)
     return tables

@@ -5,9 +5,10 @@ Whatever touches a store is for the thread that owns the store's budget.
 
 cimport csrc.table as native
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
+from csrc.base cimport Budget
 from csrc.shard cimport collect_rows, partition
 from stepwire.store._native cimport NativeStore
 from stepwire.wire._codes cimport Code
@@ -91,7 +92,20 @@ def restore(NativeStore store not None, part, bint mostly_known=False):
 
 
 def catch_up(NativeStore store not None, int64_t steps, list parts):
-    """Takes a copy of a table to where it is after so many steps, given what has changed."""
+    """Takes a copy of a table to where it is after so many steps, given what has changed.
+
+    The table cannot be left half-way, so it may pass the server's limits. Check them first.
+    """
+    cdef Budget* budget = &store.storage.shared.budget
+    limits = budget.stored_limit, budget.total_limit
+    budget.stored_limit = budget.total_limit = SIZE_MAX
+    try:
+        take_delta(store, steps, parts)
+    finally:
+        budget.stored_limit, budget.total_limit = limits
+
+
+cdef take_delta(NativeStore store, int64_t steps, list parts):
     cdef size_t arrivals = sum([len(part.keys) for part in parts])
     cdef bint has_caught_up
     with nogil:
@@ -112,16 +126,23 @@ def digest(part):
     return sums.high, sums.low
 
 
-def weights_of(part):
-    """The same part without slots. A counter becomes a deleted key, since it has no row."""
-    deleted = np.concatenate([part.deleted, part.counter_keys])
-    made = blank_part(part.layout.for_weights(), len(part.keys), 0, len(deleted))
-    for source, target in (
-        (part.keys, made.keys), (part.values, made.values), (part.touched, made.touched),
-        (deleted, made.deleted),
-    ):
+def part_with(layout, **columns):
+    """A part with copies of these columns. The others must come out empty."""
+    sizes = [len(columns.get(name, ())) for name in ("keys", "counter_keys", "deleted")]
+    made = blank_part(layout, sizes[0], sizes[1], sizes[2])
+    for name, given in columns.items():
+        target = getattr(made, name)
+        source = np.ascontiguousarray(np.broadcast_to(given, target.shape), target.dtype)
         memcpy(address(target), address(source), source.nbytes)
     return made
+
+
+def weights_of(part):
+    """The same part without slots. A counter becomes a deleted key, since it has no row."""
+    return part_with(
+        part.layout.for_weights(), keys=part.keys, values=part.values, touched=part.touched,
+        deleted=np.concatenate([part.deleted, part.counter_keys]),
+    )
 
 
 def fingerprints(part):

@@ -1,6 +1,7 @@
 """Writes a checkpoint so that, at every moment, its path has the old one or the new one whole."""
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
@@ -20,6 +21,22 @@ from stepwire.wire._errors import error
 _WRITERS = 4
 # The file stays, since a saver that had opened one that is removed would lock it all alone.
 _LOCK_NAME = ".lock"
+
+
+def is_being_written(directory: Path) -> bool:
+    """Whether a save, on any host, is about to put another checkpoint at this path."""
+    for root in (directory, _partial_of(directory)):
+        # With no lock file, or none that we may lock, nobody whom we could see is saving there.
+        with contextlib.suppress(OSError), (root / _LOCK_NAME).open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
+
+
+def _partial_of(target: Path) -> Path:
+    return target.parent / f".{target.name}.partial"
 
 
 class Draft:
@@ -96,7 +113,7 @@ class Draft:
     def _lock_root(self, undo: contextlib.ExitStack) -> Path:
         """Returns the directory to write in, which no other saver on any host is writing."""
         if not self._target.exists():
-            partial = self._target.with_name(f".{self._target.name}.partial")
+            partial = _partial_of(self._target)
             _files.make_directory(partial)
             self._lock(partial, undo)
             if not self._target.exists():

@@ -2,7 +2,7 @@
 
 import secrets
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 import msgspec
 import xxhash
@@ -13,11 +13,11 @@ from stepwire.checkpoint._description import TableDescription
 from stepwire.checkpoint._transfer_messages import CheckpointId
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Count, Id
+from stepwire.wire._messages import Count, Id, hash_of
 
 FILE_NAME = "manifest.json"
 FORMAT = "stepwire-checkpoint"
-VERSION = 2
+VERSION = 3
 
 
 class PartEntry(Struct, frozen=True):
@@ -31,10 +31,6 @@ class PartEntry(Struct, frozen=True):
 
 class TableEntry(TableDescription):
     parts: list[PartEntry] = msgspec.field(default_factory=list)
-
-    @classmethod
-    def of(cls, table: TableDescription) -> Self:
-        return cls(table.name, table.settings, table.clock, table.rows, table.skipped)
 
 
 class Base(Struct):
@@ -114,6 +110,9 @@ def read(directory: Path) -> Manifest:
         body = msgspec.json.format(bytes(envelope.checkpoint), indent=-1)
         if checksum(body) != envelope.xxh3:
             raise damaged(path, "does not match its checksum, so it is damaged or was edited")
-        return msgspec.json.decode(body, type=Manifest)
+        manifest = msgspec.json.decode(body, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
         raise damaged(path, f"is not a whole manifest ({cause})") from None
+    for table in manifest.tables:
+        table.model = table.model or hash_of(manifest.id, table.name)
+    return manifest

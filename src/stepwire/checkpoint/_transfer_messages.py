@@ -6,7 +6,10 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from stepwire.checkpoint._description import Clock, LiveTable
-from stepwire.wire._messages import Count, Id, Name
+from stepwire.store._settings import TableSettings
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._messages import Count, Id, Lineage, Name
 
 # A frame's tag is the transfer's id, and in so many low bits the position of a table in its list.
 TABLE_BITS = 16
@@ -28,6 +31,14 @@ def checkpoint_name(name: Any) -> str:
     return name
 
 
+def in_session(name: str, verb: str) -> StepwireError:
+    return error(
+        Code.TABLE_IN_USE,
+        f"table {name!r} has a session; close it, or end it with table.abort() or "
+        f"`stepwire abort`, and then {verb} the table",
+    )
+
+
 class Place(Struct):
     """Which shard a server is, as a client sees it. `group` stands for that client's servers."""
 
@@ -47,12 +58,21 @@ class Load(Place):
     tables: Annotated[list[LiveTable], Meta(max_length=1 << TABLE_BITS)] = []
 
 
+class Alter(Place):
+    """Begins a load of a table from itself. It is refused if the table has changed meanwhile."""
+
+    lineage: Lineage  # The table has this lineage afterwards.
+    clock: Clock
+    settings: TableSettings
+    is_decided: bool  # Another shard has been altered already, so this one must follow.
+
+
 class NextPart(Struct):
     number: Count = 0  # A listing counts its requests, so that a repeat gets the same part.
 
 
 class Follow(Struct):
-    is_first: bool
+    tables: list[LiveTable] | None  # The first request says what the follower has, and no other.
     wait_seconds: Annotated[float, Meta(ge=0, le=60)]  # The leader waits so long for a change.
 
 
@@ -62,7 +82,8 @@ class ChangeSet(Struct):
     shard: Count
     shards: Id
     tables: list[LiveTable]
-    dropped: list[Id]
+    dropped: list[Name]
+    refusal: str | None = None  # Why the follower must keep its state, and is given no changes.
 
 
 class Rewind(Struct):
@@ -103,3 +124,4 @@ class Progress(Struct):
 
 class End(Struct):
     published: bool = False  # Some shard may have been told to publish.
+    saved: bool = False  # The checkpoint is whole and in place.

@@ -63,7 +63,7 @@ def _inspect_share(share: Share, quick: bool) -> None:
     if manifest.base is not None:
         say(f"  base: {manifest.base.id}, at {', '.join(map(repr, manifest.base.paths))}")
     for table in manifest.tables:
-        for line in _describe_table(table):
+        for line in _describe_table(table, manifest.shards == 1):
             say(line)
     files = [file for table in manifest.tables for file in share.files(table)]
     size = f"{counted(len(files), 'part')}, {sum(file.entry.bytes for file in files):,} bytes"
@@ -74,7 +74,7 @@ def _inspect_share(share: Share, quick: bool) -> None:
     say(f"  {size}: {'not checked' if quick else 'every checksum matches'}")
 
 
-def _describe_table(table: TableEntry) -> Iterator[str]:
+def _describe_table(table: TableEntry, is_whole: bool) -> Iterator[str]:
     settings = table.settings
     if settings.shape is None:
         what = f"table {table.name!r}: {counted(table.rows, 'row')} of dim {settings.dim}"
@@ -82,6 +82,8 @@ def _describe_table(table: TableEntry) -> Iterator[str]:
         what = f"dense {table.name!r}: shape {settings.shape}"
     skipped = f" ({table.skipped:,} skipped)" if table.skipped else ""
     yield f"  {what}, step {table.clock:,}{skipped}"
+    if is_whole:
+        yield f"    version {table.version}"
     if table.delta:
         changed = counted(sum(part.rows for part in table.parts), "row")
         deleted = counted(sum(part.deleted for part in table.parts), "key")

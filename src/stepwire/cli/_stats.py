@@ -59,6 +59,8 @@ def _show(server: dict[str, Any]) -> None:
     if lag := server["following"]:
         behind = f"{lag['lag_steps']:,} steps and {lag['lag_seconds']:.2f} s"
         say(f"it follows {lag['leader']}, and is {behind} behind")
+        if stopped := lag["stopped"]:
+            say(f"it has stopped following ({stopped['code']}): {stopped['message']}")
     rows = [
         [
             repr(table["name"]),

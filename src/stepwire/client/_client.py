@@ -21,6 +21,7 @@ from stepwire.client._known_tables import KnownTables
 from stepwire.client._model_session import ModelSession, members_of
 from stepwire.client._table import BaseTable, wants_initial_rows
 from stepwire.client.checkpoints import _loading, _saving
+from stepwire.client.checkpoints._altering import find_table
 from stepwire.client.checkpoints._pending import PendingSave, await_saves
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
@@ -111,7 +112,7 @@ class Client:
         if dim is None and given:
             raise ValueError(f"{min(given)} needs dim as well; to attach, give the name alone")
         settings = None if dim is None else TableSettings(dim, **given)
-        found = RemoteTable.find(self._cluster, name, settings, self._cluster.deadline())
+        found = find_table(self._cluster, name, settings, self._cluster.deadline())
         self._known_tables.note(found)
         return Table(found, self)
 
@@ -183,7 +184,8 @@ class Client:
     def drop(self, name: str) -> bool:
         """Removes a table or a dense parameter, and frees its memory. False if there is none.
 
-        The table must have no session. Whoever still has a handle to it gets `state_lost`.
+        The table must have no session, unless it can no longer be used. Whoever still has a handle
+        to it gets `state_lost`.
         """
         _checks.label("the table's name", name)
         self._known_tables.forget()

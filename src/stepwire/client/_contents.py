@@ -52,7 +52,7 @@ def assign(
         raise error(Code.NOT_FINITE, f"the row for key {key} is not finite; nothing was assigned")
 
     def body(positions: NDArray[np.uint32]) -> bytes:
-        message = Assign(replace, slots is not None)
+        message = Assign(replace, dim - table.settings.dim)
         return encode_with(message, keys[positions].data, rows[positions].data)
 
     _send(table, Op.ASSIGN, keys, keys.itemsize + rows.itemsize * dim, body, deadline)

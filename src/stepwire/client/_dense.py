@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from stepwire.client import _contents
 from stepwire.client._dense_layout import DenseLayout
 from stepwire.client._table import BaseTable
+from stepwire.client.checkpoints._altering import find_table
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.sessions._modes import Mode
@@ -67,6 +68,19 @@ class BaseDense:
     @property
     def step(self) -> int:
         return self._table.step
+
+    @property
+    def version(self) -> str:
+        return self._table.version
+
+    def alter(self, *, optimizer: Optimizer) -> None:
+        """As `Table.alter`."""
+        if _row_length(self.shape, optimizer) != self._table.dim:
+            raise ValueError(
+                f"{type(optimizer).__name__} cuts {self.name!r} into other rows than "
+                f"{type(self.optimizer).__name__} has; pull it, drop it, and create it again"
+            )
+        self._table.alter(optimizer=optimizer)
 
     def session(
         self,
@@ -138,7 +152,7 @@ def create_dense(
     )
     layout = DenseLayout(array.shape, settings.dim)
     deadline = cluster.deadline()
-    remote = RemoteTable.find(cluster, name, settings, deadline)
+    remote = find_table(cluster, name, settings, deadline)
     if _contents.count_rows(remote, deadline) < layout.pieces:
         # No row is replaced, because a rank that starts late must not undo the others' steps.
         _contents.assign(remote, layout.keys, layout.cut("initial", array), False, deadline)
@@ -147,7 +161,7 @@ def create_dense(
 
 def attach_dense(cluster: Cluster, name: str) -> tuple[RemoteTable, DenseLayout]:
     deadline = cluster.deadline()
-    remote = RemoteTable.find(cluster, name, None, deadline)
+    remote = find_table(cluster, name, None, deadline)
     if remote.settings.shape is None:
         raise error(Code.CONFIG_MISMATCH, f"{name!r} is not dense; use client.table({name!r})")
     layout = DenseLayout(remote.settings.shape, remote.settings.dim)

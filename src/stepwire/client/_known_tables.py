@@ -5,6 +5,7 @@ from typing import Any
 
 from stepwire.client._dense import attach_dense
 from stepwire.client._dense_layout import DenseLayout, DenseNames, Rows
+from stepwire.client.checkpoints._altering import find_table
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._remote_table import RemoteTable
@@ -34,7 +35,7 @@ class KnownTables:
     def find(self, name: str, deadline: Deadline) -> RemoteTable:
         """Returns the table. One that the client has met needs no round trip."""
         if (table := self._found.get(name)) is None:
-            self.note(table := RemoteTable.find(self._cluster, name, None, deadline))
+            self.note(table := find_table(self._cluster, name, None, deadline))
         return table
 
     def pull(self, keys: Mapping[str, Any], out: Mapping[str, Any] | None, initial: bool) -> Rows:
@@ -49,8 +50,11 @@ class KnownTables:
         try:
             pulled: Any = self._cluster.finish(call, "a pull").rows
         except StepwireError as failure:
-            if failure.code == "state_lost":  # The name may now be another table's.
+            # The name may now be another table's, or its table may have been loaded or altered.
+            if failure.code in ("state_lost", "send_again"):
                 self.forget()
+            if failure.code == "send_again":
+                return self.pull(keys, out, initial)
             raise
         return dense.rows(pulled, out)
 

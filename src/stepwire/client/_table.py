@@ -7,17 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client import _contents
-from stepwire.client.checkpoints import _common_snapshot
+from stepwire.client.checkpoints import _altering, _common_snapshot
+from stepwire.client.repairs import _common_clock
 from stepwire.client.repairs._repair import Repair
 from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.rpc._route import Route
 from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._opening import open_session
 from stepwire.client.sessions._session import Session
-from stepwire.store._settings import Optimizer
+from stepwire.store._settings import Admission, Initializer, Optimizer
 from stepwire.wire import _checks
 from stepwire.wire._codes import Op
+from stepwire.wire._errors import StepwireError
 from stepwire.wire._messages import Abort
+
+_UNCHANGED: Any = ...
 
 
 def wants_initial_rows(missing: str) -> bool:
@@ -48,6 +52,11 @@ class BaseTable:
     def step(self) -> int:
         """How many steps every shard has committed."""
         return min(status.clock for status in self._remote.status())
+
+    @property
+    def version(self) -> str:
+        """An opaque string that every change replaces. A load takes on its checkpoint's."""
+        return _common_clock.version(self._remote, self._cluster.deadline())
 
     def __eq__(self, other: object) -> bool:
         """Whether both came from one client, under one name."""
@@ -102,8 +111,15 @@ class BaseTable:
 
         An absent key gives its initial row, as it does in a session, unless `missing="zeros"`.
         """
-        call = self._route.pull(keys, out, by_name=False, initial=wants_initial_rows(missing))
-        return self._cluster.finish(call, "a pull").rows
+        while True:
+            call = self._route.pull(keys, out, by_name=False, initial=wants_initial_rows(missing))
+            try:
+                return self._cluster.finish(call, "a pull").rows
+            except StepwireError as failure:
+                if failure.code != "send_again":  # Otherwise the table has been loaded or altered.
+                    raise
+            _altering.refresh(self._remote, self._cluster.deadline())
+            self._route = Route([self._remote])
 
     def assign(
         self,
@@ -123,6 +139,28 @@ class BaseTable:
     def delete(self, keys: ArrayLike) -> None:
         """Forgets keys, with their slots and admission counts. Absent keys are passed over."""
         _contents.delete(self._remote, keys)
+
+    def alter(
+        self,
+        *,
+        optimizer: Optimizer = _UNCHANGED,
+        admission: Admission | None = _UNCHANGED,
+        evict_after: int | None = _UNCHANGED,
+        initializer: Initializer = _UNCHANGED,
+    ) -> None:
+        """Changes the settings that are given, between sessions, on all shards or none.
+
+        Rows stay. Slots stay if the optimizer is of the same class, and otherwise start afresh. A
+        new `evict_after` counts from now. None ends admission or eviction.
+        """
+        given = {
+            "optimizer": optimizer,
+            "admission": admission,
+            "evict_after": evict_after,
+            "initializer": initializer,
+        }
+        changes = {name: value for name, value in given.items() if value is not _UNCHANGED}
+        _altering.alter(self._remote, changes)
 
     def batches(
         self, size: int | None = None

@@ -11,7 +11,7 @@ from stepwire.coordinator._events import Event
 from stepwire.store._settings import TableSettings
 from stepwire.wire._messages import Count, Id, Serial, Settle
 
-FORMAT = 2
+FORMAT = 3
 
 RequestId = tuple[int, int]
 """The channel that a client named in its hello, and the request's id on that channel."""
@@ -28,6 +28,7 @@ class Created(_Note):
     group: str
     shard: int
     shards: int
+    model: Count = 0  # Formats 1 and 2 have none.
 
 
 class Carried(Struct):
@@ -36,10 +37,12 @@ class Carried(Struct):
     created: Created
     load: int
     events: list[Event]
+    alters: Count = 0
+    doubted: bool = False
 
 
 class Start(_Note):
-    """A log's first record. As a change, it has a shard remember the latest assigns and deletes."""
+    """A log's first record. As a change, it has a shard remember its latest requests and drops."""
 
     format: int
     server: str
@@ -48,6 +51,7 @@ class Start(_Note):
     """The size of the log before this one."""
     tables: list[Carried]
     applied: list[RequestId] = msgspec.field(default_factory=list)
+    dropped_models: list[Count] = msgspec.field(default_factory=list)
 
 
 class UndoPart(_Note):
@@ -93,6 +97,16 @@ class Dropped(_Note):
     table: int
 
 
+class Doubted(_Note):
+    """These tables, or with None all, may have lost changes that were acknowledged."""
+
+    tables: list[Id] | None = None
+
+
+class Trusted(_Note):
+    """The operator lets the doubted tables be trained as they are."""
+
+
 class LoadBegan(_Note):
     load: int
     begin: Load
@@ -125,6 +139,8 @@ Change = (
     | Assigned
     | Deleted
     | Dropped
+    | Doubted
+    | Trusted
     | LoadBegan
     | LoadPart
     | LoadEnded

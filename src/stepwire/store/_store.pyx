@@ -19,6 +19,12 @@ from stepwire.store._capabilities import not_offered
 from stepwire.wire._errors import error
 
 
+cdef extern from *:
+    const size_t kPreImageBytesMax "stepwire::Watching::kPreImageBytesMax"
+
+PRE_IMAGE_BYTES_MAX = kPreImageBytesMax
+
+
 cdef class Storage:
     """Opens the stores of one server's tables, and counts that server's memory."""
 
@@ -84,6 +90,18 @@ cdef class Storage:
         return self.shared.watching.is_full()
 
     @property
+    def is_out_of_room(self):
+        """Whether the pre-images take more than the tables leave."""
+        return self.shared.watching.is_out_of_room()
+
+    def allows(self, size_t more_bytes):
+        """Whether the tables may grow by so much."""
+        return self.shared.budget.allows(more_bytes)
+
+    def has_scratch_for(self, size_t more_bytes):
+        return not more_bytes or self.shared.budget.has_room(more_bytes)
+
+    @property
     def snapshot_bytes(self):
         return <size_t>self.shared.watching.bytes
 
@@ -145,6 +163,10 @@ cdef class Store:
     @property
     def bytes(self):
         raise NotImplementedError
+
+    def bytes_for(self, size_t rows):
+        """At least this many more bytes are needed to have so many rows in all."""
+        return self.table.bytes_for(rows)
 
     def close(self):
         """The server has stopped."""

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.checkpoint._description import LiveTable, highest_clock
+from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._manifest import TableEntry
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._transfer_messages import NextPart, Rewind, Save, SnapshotTables
+from stepwire.client.checkpoints._altering import find_table
 from stepwire.client.checkpoints._transfer import Transfer
-from stepwire.client.repairs._common_clock import common_clock
-from stepwire.client.rpc._remote_table import RemoteTable, half_loaded
+from stepwire.client.repairs._common_clock import common_clock, have_same_batches
+from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._remote_table import RemoteTable, mixture
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Digest
 
-# The shards are held one after another, so a step, a new table or a load can come in between.
-PASSING = ("step_mismatch", "unknown_table", "half_loaded")
+# The shards are asked at different moments, so a step, a new table or a load can come in between.
+PASSING = ("step_mismatch", "unknown_table", "half_loaded", "half_altered")
 _BUSY_PAUSE_SECONDS = 0.05
 
 
@@ -37,7 +39,7 @@ def take_snapshots(
     table_ids: Sequence[int] | None = None,
     **options: Any,
 ) -> list[SnapshotTable]:
-    """Checks that the shards agree. Without an `id`, they may be at different steps.
+    """Raises one of the PASSING codes unless the shards are of one state.
 
     With the `table_ids` of a handle, a shard that no longer has that very table refuses.
     """
@@ -48,8 +50,8 @@ def take_snapshots(
     if uneven := set.union(*names) - set.intersection(*names):
         raise error(
             Code.UNKNOWN_TABLE,
-            f"table {min(uneven)!r} is on some shards only, so nothing was saved; finish creating, "
-            "loading or dropping it",
+            f"table {min(uneven)!r} is on some shards only, so nothing was saved; finish creating "
+            "or loading it, remove it with client.drop(), or name the tables to save",
         )
     if missing := (wanted or set()) - names[0]:
         raise error(Code.UNKNOWN_TABLE, f"there is no table {min(missing)!r}, so nothing was saved")
@@ -58,19 +60,26 @@ def take_snapshots(
         raise error(Code.UNKNOWN_TABLE, "the servers have no tables, so nothing was saved")
     tables, shards = [], [each.tables for each in _rewound(transfer, held)]
     for position, states in enumerate(zip(*shards, strict=True)):
-        name, clocks = states[0].name, [state.clock for state in states]
-        if "id" in options and len({state.load for state in states}) > 1:
-            raise half_loaded(name)
-        if "id" in options and len(set(clocks)) > 1 and not any(each.uneven for each in states):
-            raise error(
-                Code.STEP_MISMATCH,
-                f"the shards of table {name!r} have committed {clocks} steps, so nothing was "
-                "saved; save from a rank, between two of its commits",
-            )
-        (clock, skipped), rows = highest_clock(states), sum(each.rows for each in states)
-        entry = TableEntry(name, states[0].settings, clock, rows, skipped)
-        tables.append(SnapshotTable(position, entry, states))
+        _check_agree(transfer.cluster, states)
+        tables.append(SnapshotTable(position, TableEntry.of(states), states))
     return tables
+
+
+def _check_agree(cluster: Cluster, shards: Sequence[LiveTable]) -> None:
+    name, clocks = shards[0].name, [shard.clock for shard in shards]
+    if fault := mixture(name, (shard.lineage for shard in shards)):
+        if fault.code == "half_altered":
+            find_table(cluster, name, None, cluster.deadline())  # The next attempt finds it whole.
+        raise fault
+    is_apart = len(set(clocks)) > 1 and not any(shard.uneven for shard in shards)
+    if is_apart or not have_same_batches(shards):
+        raise error(
+            Code.STEP_MISMATCH,
+            f"the shards of table {name!r} have committed {clocks} steps"
+            f"{'' if is_apart else ', of different batches'}, so they make no whole state, and "
+            "nothing was read or saved; try again from a rank, between two of its commits. If no "
+            "session opens on the table either, load a checkpoint of it, or drop it",
+        )
 
 
 def _rewound(transfer: Transfer, held: list[SnapshotTables]) -> list[SnapshotTables]:
@@ -105,7 +114,7 @@ def digest(table: RemoteTable) -> str:
     deadline = cluster.deadline()
     while not sums:
         try:
-            Transfer(cluster, "for a digest").retry(at_one_step)
+            Transfer(cluster, "for a digest").retry(at_one_step, *PASSING)
         except StepwireError as failure:
             if failure.code != "limit_exceeded" or deadline.has_passed:
                 raise
@@ -117,17 +126,18 @@ def digest(table: RemoteTable) -> str:
 def batches(
     table: RemoteTable, size: int
 ) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
-    layout = Layout.of(table.settings).for_weights()
+    held: list[SnapshotTable] = []
 
     def begin(transfer: Transfer) -> None:
         with contextlib.ExitStack() as attempt:
-            take_snapshots(
+            held[:] = take_snapshots(
                 attempt.enter_context(transfer), {table.name}, table.ids, is_listing=True
             )
             listing.push(attempt.pop_all())
 
     with contextlib.ExitStack() as listing:
-        (transfer := Transfer(table.cluster, "a listing")).retry(begin)
+        (transfer := Transfer(table.cluster, "a listing")).retry(begin, *PASSING)
+        layout = Layout.of(held[0].entry.settings).for_weights()
         # The shards take turns, so that none has to keep pre-images for long.
         turns = deque((shard, 0) for shard in range(transfer.shards))
         while turns:
@@ -140,4 +150,5 @@ def batches(
                 except StepwireError as fault:
                     raise table.cluster.bad_reply(shard, fault.message) from None
                 for at in range(0, len(part.keys), size):
+                    transfer.beat()
                     yield part.keys[at : at + size].copy(), part.values[at : at + size].copy()

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from stepwire._disk._progress import progress
@@ -42,7 +43,10 @@ def restore(cluster: Cluster, name: str, discard_old: bool) -> None:
 
     def fill(transfer: Transfer) -> None:
         shares = _find_shares(transfer, name)
-        _begin(transfer, shares[0].tables, discard_old)
+        if len({tuple(table.name for table in share.tables) for share in shares}) > 1:
+            raise error(Code.BAD_CHECKPOINT, f"the shares of {name!r} have different tables")
+        tables = zip(*(share.tables for share in shares), strict=True)
+        _begin(transfer, list(map(TableDescription.of, tables)), discard_old)
         transfer.ask(Op.READ_SHARE, ShareRequest(name, shares[0].ids[0]))
         rows = sum(table.rows for share in shares for table in share.tables)
         transfer.await_shares(f"restoring {name!r}", rows)
@@ -68,15 +72,10 @@ def _replace_tables(cluster: Cluster, what: str, fill: Callable[[Transfer], None
 
 
 def _begin(transfer: Transfer, tables: Sequence[TableDescription], discard_old: bool) -> None:
-    """The first shard goes first, so that it decides between clients that race."""
-    listed = [LiveTable.to_load(table) for table in tables]
-    first, *others = (Load(*place, listed) for place in transfer.places())
-    nobody: list[Load | None] = [None] * len(others)
-    transfer.ask(Op.LOAD, [first, *nobody])
-    if others:
-        transfer.ask(Op.LOAD, [None, *others])
-    if transfer.cluster.group != first.group:
-        raise error(Code.INTERRUPTED, "a server was restarted as the load began; try again")
+    listed = [LiveTable.of([table]) for table in tables]
+    # The shards' histories add up to the checkpoint's.
+    blank = [replace(table, history=0) for table in listed]
+    transfer.begin(Op.LOAD, [Load(*at, blank if at[0] else listed) for at in transfer.places()])
     if discard_old:
         transfer.has_discarded = True
         transfer.ask(Op.DISCARD)

@@ -1,6 +1,7 @@
 """`Client.save` and `Client.checkpoint`."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,12 +9,12 @@ from pathlib import Path
 
 from stepwire._disk._files import PathLike, as_path
 from stepwire._disk._progress import progress
-from stepwire.checkpoint._checkpoint import Checkpoint, Paths, SavedTable
+from stepwire.checkpoint._checkpoint import Checkpoint, Paths, SavedTable, as_paths
 from stepwire.checkpoint._columns import by_shard, fingerprints
-from stepwire.checkpoint._draft import Draft
+from stepwire.checkpoint._draft import Draft, is_being_written
 from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._share import read_ahead
+from stepwire.checkpoint._share import open_share, read_ahead
 from stepwire.checkpoint._transfer_messages import ShareRequest, checkpoint_name
 from stepwire.client.checkpoints._common_snapshot import PASSING, SnapshotTable, take_snapshots
 from stepwire.client.checkpoints._pending import PendingSave
@@ -21,9 +22,11 @@ from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.wire import _checks
-from stepwire.wire._codes import Op
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import error
 
 _FINGERPRINTED_KEY_BYTES = 16
+_BASE_POLL_SECONDS = 0.02
 
 
 def save(
@@ -34,10 +37,8 @@ def save(
     wanted = None if names is None else {_checks.label("a table's name", name) for name in names}
     if wanted is not None and not wanted:
         raise ValueError("tables is empty; leave it out to save them all")
-    target, earlier = as_path(path), None if base is None else Checkpoint(base)
-    if earlier and any(share.directory == target for layer in earlier.layers for share in layer):
-        raise ValueError(f"a delta cannot replace {str(target)!r}, which it needs as a base")
-    return _run(cluster, "a save", partial(_save, target, earlier, wanted), waits)
+    bases = None if base is None else as_paths(base)
+    return _run(cluster, "a save", partial(_save, as_path(path), bases, wanted), waits)
 
 
 def checkpoint(cluster: Cluster, name: str, waits: bool) -> PendingSave | None:
@@ -54,20 +55,56 @@ def _run(
 
 
 def _save(
-    target: Path, base: Checkpoint | None, wanted: set[str] | None, transfer: Transfer
+    target: Path, bases: list[Path] | None, wanted: set[str] | None, transfer: Transfer
 ) -> None:
-    manifest = Manifest(new_id(), [])
-    if base is not None:
+    manifest, base = Manifest(new_id(), []), None
+    if bases is not None:
+        base = _open_base(bases, transfer.cluster)
+        if target in base.directories:
+            raise ValueError(f"a delta cannot replace {str(target)!r}, which it needs as a base")
         paths = [os.path.relpath(share.directory, target) for share in base.layers[-1]]
         manifest.base = Base(base.id, paths)
-    with Draft(target, manifest.id) as draft:
-        with transfer:
-            held = take_snapshots(transfer, wanted, id=manifest.id, base=base and base.id)
-            transfer.fix()
-            manifest.tables = [table.entry for table in held]
-            _fill(transfer, draft, held, base, f"saving {target.name!r}")
+    with Draft(target, manifest.id) as draft, transfer:
+        held = take_snapshots(transfer, wanted, id=manifest.id, base=base and base.id)
+        # A save that begins later than this has the newer state, and may well replace the base.
+        if base is not None and not _is_in_place(base):
+            raise error(Code.INTERRUPTED, "the base was being saved over, so nothing was saved")
+        transfer.fix()
+        manifest.tables = [table.entry for table in held]
+        _fill(transfer, draft, held, base, f"saving {target.name!r}")
         draft.seal(manifest)
         draft.publish()
+        transfer.has_saved = True
+
+
+def _open_base(paths: list[Path], cluster: Cluster) -> Checkpoint:
+    """Waits for any save that is replacing the base, since a delta of the old one would be lost."""
+    deadline = cluster.deadline()
+
+    def await_saves(directories: list[Path]) -> bool:
+        has_waited = False
+        while busy := next(filter(is_being_written, directories), None):
+            if deadline.has_passed:
+                raise error(
+                    Code.FILE_ERROR,
+                    f"after {cluster.timeout:g} s, a save is still writing {str(busy)!r}, which "
+                    "this delta needs as a base, so nothing was saved; wait() for that save first",
+                )
+            time.sleep(_BASE_POLL_SECONDS)
+            has_waited = True
+        return has_waited
+
+    await_saves(paths)
+    base = Checkpoint(paths)
+    # A save over an earlier link of the chain ends it, which opening it again then reports.
+    return Checkpoint(paths) if await_saves(base.directories) else base
+
+
+def _is_in_place(base: Checkpoint) -> bool:
+    newest = [share.directory for share in base.layers[-1]]
+    if any(map(is_being_written, base.directories)):
+        return False
+    return any(open_share(directory).manifest.id == base.id for directory in newest)
 
 
 def _fill(
@@ -97,6 +134,7 @@ def _checkpoint(name: str, transfer: Transfer) -> None:
         transfer.fix()
         transfer.await_shares(f"writing {name!r}", sum(each.rows for each in tables))
         transfer.conclude(Op.PUBLISH)
+        transfer.has_saved = True
 
 
 def _table_in(base: Checkpoint | None, table: TableEntry) -> SavedTable | None:

@@ -9,11 +9,11 @@ from typing import Self
 from msgspec import Struct
 
 from stepwire._disk._progress import progress
-from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Progress
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Place, Progress
 from stepwire.client.rpc._call import Call, call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
-from stepwire.wire._codes import Op
-from stepwire.wire._errors import StepwireError
+from stepwire.wire._codes import Code, Op
+from stepwire.wire._errors import StepwireError, error
 
 _ATTEMPTS = 5
 _RETRY_PAUSE_SECONDS = 0.02
@@ -37,6 +37,9 @@ class Transfer:
         """Some attempt has told the shards to take its last step."""
         self.has_discarded = False
         """Some attempt has told the shards to drop the tables that it loads."""
+        self.has_saved = False
+        """The checkpoint is whole and in place."""
+
         self.is_fixed = False
         """The caller has been told the step, so no other attempt may follow."""
         self.on_fixed: Callable[[], object] | None = None
@@ -83,6 +86,15 @@ class Transfer:
             call = self.cluster.call(op, messages, table_ids, self._transfer_id)
         return self._finish(call)
 
+    def begin(self, op: Op, each: Sequence[Place], table_ids: Sequence[int] | None = None) -> None:
+        """The first shard goes first, so that it decides between clients that race."""
+        first, *others = each
+        self.ask(op, [first, *[None] * len(others)], table_ids)
+        if others:
+            self.ask(op, [None, *others], table_ids)
+        if self.cluster.group != first.group:
+            raise error(Code.INTERRUPTED, f"a server was restarted as {self.what} began; try again")
+
     def conclude(self, op: Op) -> None:
         """Has every shard take the last step, which cannot be undone."""
         self.drain()
@@ -97,13 +109,18 @@ class Transfer:
         on_reply: Callable[[Call], object] | None = None,
     ) -> None:
         """Waits only until few enough calls are in flight. `table` is a position in the list."""
+        self.beat()
+        self._start(call_with_bytes(op, bodies, None, self._transfer_id + table), on_reply)
+        self.drain(self._in_flight_max - 1)
+
+    def beat(self) -> None:
+        """Now and then tells every shard that the transfer is making progress."""
         if time.monotonic() > self._beat + _HEARTBEAT_SECONDS:
             self._beat = time.monotonic()
+            self.drain(self._in_flight_max - 1)
             self._start(
                 call_with_bytes(Op.PROGRESS, [b""] * self.shards, None, self._transfer_id), None
             )
-        self._start(call_with_bytes(op, bodies, None, self._transfer_id + table), on_reply)
-        self.drain(self._in_flight_max - 1)
 
     def drain(self, calls_left: int = 0) -> None:
         while len(self._in_flight) > calls_left:
@@ -147,7 +164,7 @@ class Transfer:
         was_answered = self._was_answered
         self._renew_deadline()
         until = min(time.monotonic() + _END_SECONDS_MAX, self._deadline.with_overtime().at)
-        ends = [End(self._concluding)] * self.shards
+        ends = [End(self._concluding, self.has_saved)] * self.shards
         self._was_answered = (
             self.cluster.tell(Op.END, ends, None, self._transfer_id, until) and was_answered
         )

@@ -1,7 +1,7 @@
 """One table across the shards: finding or creating it, and asking about it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -11,17 +11,45 @@ from stepwire.client.rpc._deadline import Deadline
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Drop, Status, StatusRequest, TableReply, TableRequest
+from stepwire.wire._messages import (
+    Drop,
+    Lineage,
+    Report,
+    Status,
+    StatusRequest,
+    TableReply,
+    TableRequest,
+)
 
 # The shards of a load that is going well swap within moments of each other.
 _SWAP_SECONDS_MAX, _SWAP_POLL_SECONDS = 2.0, 0.05
 
 
-def half_loaded(name: str) -> StepwireError:
+def mixture(name: str, lineages: Iterable[Lineage]) -> StepwireError | None:
+    """The error for shards that are not of one table, if they are not."""
+    found, drop = set(lineages), f"remove it with client.drop({name!r})"
+    if len({each.load for each in found}) > 1:
+        return _half_loaded(name)
+    if len({each.model for each in found}) > 1:
+        return error(
+            Code.STATE_LOST,
+            f"the shards of table {name!r} belong to different models; check that the URLs, and "
+            f"what followers follow, are one job's. If so, load a checkpoint of it, or {drop}",
+        )
+    if len(found) > 1:
+        return error(
+            Code.HALF_ALTERED,
+            f"an alter of table {name!r} has reached only some shards; client.table({name!r}) "
+            "finishes it, on a client that may write",
+        )
+    return None
+
+
+def _half_loaded(name: str) -> StepwireError:
     return error(
         Code.HALF_LOADED,
         f"a load or restore replaced table {name!r} on some shards and not on the others; load it "
-        "again",
+        f"again, or remove it with client.drop({name!r})",
     )
 
 
@@ -31,12 +59,15 @@ def title(tables: Sequence["RemoteTable"]) -> str:
     return f"tables {first!r} and {len(tables) - 1} more" if tables[1:] else f"table {first!r}"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class RemoteTable:
+    """A handle outlives loads and alters, so its settings and lineage may be out of date."""
+
     cluster: Cluster
     name: str
     settings: TableSettings
     ids: list[int]
+    lineage: Lineage
 
     @classmethod
     def find(
@@ -44,56 +75,106 @@ class RemoteTable:
     ) -> Self:
         """Attaches to the table. With `settings`, first creates it where it is missing."""
         swapped_by = min(time.monotonic() + _SWAP_SECONDS_MAX, deadline.at)
-        found = _look_up(cluster, name, settings, deadline)
-        while len({reply.load for reply in found}) > 1:
+        found = look_up(cluster, name, settings, deadline)
+        while fault := mixture(name, (reply.lineage for reply in found)):
             if time.monotonic() > swapped_by:
-                raise half_loaded(name)
+                raise fault
             time.sleep(_SWAP_POLL_SECONDS)
-            found = _look_up(cluster, name, settings, deadline.with_overtime())
+            found = look_up(cluster, name, settings, deadline.with_overtime())
         settings = settings or cluster.settings(0, found[0].settings)
-        return cls(cluster, name, settings, [reply.table for reply in found])
+        return cls(cluster, name, settings, [reply.table for reply in found], found[0].lineage)
 
-    def status(self, deadline: Deadline | None = None) -> list[Status]:
-        call = self.cluster.call(Op.STATUS, StatusRequest(), self.ids)
+    def update(self, found: Self) -> None:
+        """Takes on what the table is now. A load leaves the handle's own learning rate alone."""
+        if found.ids != self.ids:
+            raise error(
+                Code.STATE_LOST,
+                f"table {self.name!r} has been dropped and created again; ask for the new one with "
+                "client.table()",
+            )
+        is_altered = found.lineage.alters and found.lineage != self.lineage
+        if is_altered or self.settings.differences(found.settings):
+            self.settings = found.settings
+        self.lineage = found.lineage
+
+    def status(self, deadline: Deadline | None = None, report: bool = False) -> list[Status]:
+        call = self.cluster.call(Op.STATUS, StatusRequest(report=report), self.ids)
         self.cluster.finish(call, f"about {self.name!r}", deadline)
         return self.cluster.replies(call, Status)
 
+    def reports(self, deadline: Deadline) -> list[Report]:
+        found = [status.report for status in self.status(deadline, report=True)]
+        if None in found:
+            raise self.cluster.bad_reply(found.index(None), "a status lacks its report")
+        return [each for each in found if each]
+
 
 def drop(cluster: Cluster, name: str) -> bool:
-    """Returns False if no shard has the table."""
+    """Returns False if no shard has the table. One that can no longer be used is dropped too."""
     deadline = cluster.deadline()
-    found = _ask(cluster, name, deadline, range(len(cluster.urls)))
+    found = _ask(cluster, name, deadline, range(len(cluster.urls)), to_drop=True)
     first, *others = found
+    is_broken = _is_broken(cluster, name, found)
     # Shard 0 goes first, as in a creation, so that a drop that is cut short can be told from one.
     for replies, check in ((found, True), ([first], False), ([None, *others], False)):
-        drops = [Drop(reply.table, check) if reply else None for reply in replies]
+        drops = [Drop(reply.table, check, is_broken) if reply else None for reply in replies]
         drops += [None] * (len(found) - len(drops))
         if any(drops):
             cluster.finish(cluster.call(Op.DROP, drops), f"a request to drop {name!r}", deadline)
     return any(found)
 
 
-def _look_up(
+def _is_broken(cluster: Cluster, name: str, found: list[TableReply | None]) -> bool:
+    """Raises if a drop could cripple a table that is whole on other servers than these."""
+    used = {shard: each for shard, each in enumerate(found) if each and not each.is_untouched}
+    for shard, each in used.items():
+        if each.place[1] != len(found):
+            raise error(
+                Code.SHARD_MISMATCH,
+                f"{cluster.name(shard)} has table {name!r} as one of {each.place[1]} shards, so "
+                "nothing was dropped; give a URL for each, and an empty server's for a lost one",
+            )
+    strangers = [each for each in used.values() if each.group != cluster.group]
+    if (
+        len({each.group for each in strangers}) > 1
+        and len({each.lineage.model for each in strangers}) > 1
+    ):
+        raise error(
+            Code.SHARD_MISMATCH,
+            f"these servers have shards of different jobs' tables {name!r}, so nothing was "
+            "dropped; give one job's URLs",
+        )
+    kinds = {each and (each.lineage, each.group) for each in found}
+    return len(kinds) > 1 or any(each and each.group != cluster.group for each in found)
+
+
+def look_up(
     cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
 ) -> list[TableReply]:
     ask = partial(_ask, cluster, name, deadline)
     # No shard creates anything until all have had the chance to object to this client's URLs.
     first, *others = everyone = range(len(cluster.urls))
     found = ask(everyone)
-    # Shard 0 is asked again, since another client may have created the table between the answers.
-    suspect = found[first] is None and any(each and not each.load for each in found)
-    if suspect and ask([first]) == [None]:
-        raise error(
-            Code.HALF_DROPPED,
-            f"table {name!r} has been dropped from some shards and not from the others; drop it "
-            "again",
-        )
+    # Another client may be creating, dropping or loading the table between the answers.
+    settled_by = min(time.monotonic() + _SWAP_SECONDS_MAX, deadline.at)
+    while fault := _missing_part(name, found):
+        earlier, found = found, _ask(cluster, name, deadline.with_overtime(), everyone)
+        if found == earlier and (fault.code != "half_loaded" or time.monotonic() > settled_by):
+            raise fault
+        if found == earlier:
+            time.sleep(_SWAP_POLL_SECONDS)
     if settings and any(
         not each or cluster.settings(shard, each.settings).differences(settings)
         for shard, each in enumerate(found)
     ):
+        if None not in found and mixture(name, (each.lineage for each in found if each)):
+            return [each for each in found if each]  # These shards' settings say nothing yet.
         # The first shard decides between clients that race.
-        found = ask([first], settings) + ask(others, settings)
+        [decided] = ask([first], settings)
+        if decided is None:
+            raise cluster.bad_reply(first, "it has not created the table")
+        agreed = cluster.settings(first, decided.settings)
+        found = [decided, *ask(others, agreed, decided.lineage.model)]
     if None in found:
         where = f" on {cluster.name(found.index(None))}" if any(found) else ""
         raise error(
@@ -104,18 +185,44 @@ def _look_up(
     return [each for each in found if each]
 
 
+def _missing_part(name: str, found: list[TableReply | None]) -> StepwireError | None:
+    """The error for a table that some shards lack, unless its creation can still be finished."""
+    present = [each for each in found if each]
+    if not present or len(present) == len(found):
+        return None
+    if any(each.lineage.load for each in present):
+        return _half_loaded(name)
+    if found[0] is None:
+        return error(
+            Code.HALF_DROPPED,
+            f"table {name!r} has been dropped from some shards and not from the others; drop it "
+            "again",
+        )
+    if all(each.is_untouched for each in present):
+        return None
+    return error(
+        Code.STATE_LOST,
+        f"shard {found.index(None)} has lost table {name!r}; load a checkpoint of it, or remove it "
+        f"with client.drop({name!r})",
+    )
+
+
 def _ask(
     cluster: Cluster,
     name: str,
     deadline: Deadline,
     shards: Sequence[int],
     settings: TableSettings | None = None,
+    model: int = 0,
+    to_drop: bool = False,
 ) -> list[TableReply | None]:
     """Asks these shards at once. Each has its own call, as one `unknown_table` could hide worse."""
     count, group = len(cluster.urls), cluster.group
     fields = None if settings is None else settings.to_json()
     calls = [
-        cluster.call_one(shard, Op.TABLE, TableRequest(name, shard, count, group, fields))
+        cluster.call_one(
+            shard, Op.TABLE, TableRequest(name, shard, count, group, fields, model, to_drop)
+        )
         for shard in shards
     ]
     found: list[TableReply | None] = []

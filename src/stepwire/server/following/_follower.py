@@ -6,13 +6,18 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
+from typing import Any
 
 from stepwire.checkpoint._transfer_messages import TABLE_BITS, ChangeSet, Follow, NextPart
+from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._driver import Outcome
 from stepwire.server.following._replica import Replica
 from stepwire.server.net._scheduler import Scheduler
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._stats_messages import Stoppage
 
 log = logging.getLogger("stepwire")
 
@@ -23,31 +28,35 @@ _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.05, 2.0
 
 
 class Subscription:
-    """A subscription starts with every table whole. After any failure, begin another."""
+    """A subscription starts with the tables that differ, whole. After a failure, begin another."""
 
     def __init__(
-        self, cluster: Cluster, replica: Replica, on_loop: Callable[[Callable[[], object]], object]
+        self, cluster: Cluster, replica: Replica, on_loop: Callable[[Callable[[], Any]], Any]
     ) -> None:
         self._cluster, self._replica, self._on_loop = cluster, replica, on_loop
-        self._transfer_id, self._is_first = (
-            (1 + secrets.randbits(63 - TABLE_BITS)) << TABLE_BITS,
-            True,
-        )
+        self._transfer_id = (1 + secrets.randbits(63 - TABLE_BITS)) << TABLE_BITS
+        self._is_first = True
 
-    def take_changes(self, wait_seconds: float) -> None:
-        cluster, replica, what = self._cluster, self._replica, "a follower's request"
-        asked = cluster.call(Op.FOLLOW, Follow(self._is_first, wait_seconds), tag=self._transfer_id)
-        changes = cluster.reply(cluster.finish(asked, what), 0, ChangeSet)
-        self._on_loop(partial(replica.begin, changes, self._is_first))
-        while changes.tables:
-            call = cluster.finish(
-                cluster.call(Op.NEXT_PART, NextPart(), tag=self._transfer_id), what
-            )
-            if not (data := call.reply(0)):
-                break
+    def take_changes(self, wait_seconds: float) -> Stoppage | None:
+        """Returns why the leader's state is not to be taken, if it is not."""
+        replica = self._replica
+        has, self._is_first = self._on_loop(replica.tables) if self._is_first else None, False
+        changes = self._cluster.reply(self._ask(Op.FOLLOW, Follow(has, wait_seconds)), 0, ChangeSet)
+        if changes.refusal is not None:
+            return Stoppage("state_lost", changes.refusal)
+        self._on_loop(partial(replica.begin, changes))
+        while changes.tables and (data := (call := self._ask(Op.NEXT_PART, NextPart())).reply(0)):
             self._on_loop(partial(replica.add, call.tag(0), data))
         self._on_loop(replica.commit)
-        self._is_first = False
+        return None
+
+    def _ask(self, op: Op, message: Follow | NextPart) -> Call:
+        cluster, deadline = self._cluster, self._cluster.deadline()
+        call = cluster.call(op, message, tag=self._transfer_id)
+        # The subscription ends with its connection, so a new one is not worth a long wait.
+        if cluster.driver.wait(call, deadline.at) not in (Outcome.REACHED, Outcome.WAITING):
+            deadline = Deadline.after(_DIAL_SECONDS)
+        return cluster.finish(call, "a follower's request", deadline)
 
 
 class Follower:
@@ -72,13 +81,12 @@ class Follower:
         while not self._stopped.done():
             try:
                 self._follow()
-            except Exception as failure:
-                code = failure.code if isinstance(failure, StepwireError) else repr(failure)
-                if not self._stopped.done() and code != self._trouble:
-                    log.warning("cannot follow %s, and will keep trying: %s", self._url, failure)
-                self._trouble = code
+            except StepwireError as failure:
+                self._stop_following(Stoppage(failure.code, failure.message))
+            except Exception as fault:
+                code = "out_of_memory" if isinstance(fault, MemoryError) else "internal"
+                self._stop_following(Stoppage(code, repr(fault)))
             self._hang_up()
-            self._scheduler.post(self._replica.abandon)
             wait([self._stopped], self._pause)
             self._pause = min(2 * self._pause, _PAUSE_SECONDS_MAX)
 
@@ -92,7 +100,9 @@ class Follower:
             self._cluster, cluster.timeout = cluster, _ANSWER_SECONDS
         subscription = Subscription(cluster, self._replica, self._on_loop)
         while not self._stopped.done():
-            subscription.take_changes(0 if self._on_ready else _HEARTBEAT_SECONDS)
+            if why := subscription.take_changes(0 if self._on_ready else _HEARTBEAT_SECONDS):
+                self._stop_following(why)
+                continue
             if self._trouble is not None:
                 log.warning("following %s now", self._url)
             self._trouble, self._pause = None, _PAUSE_SECONDS_MIN
@@ -100,22 +110,34 @@ class Follower:
                 self._on_ready = None
                 on_ready()
 
+    def _stop_following(self, why: Stoppage) -> None:
+        self._scheduler.post(partial(self._replica.stop, why))
+        if not self._stopped.done() and why.code != self._trouble:
+            doing = (
+                "cannot follow"
+                if self._on_ready
+                else "serves its last state, and has stopped following"
+            )
+            log.warning(
+                "this server %s %s, but will keep trying: %s", doing, self._url, why.message
+            )
+        self._trouble = why.code
+
     def _hang_up(self) -> None:
         with self._lock:
             cluster, self._cluster = self._cluster, None
         if cluster is not None:
             cluster.dialler.close(0)
 
-    def _on_loop(self, work: Callable[[], object]) -> None:
+    def _on_loop(self, work: Callable[[], Any]) -> Any:
         def run() -> None:
             try:
-                work()
-                done.set_result(None)
+                done.set_result(work())
             except Exception as failure:
                 done.set_exception(failure)
 
-        done = Future[None]()
+        done = Future[Any]()
         self._scheduler.post(run)
         if done not in wait([done, self._stopped], return_when=FIRST_COMPLETED).done:
             raise error(Code.CLOSED, "the server is closing")
-        done.result()
+        return done.result()

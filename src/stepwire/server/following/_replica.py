@@ -11,60 +11,99 @@ from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._share import read_ahead
 from stepwire.checkpoint._transfer_messages import ChangeSet, Load
 from stepwire.log._changes import Dropped
+from stepwire.server.shard._loads import has_same_layout
 from stepwire.server.shard._served_table import TABLE_POSITION_BITS
 from stepwire.server.shard._shard import Shard
 from stepwire.server.snapshots._installer import Installer
-from stepwire.wire._stats_messages import Following
+from stepwire.store._store import Store
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepwireError, error
+from stepwire.wire._stats_messages import Following, Stoppage
 
 
 class Replica:
-    """A leader's change set is staged part by part, and then shows in one turn of the loop."""
+    """A leader's change set is staged part by part, and then shows in one turn of the loop.
+
+    Whatever could refuse a set is checked before any table changes, so the last whole state stays.
+    """
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._installer: Installer | None = None
-        self._dropped: set[int] = set()
+        self._dropped: list[int] = []
+        self._delta_bytes = 0
+        self._stopped: Stoppage | None = None
         self._lag_steps, self._began_at, self._current_at = 0, 0.0, time.monotonic()
 
     def lag(self, leader: str) -> Following:
-        return Following(leader, self._lag_steps, time.monotonic() - self._current_at)
-
-    def begin(self, changes: ChangeSet, is_first: bool) -> None:
-        """A first set has every table that the leader has."""
-        self.abandon()
-        clocks = {table.id: table.steps.clock for table in self._shard.catalog.tables}
-        self._lag_steps = max(
-            [0, *(each.clock - clocks.get(each.id, 0) for each in changes.tables)]
+        return Following(
+            leader, self._lag_steps, time.monotonic() - self._current_at, self._stopped
         )
-        self._began_at, self._dropped = time.monotonic(), set(changes.dropped)
-        if is_first:
-            self._dropped |= clocks.keys() - {table.id for table in changes.tables}
+
+    def tables(self) -> list[LiveTable]:
+        return [table.describe() for table in self._shard.catalog.tables]
+
+    def begin(self, changes: ChangeSet) -> None:
+        catalog, self._began_at, self._delta_bytes = self._shard.catalog, time.monotonic(), 0
+        served = catalog.by_name
+        self._lag_steps, gone = 0, served.keys() & changes.dropped
+        for table in changes.tables:
+            copy = served.get(table.name)
+            self._lag_steps = max(self._lag_steps, table.clock - (copy.steps.clock if copy else 0))
+            if copy and not has_same_layout(copy.settings, table.settings):
+                gone.add(table.name)  # Handles of the old table would not fit the new one.
+        self._dropped = [served[name].id for name in sorted(gone)]
+        if len(gone) < len(served) and catalog.place != (changes.shard, changes.shards):
+            raise error(
+                Code.SHARD_MISMATCH,
+                f"the leader is shard {changes.shard} of {changes.shards} now, and this is a copy "
+                f"of shard {catalog.place[0]} of {catalog.place[1]}; start new followers",
+            )
         load = Load(changes.shard, changes.shards, "", changes.tables)
         self._installer = Installer(self._shard, 0, load)
+        wanted = sum(
+            (staged if isinstance(staged, Store) else served[table.name].store).bytes_for(
+                table.rows
+            )
+            for table, staged in zip(changes.tables, catalog.loads[0].contents, strict=True)
+        )
+        if not catalog.storage.allows(wanted):
+            raise _no_room(f"its leader's tables need at least {wanted:,} more bytes")
 
     def add(self, position: int, data: bytes) -> None:
         assert self._installer is not None
         self._installer.add(position, data)
+        self._delta_bytes += len(data) if self._installer.tables[position].delta else 0
+        if not self._shard.catalog.storage.has_scratch_for(self._delta_bytes):
+            raise _no_room(f"one set of changes takes over {self._delta_bytes:,} bytes")
 
     def commit(self) -> None:
         assert self._installer is not None
-        for table in self._shard.catalog.tables:
-            if table.id in self._dropped:
-                self._shard.apply(Dropped(table.id))
+        for table_id in self._dropped:
+            self._shard.apply(Dropped(table_id))
         self._installer.swap()
-        self._current_at = self._began_at
+        self._current_at, self._stopped = self._began_at, None
 
-    def abandon(self) -> None:
+    def stop(self, why: Stoppage) -> None:
+        """Gives up the set that is staged, if there is one."""
+        self._stopped = why
         if self._installer is not None:
             self._installer.close()
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The tables' ids follow from the checkpoint's, so that handles outlast a restart."""
         mark = 1 + (xxhash.xxh3_64_intdigest(checkpoint.id.encode()) >> 2 + TABLE_POSITION_BITS)
-        tables = [LiveTable.to_load(saved) for saved in checkpoint.tables.values()]
+        tables = [LiveTable.of([saved]) for saved in checkpoint.tables.values()]
         for position, table in enumerate(tables):
             table.id = mark << TABLE_POSITION_BITS | position
         with contextlib.closing(Installer(self._shard, 0, Load(0, 1, "", tables))) as installer:
             for position, saved in enumerate(checkpoint.tables.values()):
                 installer.add_all(position, map(weights_of, read_ahead(saved.files)))
             installer.swap()
+
+
+def _no_room(cause: str) -> StepwireError:
+    return error(
+        Code.OUT_OF_MEMORY,
+        f"{cause}, which this follower has no room for; start one with more max_memory",
+    )

@@ -9,7 +9,7 @@ from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._share import open_whole_share, read_ahead
 from stepwire.checkpoint._transfer_messages import Load
 from stepwire.coordinator._replay import in_order
-from stepwire.log._changes import Happened, Start, UndoPart
+from stepwire.log._changes import Doubted, Happened, Start, UndoPart
 from stepwire.log._data_directory import DataDirectory
 from stepwire.log._decoding import decode
 from stepwire.log._records import Record, damaged, read_start, records
@@ -100,15 +100,17 @@ def _begin(shard: Shard, start: Start, state: Path | None) -> None:
     """Installs the tables that a log has carried over, and gives them their sessions."""
     share = None if state is None else open_whole_share(state)
     for carried, saved in zip(start.tables, share.manifest.tables if share else (), strict=True):
-        created, table = carried.created, LiveTable.to_load(saved)
+        created, table = carried.created, LiveTable.of([saved])
         if saved.name != created.name or saved.name in shard.catalog.by_name:
             raise ValueError(f"its state has table {saved.name!r} in another's place")
-        table.id, table.load = created.table, carried.load
+        table.id, table.model = created.table, created.model
+        table.load, table.alters = carried.load, carried.alters
         installer = Installer(shard, 0, Load(created.shard, created.shards, created.group, [table]))
         installer.add_all(0, read_ahead(share.files(saved) if share else ()))
         installer.swap()
     for table_id, event in in_order({each.created.table: each.events for each in start.tables}):
         shard.apply(Happened(table_id, event))
+    shard.apply(Doubted([each.created.table for each in start.tables if each.doubted]))
     shard.apply(start)
 
 

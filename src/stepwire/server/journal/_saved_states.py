@@ -223,8 +223,10 @@ def _after_steps(state: _State, clocks: dict[str, int], is_uneven: bool) -> list
         elif isinstance(event, Seated) and since and state.next_step:
             _, rank, step = state.next_step
             event = replace(event, steps=step + 1) if event.rank == rank else event
-        elif isinstance(event, RepairState) and (since or is_uneven):
-            event = replace(event, uneven=is_uneven)
+        elif isinstance(event, RepairState):
+            # The store may have changed since the state was saved, so the version must be new.
+            uneven = is_uneven if since or is_uneven else event.uneven
+            event = replace(event, uneven=uneven, history=secrets.randbits(63), stamp=0)
         events.append(event)
     return events
 

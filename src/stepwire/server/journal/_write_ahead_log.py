@@ -10,8 +10,7 @@ from pathlib import Path
 from stepwire._disk import _files
 from stepwire.checkpoint._columns import undo_parts
 from stepwire.checkpoint._manifest import Manifest, new_id
-from stepwire.coordinator._replay import summarize
-from stepwire.log._changes import FORMAT, Carried, Start, Stopped, UndoPart
+from stepwire.log._changes import FORMAT, Start, Stopped, UndoPart
 from stepwire.log._data_directory import DataDirectory
 from stepwire.log._writer import LogWriter
 from stepwire.server.journal._recovery import Recovered, recover
@@ -109,7 +108,7 @@ class WriteAheadLog:
         # calls this again.
         if self._is_compacting or self._catalog.loads or self.failure or self._has_stopped:
             return
-        table_bytes = sum(table.store.bytes for table in self._catalog.tables)
+        table_bytes = self._catalog.storage.table_bytes
         due_bytes = max(self._log_bytes, _LOG_TO_TABLES_RATIO * table_bytes) - self._uncounted_bytes
         if self.writer.size > due_bytes:
             self.compact()
@@ -178,12 +177,16 @@ class WriteAheadLog:
 
     def _begin_next_log(self) -> None:
         """If it raises, the writer is still in the log before."""
-        carried = [
-            Carried(self._catalog.as_created(table), table.load, summarize(table.steps.state()))
-            for table in self._catalog.tables
-        ]
-        applied = list(self._catalog.applied)
-        start = Start(FORMAT, self.server, self._generation + 1, self.writer.size, carried, applied)
+        catalog = self._catalog
+        start = Start(
+            FORMAT,
+            self.server,
+            self._generation + 1,
+            self.writer.size,
+            [catalog.as_carried(table) for table in catalog.tables],
+            list(catalog.applied),
+            list(catalog.dropped_models),
+        )
         path = self._directory.file("log", start.generation)
         draft, failures = path.with_name(f".{path.name}.partial"), list[OSError]()
         with contextlib.ExitStack() as undo:

@@ -49,6 +49,11 @@ class StatsCollector(Collector):
         if lag := stats.following:
             yield GaugeMetricFamily("stepwire_lag_steps", "Behind the leader", lag.lag_steps)
             yield GaugeMetricFamily("stepwire_lag_seconds", "Behind the leader", lag.lag_seconds)
+            stopped = GaugeMetricFamily(
+                "stepwire_following_stopped", "1 if it takes no changes, and why", labels=["code"]
+            )
+            stopped.add_metric([lag.stopped.code if lag.stopped else ""], lag.stopped is not None)
+            yield stopped
         for name, (meaning, of_table) in _OF_TABLES.items():
             gauge = GaugeMetricFamily(f"stepwire_{name}", meaning, labels=["table"])
             for table in stats.tables:

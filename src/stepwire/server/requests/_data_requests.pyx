@@ -74,17 +74,25 @@ cdef class Pulls(DataOperation):
         cdef PendingRequest* pull = read_pull(connection, frame, body, 0, &directory)
         cdef PyObject* table
         cdef size_t n
+        cdef uint64_t marks = 0
         if not pull:
             return
         for n in range(directory.count):
             table = self.find(connection, frame, directory.sections[n].table)
             if table and add_section(pull, <ServedTable>table, &directory, n):
+                marks += (<ServedTable>table).mark
                 continue
             if table:
                 connection.refuse_with(frame[0], <int>Code.BAD_SIZE, b"a place is outside the area")
             connection.release(pull)
             return
-        start_pull(connection, pull)
+        if frame.tag in (0, marks):
+            start_pull(connection, pull)
+            return
+        connection.refuse_with(
+            frame[0], <int>Code.SEND_AGAIN, b"a table has been loaded or altered; look it up again"
+        )
+        connection.release(pull)
 
 
 cdef class SessionPulls(DataOperation):

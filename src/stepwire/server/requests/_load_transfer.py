@@ -28,7 +28,7 @@ def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
             f"checkpoint(), as listed in {str(directory.parent)!r}",
         )
     manifest = open_whole_share(directory, checkpoint_id).manifest
-    tables = [LiveTable.to_load(table) for table in manifest.tables]
+    tables = [LiveTable.of([table]) for table in manifest.tables]
     return FoundShare(
         [manifest.id, *sealed_ids(directory)], manifest.shard, manifest.shards, tables
     )
@@ -37,10 +37,8 @@ def find_share(directory: Path, checkpoint_id: str | None) -> FoundShare:
 class LoadTransfer(ServedTransfer):
     """Whatever could refuse the swap is checked at the start, and opens wait from then on."""
 
-    def __init__(self, context: ServerContext, request: Request) -> None:
+    def __init__(self, context: ServerContext, request: Request, wanted: Load) -> None:
         super().__init__(context, request)
-        wanted = decode(request.body, Load)
-        wanted.tables = [LiveTable.to_load(table) for table in wanted.tables]
         self._names = {table.name for table in wanted.tables}
         self._files: deque[tuple[int, PartFile]] = deque()
         context.catalog.check_place(wanted.shard, wanted.shards)
@@ -126,7 +124,8 @@ class LoadTransfer(ServedTransfer):
 def _check_not_in_use(catalog: Catalog, name: str) -> None:
     if catalog.load_of(name):
         raise error(
-            Code.TABLE_IN_USE, f"another client is loading table {name!r}; let one rank load"
+            Code.TABLE_IN_USE,
+            f"another client is loading or altering table {name!r}; let one rank do that",
         )
     if name in catalog.by_name and catalog.by_name[name].lead.steps.has_connected_rank():
         raise error(

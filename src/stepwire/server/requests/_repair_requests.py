@@ -30,7 +30,7 @@ class RepairRequests:
         granted = all(table.steps.repair_state.epoch < wanted.epoch for table in tables)
         if granted:
             self._shard.apply(Frozen([table.name for table in tables], wanted.epoch))
-        return Reports([table.steps.report() for table in tables], granted)
+        return Reports([table.report() for table in tables], granted)
 
     def settle(self, request: Request) -> Reply:
         order, served = decode(request.body, Settle), self._catalog.by_name

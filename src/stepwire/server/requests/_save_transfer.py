@@ -57,12 +57,12 @@ class SaveTransfer(ServedTransfer):
             weights_only=wanted.is_listing,
             since={table: keys for table, keys in known.items() if keys and not keys.is_lost},
             holds_writers=is_trusted,
+            is_listing=wanted.is_listing,
         )
-        # An entry that expires changes with nobody to see it, so such a table is always compared.
         self._changed = {
             position: _track(table, wanted.id, wanted.base)
             for position, table in enumerate(tables)
-            if wanted.id is not None and is_trusted and table.settings.evict_after is None
+            if wanted.id is not None and is_trusted
         }
         self._last_part: tuple[int, Future[Reply]] | None = None
         self._verdict = Future[_Verdict]()
@@ -92,6 +92,16 @@ class SaveTransfer(ServedTransfer):
         finally:
             self._let_go()
         return self.tables
+
+    def progress(self, request: Request) -> Reply:
+        self._reader.note_progress()  # The client is busy with the other shards, or with a part.
+        return super().progress(request)
+
+    def note_saved(self) -> None:
+        for saved in self._reader.tables:
+            table = self.context.catalog.by_id.get(saved.id)
+            if table is not None and table.lineage.load == saved.load:
+                table.saved_clock = max(table.saved_clock, min(saved.clock, table.steps.clock))
 
     def compare(self, request: Request) -> Reply:
         self._let_go()

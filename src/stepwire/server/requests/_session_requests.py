@@ -58,6 +58,7 @@ class SessionRequests:
             connection.number,
             wanted.terms,
         )
+        opened.lineages = [table.shown_lineage for table in tables]
         return opened
 
     def leave(self, request: Request) -> Reply:

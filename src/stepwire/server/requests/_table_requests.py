@@ -1,14 +1,18 @@
 """The requests that find, create and drop a table, ask about it, and change its rows."""
 
 import logging
+import secrets
 
 import msgspec
 
-from stepwire.log._changes import Assigned, Created, Deleted, Dropped
+from stepwire.checkpoint._part import Layout
+from stepwire.coordinator._events import Failed
+from stepwire.log._changes import Assigned, Created, Deleted, Dropped, Happened
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._context import ServerContext
+from stepwire.server.shard._loads import has_same_layout
 from stepwire.server.shard._served_table import ServedTable
-from stepwire.server.shard._table_changes import check_droppable
+from stepwire.server.shard._table_changes import check_no_session
 from stepwire.store._capabilities import Capability
 from stepwire.store._settings import TableSettings
 from stepwire.wire import _messages as messages
@@ -26,21 +30,37 @@ class TableRequests:
     def find(self, request: Request) -> Reply:
         """Creates the table if it is missing and the request has settings."""
         wanted, catalog = decode(request.body, messages.TableRequest), self._catalog
-        catalog.check_place(wanted.shard, wanted.shards)
+        if not wanted.to_drop:
+            catalog.check_place(wanted.shard, wanted.shards)
         settings = None if wanted.settings is None else _read_settings(wanted.settings)
         table = catalog.by_name.get(wanted.name)
         if table is None and (load := catalog.load_of(wanted.name)):
             table = load.discarded.get(wanted.name)  # Its id will come back, so a handle can wait.
         if table is None:
             table = self._create(wanted, settings, request.connection.read_only)
-        catalog.check_group(table, wanted.group)
+        if wanted.to_drop:
+            catalog.storage.require(Capability.SNAPSHOT, table.name)
+        else:
+            catalog.check_group(table, wanted.group)
         if settings is not None and (differences := table.settings.differences(settings)):
+            can_alter = Capability.SNAPSHOT in catalog.storage.capabilities and not catalog.is_copy
+            can_alter = can_alter and has_same_layout(table.settings, settings)
             raise error(
                 Code.CONFIG_MISMATCH,
                 f"table {wanted.name!r} exists with {'; '.join(differences)}. Give its name "
-                "alone to use it as it is, or choose another name",
+                f"alone to use it as it is{' or to change it with alter()' if can_alter else ''}, "
+                "or choose another name",
             )
-        return messages.TableReply(table.id, table.settings.to_json(), table.load)
+        # A table from a log of format 1 or 2 may have rows, and no history yet.
+        is_touched = table.steps.history or table.lineage.load
+        return messages.TableReply(
+            table.id,
+            table.settings.to_json(),
+            table.shown_lineage,
+            not (is_touched or (wanted.to_drop and table.store.rows)),
+            table.group,
+            catalog.place,
+        )
 
     def drop(self, request: Request) -> Reply:
         wanted, catalog = decode(request.body, messages.Drop), self._catalog
@@ -53,9 +73,19 @@ class TableRequests:
                 Code.TABLE_IN_USE,
                 f"a client is loading table {table.name!r}; drop it once that is done",
             )
-        if wanted.check:
-            check_droppable(catalog, table)
-        else:
+        lead = table.lead
+        ends_session = wanted.is_broken and lead.steps.session
+        if not ends_session:
+            check_no_session(catalog, table, "drop")
+        elif lead.steps.has_connected_rank():
+            raise error(
+                Code.TABLE_IN_USE,
+                f"ranks are connected to table {table.name!r}; stop them, and then drop it",
+            )
+        if not wanted.check:
+            if ends_session:
+                cause = f"table {table.name!r} was dropped"
+                self._shard.apply(Happened(lead.id, Failed(Code.STATE_LOST, cause)))
             self._shard.apply(Dropped(table.id))
             log.info("dropped table %r", table.name)
         return b""
@@ -68,15 +98,26 @@ class TableRequests:
             status.disconnected = lead.disconnected_ranks()
         if wanted.ranks:
             status.awaited, status.unopened, status.unclosed = lead.ranks()
+        if wanted.report:
+            status.report = table.report()
         # A rank that asks whom it waits for must not make a plug-in store count its rows.
-        is_about_rows = not (wanted.ranks or wanted.disconnected)
+        is_about_rows = not (wanted.ranks or wanted.disconnected or wanted.report)
         if is_about_rows and Capability.COUNT_ROWS in self._catalog.storage.capabilities:
             status.rows = table.store.rows
         return status
 
     def assign(self, request: Request) -> Reply:
         message, data = decode_with(request.body, messages.Assign)
-        change = Assigned(request.table_id, message.replace, _id_of(request), message.slots)
+        table = self._catalog.with_id(request.table_id)
+        change = Assigned(table.id, message.replace, _id_of(request), message.slots > 0)
+        if message.slots and change.request not in self._catalog.applied:
+            self._catalog.storage.require(Capability.SNAPSHOT, table.name)
+            if message.slots != (floats := Layout.of(table.settings).slot_floats):
+                raise error(
+                    Code.CONFIG_MISMATCH,
+                    f"table {table.name!r} has been altered, and has {floats} floats of slots for "
+                    f"each row, not {message.slots}; ask for it again with client.table()",
+                )
         return self._change_rows(request, change, data)
 
     def delete(self, request: Request) -> Reply:
@@ -118,8 +159,9 @@ class TableRequests:
             )
         catalog.check_room({name}, self._context.limits.tables)
         table_id = next(catalog.unused_ids())
+        model = wanted.model or 1 + secrets.randbits(62)
         self._shard.apply(
-            Created(table_id, name, settings, wanted.group, wanted.shard, wanted.shards)
+            Created(table_id, name, settings, wanted.group, wanted.shard, wanted.shards, model)
         )
         log.info("created table %r, of dim %d", name, settings.dim)
         return catalog.by_name[name]

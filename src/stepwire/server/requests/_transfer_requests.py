@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Follow, ShareRequest
+from stepwire.checkpoint._description import LiveTable
+from stepwire.checkpoint._transfer_messages import TABLE_BITS, End, Follow, Load, ShareRequest
 from stepwire.server.net._connection import ClientConnection
 from stepwire.server.net._request import Reply, Request
+from stepwire.server.requests._alter_transfer import AlterTransfer
 from stepwire.server.requests._change_feed import ChangeFeed
 from stepwire.server.requests._context import ServerContext
 from stepwire.server.requests._load_transfer import LoadTransfer, find_share
@@ -48,6 +50,7 @@ class TransferRequests:
             Op.WRITE_SHARE: partial(self._pass_on, SaveTransfer, SaveTransfer.write_share),
             Op.PUBLISH: self._publish,
             Op.LOAD: self._load,
+            Op.ALTER: self._alter,
             Op.DISCARD: partial(self._pass_on, LoadTransfer, LoadTransfer.discard_old),
             Op.PUT_PART: partial(self._pass_on, LoadTransfer, LoadTransfer.put_part),
             Op.FIND_SHARE: self._find_share,
@@ -76,9 +79,9 @@ class TransferRequests:
         return saving.tables
 
     def _follow(self, request: Request) -> Reply:
-        if (wanted := decode(request.body, Follow)).is_first:
+        if (wanted := decode(request.body, Follow)).tables is not None:
             self._make_way(request)
-            self._enrol(_transfer_id(request), ChangeFeed(self._context, request))
+            self._enrol(_transfer_id(request), ChangeFeed(self._context, request, wanted.tables))
         return self._find(request, ChangeFeed).follow(request, wanted)
 
     def _next_part(self, request: Request) -> Reply:
@@ -89,7 +92,14 @@ class TransferRequests:
 
     def _load(self, request: Request) -> Reply:
         self._make_way(request)
-        self._enrol(_transfer_id(request), LoadTransfer(self._context, request))
+        wanted = decode(request.body, Load)
+        wanted.tables = [LiveTable.of([table]) for table in wanted.tables]
+        self._enrol(_transfer_id(request), LoadTransfer(self._context, request, wanted))
+        return b""
+
+    def _alter(self, request: Request) -> Reply:
+        self._make_way(request)
+        self._enrol(_transfer_id(request), AlterTransfer(self._context, request))
         return b""
 
     def _find_share(self, request: Request) -> Reply:
@@ -112,7 +122,7 @@ class TransferRequests:
             return b""
         # The log keeps each table's last load, so this holds after a restart too.
         if transfer_id and any(
-            each.load >> TABLE_BITS == transfer_id for each in self._context.catalog.tables
+            each.lineage.load >> TABLE_BITS == transfer_id for each in self._context.catalog.tables
         ):
             return b""
         reply = self._find(request, LoadTransfer).swap(request)
@@ -120,10 +130,12 @@ class TransferRequests:
         return reply
 
     def _end(self, request: Request) -> Reply:
-        published = decode(request.body, End).published
-        if _transfer_id(request) not in self._running:
+        wanted = decode(request.body, End)
+        if (transfer := self._running.get(_transfer_id(request))) is None:
             return b""
-        self._stop(_transfer_id(request), published, lambda: request.respond(lambda: b""))
+        if wanted.saved and isinstance(transfer, SaveTransfer):
+            transfer.note_saved()
+        self._stop(_transfer_id(request), wanted.published, lambda: request.respond(lambda: b""))
         return None
 
     def _make_way(self, request: Request) -> None:
@@ -135,7 +147,10 @@ class TransferRequests:
             raise error(Code.BAD_REQUEST, "a save or a load needs an id as its frame's tag")
         if transfer_id in self._running:
             raise self._interrupted()
-        if len(self._running) >= self._running_max:
+        # Those who can only read have places of their own, so that they cannot keep a job's.
+        rights = request.connection.read_only
+        taken = sum(each.connection.read_only == rights for each in self._running.values())
+        if taken >= self._running_max:
             raise error(
                 Code.LIMIT_EXCEEDED,
                 f"{self._running_max:,} saves, loads, listings, digests and followers are running "

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 
 from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._transfer_messages import Load, Place
+from stepwire.coordinator._replay import summarize
 from stepwire.coordinator._steps import Steps, StepSink, Workspace
-from stepwire.log._changes import Created, RequestId
+from stepwire.log._changes import Carried, Created, RequestId
 from stepwire.server.shard._served_table import TABLE_POSITION_BITS, ServedTable, TablesById
 from stepwire.store._capabilities import Capability
 from stepwire.store._settings import TableSettings
@@ -26,6 +27,8 @@ log = logging.getLogger("stepwire")
 
 # A request is only sent again within its timeout, as soon as its client has a new connection.
 _APPLIED_REQUESTS_MAX = 1 << 16
+# A follower that has been away for more drops than this stops following, and says so.
+_DROPPED_MODELS_MAX = 1 << 14
 
 
 @dataclass
@@ -54,6 +57,8 @@ class Catalog:
         self.loads: dict[int, StagedLoad] = {}
         self.applied: OrderedDict[RequestId, None] = OrderedDict()
         """The latest assigns and deletes, oldest first, so that a repeat is not applied."""
+        self.dropped_models: OrderedDict[int, None] = OrderedDict()
+        """The ids of the models that users have dropped last, which followers may drop too."""
         self.sessions: dict[ServedTable, list[ServedTable]] = {}
         """The tables of each live session that has several, by its lead."""
         self._workspace, self._sink = workspace, sink
@@ -74,9 +79,9 @@ class Catalog:
         """The message for an id that is no table's, with advice that this server can follow."""
         if self.is_copy:
             return (
-                "this read-only server no longer has this table: its leader has dropped it, it "
-                "serves another checkpoint, or it had no memory to keep up, which its log would "
-                "say. Ask for the table again with client.table()"
+                "this read-only server no longer has this table: it has been dropped from its "
+                "leader, or the server has other tables since it was restarted. Ask for the table "
+                "again with client.table()"
             )
         if Capability.SNAPSHOT in self.storage.capabilities:
             return (
@@ -91,7 +96,14 @@ class Catalog:
         )
 
     def as_created(self, table: ServedTable) -> Created:
-        return Created(table.id, table.name, table.settings, table.group, *self.place)
+        model = table.lineage.model
+        return Created(table.id, table.name, table.settings, table.group, *self.place, model)
+
+    def as_carried(self, table: ServedTable) -> Carried:
+        lineage, events = table.lineage, summarize(table.steps.state())
+        return Carried(
+            self.as_created(table), lineage.load, events, lineage.alters, table.is_doubted
+        )
 
     def load_of(self, name: str) -> StagedLoad | None:
         return next((load for load in self.loads.values() if name in load.settings), None)
@@ -124,7 +136,8 @@ class Catalog:
                 Code.SHARD_MISMATCH,
                 f"this server holds shard {self.place[0]} of {self.place[1]}, but the client has "
                 f"it as shard {shard} of {shards}; give every client the same URLs in the same "
-                "order",
+                f"order. If {next(iter(self.by_name))!r} and its other tables were created with "
+                "the URLs in another order, client.drop() removes them",
             )
 
     def check_group(self, table: ServedTable, group: str) -> None:
@@ -132,7 +145,9 @@ class Catalog:
             raise error(
                 Code.STATE_LOST,
                 f"table {table.name!r} was created on other servers than this client's: one has "
-                "been restarted, or the list of URLs has changed, so some of its rows are missing",
+                "been restarted, or the list of URLs has changed, so some of its rows are missing. "
+                "Give the URLs that it had, load a checkpoint of it, or remove it with "
+                f"client.drop({table.name!r})",
             )
 
     def check_room(self, names: Set[str], tables_max: int) -> None:
@@ -174,6 +189,11 @@ class Catalog:
             self.applied[request] = None
             if len(self.applied) > _APPLIED_REQUESTS_MAX:
                 self.applied.popitem(last=False)
+
+    def remember_drop(self, model: int) -> None:
+        self.dropped_models[model] = None
+        if len(self.dropped_models) > _DROPPED_MODELS_MAX:
+            self.dropped_models.popitem(last=False)
 
     def close(self) -> None:
         self.by_id.by_position.clear()

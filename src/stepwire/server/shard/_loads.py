@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from stepwire.checkpoint._columns import catch_up, restore
 from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.coordinator._events import Failed, Replaced
+from stepwire.coordinator._events import Failed
 from stepwire.log._changes import LoadBegan, LoadEnded, LoadPart
 from stepwire.server.shard._catalog import Catalog, StagedLoad
 from stepwire.server.shard._plan import Plan, Write, just
 from stepwire.server.shard._served_table import ServedTable
-from stepwire.server.shard._table_changes import after_event
+from stepwire.server.shard._table_changes import end_session, model_of
 from stepwire.store._capabilities import Capability
-from stepwire.store._settings import DEFAULT_OPTIMIZER
+from stepwire.store._settings import DEFAULT_OPTIMIZER, TableSettings
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
@@ -44,7 +44,7 @@ def add_part(catalog: Catalog, change: LoadPart, data: bytes) -> Plan:
             try:
                 restore(contents, part)
             except StepwireError as failure:
-                if failure.code == "out_of_memory" and is_beside_old_rows:
+                if failure.code == "out_of_memory" and could_discard:
                     failure.message += ". A load with discard_old needs no room for the old rows"
                 raise
             return lambda: None
@@ -52,8 +52,9 @@ def add_part(catalog: Catalog, change: LoadPart, data: bytes) -> Plan:
 
     staged = catalog.loads[change.load]
     contents = staged.contents[change.position]
-    is_beside_old_rows = bool(catalog.by_name) and not (catalog.is_copy or staged.discarded)
-    layout = Layout.of(staged.request.tables[change.position].settings)
+    table = staged.request.tables[change.position]
+    could_discard = catalog.by_name and not (catalog.is_copy or staged.discarded or table.alters)
+    layout = Layout.of(table.settings)
     part = Part(layout.for_weights() if catalog.is_copy else layout, data)
     return Plan(reserve)
 
@@ -72,17 +73,18 @@ def end(catalog: Catalog, change: LoadEnded) -> Plan:
             contents, staged[position] = staged[position], []
             if (table := catalog.by_name.get(loaded.name)) is None:
                 table = catalog.add(table_id, loaded.name, loaded.settings, request)
-            elif (lead := table.lead).steps.session:
-                lead.steps.take(LOADED)
-                lead.stopwatch.cancel()
-                affected += after_event(catalog, lead)
-            if isinstance(contents, Store):
-                earlier = table.store
-                table.serve(contents, loaded.settings, request.group, loaded.load or change.load)
-                if earlier is not None:
-                    earlier.discard()
-            else:
-                _catch_up(catalog, table, loaded, contents)
+            affected += end_session(catalog, table, LOADED)
+            earlier = table.store
+            store = (
+                contents if isinstance(contents, Store) else _caught_up(catalog, loaded, contents)
+            )
+            loaded.model = model_of(loaded.model, request.group, loaded.name)
+            if not loaded.alters:  # The table is not being altered, so these rows are on a disk.
+                loaded.load, table.saved_clock = loaded.load or change.load, loaded.clock
+            table.serve(store, loaded, request.group, catalog.is_copy)
+            catalog.dropped_models.pop(loaded.model, None)
+            if earlier not in (None, store):
+                earlier.discard()
         del catalog.loads[change.load]
         return [*affected, *awaited]
 
@@ -110,25 +112,38 @@ def _stage(catalog: Catalog, table: LiveTable) -> Store | list[Part]:
     return catalog.storage.open(table.name, settings, table.clock, table.skipped)
 
 
-def _catch_up(catalog: Catalog, table: ServedTable, loaded: LiveTable, parts: list[Part]) -> None:
+def _caught_up(catalog: Catalog, loaded: LiveTable, parts: list[Part]) -> Store:
+    """The follower has checked that the delta fits, so only the system can refuse the memory."""
+    table = catalog.by_name[loaded.name]
     try:
         catch_up(table.store, loaded.clock - loaded.skipped, parts)
     except BaseException:
         catalog.remove(table)  # The table may have part of a step.
         table.store.discard()
         raise
-    table.steps.take(Replaced(loaded.clock, loaded.skipped))
+    return table.store
+
+
+def has_same_layout(one: TableSettings, other: TableSettings) -> bool:
+    """Whether a handle that was made for one of the settings routes its keys and rows for both."""
+    return (one.dim, one.partition, one.shape) == (other.dim, other.partition, other.shape)
 
 
 def check_settings(catalog: Catalog, tables: list[LiveTable]) -> None:
-    """Clients' handles outlive a load, so it cannot change what a table is."""
+    """A load must not change the settings that a program has asked for. Only an alter may."""
     for loaded in tables:
         table = catalog.by_name.get(loaded.name)
         if table is None or table.settings == loaded.settings:
+            continue
+        if not has_same_layout(table.settings, loaded.settings):
+            advice = "drop it first"
+        elif not (catalog.is_copy or loaded.alters):
+            advice = "give it those settings with table.alter(), or drop it first"
+        else:
             continue
         if differences := table.settings.differences(loaded.settings):
             raise error(
                 Code.CONFIG_MISMATCH,
                 f"table {loaded.name!r} exists with {'; '.join(differences)} as in the checkpoint, "
-                "so nothing was loaded; create it as it was saved, or leave that to the load",
+                f"so nothing was loaded; {advice}",
             )

@@ -8,6 +8,7 @@ from stepwire.server.shard._stopwatch import Stopwatch
 from stepwire.store._capabilities import Capability
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
+from stepwire.wire._messages import Lineage, Report
 
 TABLE_POSITION_BITS: int
 
@@ -17,7 +18,10 @@ class ServedTable:
     store: Store
     settings: TableSettings
     group: str
-    load: int
+    lineage: Lineage
+    shown_lineage: Lineage
+    is_doubted: bool
+    saved_clock: int
     opens: Opens
     stopwatch: Stopwatch
     changed_since: dict[str, ChangedKeys]
@@ -25,7 +29,7 @@ class ServedTable:
     def __init__(
         self, id: int, steps: Steps, settings: TableSettings, capabilities: Capability
     ) -> None: ...
-    def serve(self, store: Store, settings: TableSettings, group: str, load: int) -> None: ...
+    def serve(self, store: Store, table: LiveTable, group: str, is_copy: bool) -> None: ...
     @property
     def name(self) -> str: ...
     @property
@@ -33,6 +37,7 @@ class ServedTable:
     @property
     def is_waiting(self) -> bool: ...
     def describe(self) -> LiveTable: ...
+    def report(self) -> Report: ...
     def release_undo(self) -> None: ...
 
 class TablesById:

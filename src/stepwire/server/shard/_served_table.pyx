@@ -12,6 +12,7 @@ from stepwire.checkpoint._description import LiveTable
 from stepwire.coordinator._events import Replaced
 from stepwire.coordinator._opens import Opens
 from stepwire.store._capabilities import Capability
+from stepwire.wire._messages import Hashes, Lineage, Report
 
 # Only the loop's thread changes the list of tables, so it can read that without the GIL.
 cdef extern from "Python.h" nogil:
@@ -32,6 +33,7 @@ cdef class ServedTable:
     The library's `Member.served_table` and a pull's `PullSection.served_table` point to this.
     `changed_since` lists the keys that have changed since a save, by that checkpoint's id.
     `waiting_opens` has functions, each of which is called once, when the session next changes.
+    `saved_clock` is the clock at the last save or load.
     """
 
     def __init__(self, uint64_t id, Steps steps not None, settings, capabilities):
@@ -42,14 +44,21 @@ cdef class ServedTable:
         member.can_undo = Capability.UNDO in capabilities
         self.can_reserve = Capability.RESERVE in capabilities
         self.opens, self.stopwatch, self.waiting_opens = Opens(steps), Stopwatch(), {}
+        self.saved_clock = 0
         self.streaming.init(NULL)
         self.parked.init(NULL)
 
-    def serve(self, Store store not None, settings, str group, uint64_t load):
-        """Goes on from the clock of this store. `load` is the load that filled it, or 0."""
-        self.store, self.settings, self.group, self.load = store, settings, group, load
-        self.changed_since = {}
-        self.steps.take(Replaced(store.first_clock + store.first_skipped, store.first_skipped))
+    def serve(self, Store store not None, table, str group, bint is_copy):
+        """Goes on from this store, which has the rows that `table` describes."""
+        if store is not self.store:
+            self.store, self.changed_since = store, {}
+        self.settings, self.group, self.lineage = table.settings, group, table.lineage
+        self.is_doubted = False
+        # Followers of different shards take each change at different times, and must go on serving.
+        self.shown_lineage = Lineage(table.model) if is_copy else self.lineage
+        self.mark = self.shown_lineage.mark
+        stamp, uneven = (0, True) if is_copy else (table.stamp, table.uneven)
+        self.steps.take(Replaced(table.clock, table.skipped, table.history, stamp, uneven))
 
     @property
     def name(self):
@@ -67,10 +76,20 @@ cdef class ServedTable:
         return not (self.steps.core.chunks.empty() and self.parked.alone())
 
     def describe(self):
-        steps = self.steps
+        steps, repair, lineage = self.steps, self.steps.repair_state, self.lineage
         return LiveTable(
-            steps.name, self.settings, steps.clock, self.store.rows, steps.skipped, False, self.id,
-            self.load, steps.repair_state.uneven, steps.undo_session != 0,
+            steps.name, self.settings, steps.clock, self.store.rows, steps.skipped, False,
+            lineage.model, repair.history, self.id, lineage.load, lineage.alters, repair.stamp,
+            repair.uneven, repair.undo_session != 0,
+        )
+
+    def report(self):
+        steps, repair = self.steps, self.steps.repair_state
+        undone = Hashes(repair.undone_history, repair.undone_stamp) if repair.undo_session else None
+        return Report(
+            steps.name, self.shown_lineage, steps.clock, steps.skipped, repair.uneven,
+            Hashes(repair.history, repair.stamp), undone, repair.epoch, repair.frozen,
+            self.steps.core.own.lead != NULL,
         )
 
     def release_undo(self):

@@ -103,7 +103,11 @@ class Shard:
             case changes.Happened():
                 return _table_changes.take_event(catalog, change)
             case changes.Start():
-                return _table_changes.remember_requests(catalog, change)
+                return _table_changes.remember_past(catalog, change)
+            case changes.Doubted():
+                return _table_changes.doubt(catalog, change)
+            case changes.Trusted():
+                return _table_changes.trust(catalog)
             case changes.UndoPart():
                 return _table_changes.restore_undo_part(catalog, change, data)
             case changes.Frozen():

@@ -3,13 +3,24 @@
 from functools import partial
 
 import numpy as np
+import xxhash
 
 from stepwire.checkpoint._columns import restore_undo
+from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._part import Layout, Part
-from stepwire.checkpoint._transfer_messages import Place
-from stepwire.coordinator._events import Started
+from stepwire.checkpoint._transfer_messages import Place, in_session
+from stepwire.coordinator._events import Edited, Failed, Started
 from stepwire.coordinator._replay import check_event
-from stepwire.log._changes import Assigned, Created, Deleted, Dropped, Happened, Start, UndoPart
+from stepwire.log._changes import (
+    Assigned,
+    Created,
+    Deleted,
+    Doubted,
+    Dropped,
+    Happened,
+    Start,
+    UndoPart,
+)
 from stepwire.server.shard._catalog import Catalog
 from stepwire.server.shard._plan import Plan, Write, just
 from stepwire.server.shard._served_table import ServedTable
@@ -17,13 +28,27 @@ from stepwire.store._capabilities import Capability
 from stepwire.store._store import Store
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
+from stepwire.wire._messages import hash_of
+
+DOUBTED = (
+    "its server's machine has stopped uncleanly under --no-fsync, so it may have lost acknowledged "
+    "changes; load a checkpoint, or start that server with --accept-loss to go on from what it has"
+)
+
+
+def model_of(given: int, group: str, name: str) -> int:
+    """Logs of formats 1 and 2 have no model ids, so every shard works out the same ones."""
+    return given or hash_of(group, name)
 
 
 def create(catalog: Catalog, change: Created) -> Plan:
     def write(store: Store) -> list[ServedTable]:
         place = Place(change.shard, change.shards, change.group)
         table = catalog.add(change.table, change.name, change.settings, place)
-        table.serve(store, change.settings, change.group, 0)
+        clock, skipped = store.first_clock + store.first_skipped, store.first_skipped
+        described = LiveTable(change.name, change.settings, clock, skipped=skipped)
+        described.model = model_of(change.model, change.group, change.name)
+        table.serve(store, described, change.group, catalog.is_copy)
         return [table]
 
     if change.name in catalog.by_name or not catalog.is_vacant(change.table):
@@ -37,21 +62,19 @@ def drop(catalog: Catalog, change: Dropped) -> Plan:
         table.store.discard()
         if not catalog.is_copy and (load := catalog.load_of(table.name)):
             load.discarded[table.name] = table
+        else:
+            catalog.remember_drop(table.lineage.model)
         return [table]
 
-    check_droppable(catalog, table := catalog.with_id(change.table))
+    check_no_session(catalog, table := catalog.with_id(change.table), "drop")
     return just(write, [table])
 
 
-def check_droppable(catalog: Catalog, table: ServedTable) -> None:
+def check_no_session(catalog: Catalog, table: ServedTable, verb: str) -> None:
     catalog.storage.require(Capability.SNAPSHOT, table.name)
     # A session counts even with no rank connected: after a restart, all are on their way back.
     if table.lead.steps.session:
-        raise error(
-            Code.TABLE_IN_USE,
-            f"table {table.name!r} has a session; close it, or end it with table.abort() or "
-            "`stepwire abort`, and then drop the table",
-        )
+        raise in_session(table.name, verb)
 
 
 def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
@@ -60,7 +83,7 @@ def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
 
         def write() -> None:
             write_rows()
-            catalog.remember(change.request)
+            _note_edit(catalog, table, change, data)
 
         return write
 
@@ -78,11 +101,47 @@ def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
 def delete(catalog: Catalog, change: Deleted, data: bytes) -> Plan:
     def write() -> None:
         table.store.delete(keys)
-        catalog.remember(change.request)
+        _note_edit(catalog, table, change, data)
 
     table, keys = catalog.with_id(change.table), np.frombuffer(data, np.uint64, count_rows(data, 8))
     catalog.storage.require(Capability.DELETE, table.name)
     return just(write, [table])
+
+
+def _note_edit(
+    catalog: Catalog, table: ServedTable, change: Assigned | Deleted, data: bytes
+) -> None:
+    catalog.remember(change.request)
+    table.steps.take(Edited(hash_of(change, change.request or xxhash.xxh3_64_intdigest(data))))
+
+
+def doubt(catalog: Catalog, change: Doubted) -> Plan:
+    def write() -> list[ServedTable]:
+        affected = []
+        for table in tables:
+            table.is_doubted = True
+            affected += end_session(catalog, table, Failed(Code.STATE_LOST, DOUBTED))
+        return affected
+
+    tables = catalog.tables if change.tables is None else list(map(catalog.with_id, change.tables))
+    return just(write)
+
+
+def trust(catalog: Catalog) -> Plan:
+    def write() -> None:
+        for table in catalog.tables:
+            table.is_doubted = False
+
+    return just(write)
+
+
+def end_session(catalog: Catalog, table: ServedTable, failure: Failed) -> list[ServedTable]:
+    """Fails the table's live session, if it has one. Returns the tables that this affected."""
+    if not (lead := table.lead).steps.session:
+        return []
+    lead.steps.take(failure)
+    lead.stopwatch.cancel()
+    return after_event(catalog, lead)
 
 
 def count_rows(data: bytes, row_bytes: int) -> int:
@@ -107,6 +166,9 @@ def take_event(catalog: Catalog, change: Happened) -> Plan:
     lead, event = catalog.with_id(change.table), change.event
     names = event.others if isinstance(event, Started) else None
     others = [catalog.by_name[name] for name in names or ()]
+    for table in (lead, *others) if isinstance(event, Started) else ():
+        if table.is_doubted:
+            raise error(Code.STATE_LOST, f"table {table.name!r} cannot be trained: {DOUBTED}")
     check_event(lead.steps, event, other_steps := tuple(table.steps for table in others))
     return Plan(reserve)
 
@@ -121,10 +183,12 @@ def after_event(catalog: Catalog, lead: ServedTable) -> list[ServedTable]:
     return tables
 
 
-def remember_requests(catalog: Catalog, change: Start) -> Plan:
+def remember_past(catalog: Catalog, change: Start) -> Plan:
     def write() -> None:
         for request in change.applied:
             catalog.remember(request)
+        for model in change.dropped_models:
+            catalog.remember_drop(model)
 
     return just(write)
 

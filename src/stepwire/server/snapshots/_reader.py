@@ -36,8 +36,7 @@ class Reader:
     """`tables` describes the tables as they were when the reader was made. Always close() it.
 
     A table that is in `since` is read as a delta of those keys. A reader that is `for_follower`
-    starts each such list afresh. At the bound on pre-images, writers wait for a reader that
-    `holds_writers`, and any other reader is given up.
+    starts each such list afresh. `PreImageBound` says what `holds_writers` and `is_listing` mean.
     """
 
     def __init__(
@@ -48,6 +47,7 @@ class Reader:
         weights_only: bool = False,
         since: Mapping[ServedTable, ChangedKeys] | None = None,
         holds_writers: bool = True,
+        is_listing: bool = False,
         for_follower: bool = False,
     ) -> None:
         self._bound, self._served, since = bound, list(tables), since or {}
@@ -59,7 +59,8 @@ class Reader:
             Snapshot(table.store, weights_only, since.get(table), for_follower and table in since)
             for table in tables
         ]
-        self._reading = Reading(dict(zip(tables, self._snapshots, strict=True)), holds_writers)
+        by_table = dict(zip(tables, self._snapshots, strict=True))
+        self._reading = Reading(by_table, holds_writers, is_listing)
         self._unread: dict[int, None] = dict.fromkeys(range(len(tables)))
         self._rest_factor = _FOLLOWER_REST_FACTOR if for_follower else _REST_FACTOR
         # A follower's delta is read in one go, so that steps leave fewer pre-images.
@@ -75,20 +76,25 @@ class Reader:
         if self._reading.why_ended is not None:
             raise error(Code.INTERRUPTED, self._reading.why_ended)
 
+    def note_progress(self) -> None:
+        self._reading.heard_at = time.monotonic()
+
     def close(self) -> None:
         self._bound.end(self._reading, "the save was given up")
 
     def rewind(self, position: int) -> bool:
         """Reads a table as it was before its last step. False if that step had skipped it."""
         served, table = self._served[position], self.tables[position]
-        is_same = served.store is self._stores[position] and served.steps.clock == table.clock
-        if not is_same or not served.steps.undo_session:
+        repair = served.steps.repair_state
+        is_same = served.store is self._stores[position] and repair.history == table.history
+        if not is_same or not repair.undo_session:
             raise error(Code.INTERRUPTED, "a table was changed as the save began; try again")
-        if was_skip := served.steps.repair_state.undo_is_skip:
+        if was_skip := repair.undo_is_skip:
             table.skipped -= 1
         else:
             self._snapshots[position].rewind()
         table.clock, table.rows = table.clock - 1, self._snapshots[position].rows
+        table.history, table.stamp = repair.undone_history, repair.undone_stamp
         table.undoable = False
         return not was_skip
 
@@ -97,6 +103,7 @@ class Reader:
         self.check_open()
         keys, fingerprints = np.frombuffer(keys_and_fingerprints, np.uint64).reshape(2, -1)
         self._snapshots[position].compare(keys, fingerprints)
+        self.note_progress()
 
     async def next_part(self) -> tuple[int, Part] | None:
         """Returns a table's position and a part of that table, or None after the last part."""
@@ -137,7 +144,7 @@ class Reader:
         background = self._bound.tasks.in_background
         try:
             self.check_open()
-            manifest.tables = [TableEntry.of(table) for table in self.tables]
+            manifest.tables = [TableEntry.of([table]) for table in self.tables]
             draft = await background(lambda: Draft(path, manifest.id))
             try:
                 while found := await self.next_part():
