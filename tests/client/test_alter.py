@@ -218,5 +218,5 @@ def test_a_dense_parameter_changes_its_optimizer(client):
     dense.alter(optimizer=sw.Adagrad(0.5))
     assert dense.version != version
     with dense.session() as session:
-        session.commit(np.full((3, 4), -8))
+        session.commit(np.full((3, 4), -8.0))
     assert totals(dense.pull()) == {0.5}

@@ -195,8 +195,8 @@ def _missing_part(name: str, found: list[TableReply | None]) -> StepwireError | 
     if found[0] is None:
         return error(
             Code.HALF_DROPPED,
-            f"table {name!r} has been dropped from some shards and not from the others; drop it "
-            "again",
+            f"table {name!r} has been dropped from some shards and not from the others, or shard "
+            "0 has lost it; drop it again, or load a checkpoint of it",
         )
     if all(each.is_untouched for each in present):
         return None

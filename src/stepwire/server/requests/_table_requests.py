@@ -33,11 +33,13 @@ class TableRequests:
         if not wanted.to_drop:
             catalog.check_place(wanted.shard, wanted.shards)
         settings = None if wanted.settings is None else _read_settings(wanted.settings)
-        table = catalog.by_name.get(wanted.name)
+        table, place = catalog.by_name.get(wanted.name), catalog.place
         if table is None and (load := catalog.load_of(wanted.name)):
             table = load.discarded.get(wanted.name)  # Its id will come back, so a handle can wait.
+            place = load.request.shard, load.request.shards
         if table is None:
             table = self._create(wanted, settings, request.connection.read_only)
+            place = catalog.place
         if wanted.to_drop:
             catalog.storage.require(Capability.SNAPSHOT, table.name)
         else:
@@ -59,7 +61,7 @@ class TableRequests:
             table.shown_lineage,
             not (is_touched or (wanted.to_drop and table.store.rows)),
             table.group,
-            catalog.place,
+            place,
         )
 
     def drop(self, request: Request) -> Reply:
