@@ -49,7 +49,7 @@ class SessionRequests:
         if isinstance(opened, Steps):
             return self._wait(request, self._catalog.by_name[opened.name])
         self._shard.connect(lead, wanted.rank, connection.number)
-        connection.seats[lead.id, wanted.rank] = ticket
+        self._note_seat(connection.seats, (lead.id, wanted.rank), ticket)
         log.info(
             "table %r%s: rank %d opened on connection %d, with %s",
             lead.name,
@@ -97,6 +97,15 @@ class SessionRequests:
         for table in self._catalog.tables:
             for rank in table.steps.disconnected_ranks():
                 self._time_absence(table.steps, rank)
+
+    def _note_seat(
+        self, seats: dict[tuple[int, int], int], seat: tuple[int, int], ticket: int
+    ) -> None:
+        """Whenever a connection's list has doubled, it forgets the dropped tables."""
+        if seat not in seats and len(seats).bit_count() == 1:
+            for gone in [each for each in seats if self._catalog.by_id.get(each[0]) is None]:
+                del seats[gone]
+        seats[seat] = ticket
 
     def _apply(self, steps: Steps, event: Event) -> None:
         self._shard.apply(Happened(self._catalog.by_name[steps.name].id, event))
