@@ -43,6 +43,9 @@ cdef enum:
     POLL_EVERY_NS = 20_000
     # A ring that has been quiet for this long is left to its doorbell.
     QUIET_NS = 500_000
+    # A step of many ranks takes longer, and a doorbell costs more than all the rest of a small
+    # request. So with many connections the time is this much for each.
+    QUIET_NS_EACH = 30_000
     # A shorter pause is only the gap between two chunks, and work begun in it delays the second.
     IDLE_NS = 100_000
 
@@ -78,7 +81,7 @@ cdef class Loop:
     cdef dict by_channel
     cdef int epoll_fd
     cdef int64_t stall_ticks_max
-    cdef int64_t timers_due_ns
+    cdef int64_t timers_due_ns, quiet_ns
     cdef uint64_t last_number
     cdef Py_ssize_t arriving
     cdef bint stopping, dropped_since_tick
@@ -136,6 +139,7 @@ cdef class Loop:
             self.connections.discard(connection)
             raise OSError("cannot add a connection to epoll; check fs.epoll.max_user_watches")
         self.by_channel[link.channel] = connection
+        self.count_quiet_time()
         if self.log_writer is not None:
             connection.link.awaits_sync = &self.log_writer.appender.owes_sync
         connection.read_only = self.read_only
@@ -173,6 +177,9 @@ cdef class Loop:
 
     def abandon(self):
         self.epoll.close()
+
+    cdef count_quiet_time(self):
+        self.quiet_ns = max(<int64_t>QUIET_NS, QUIET_NS_EACH * len(self.connections))
 
     cdef int watch(self, int operation, int fd, int events, void* owner) noexcept nogil:
         cdef epoll_event event
@@ -248,7 +255,7 @@ cdef class Loop:
             node = node.next
             if (<ClientConnection>connection).link.failure:
                 self.drop(connection)
-            elif is_quiet(<ClientConnection>connection, now):
+            elif is_quiet(<ClientConnection>connection, now - self.quiet_ns):
                 self.rest(<ClientConnection>connection)
         return busy
 
@@ -315,6 +322,7 @@ cdef class Loop:
         connection.long_body = None
         self.watch(EPOLL_CTL_DEL, connection.link.stream.fd(), 0, NULL)
         self.connections.discard(connection)
+        self.count_quiet_time()
         if self.by_channel.get(connection.link.channel) is connection:
             del self.by_channel[connection.link.channel]
         try:
@@ -325,9 +333,9 @@ cdef class Loop:
             log.warning("dropped connection %d: %s", connection.number, connection.fault)
 
 
-cdef inline bint is_quiet(ClientConnection connection, int64_t now) noexcept nogil:
+cdef inline bint is_quiet(ClientConnection connection, int64_t since) noexcept nogil:
     # One epoll_wait asks about every socket, so none of them is worth polling by itself.
-    return not connection.link.stream.in_memory or now - connection.active_ns > QUIET_NS
+    return not connection.link.stream.in_memory or connection.active_ns < since
 
 
 cdef int64_t count_stall(ClientConnection connection) noexcept nogil:
