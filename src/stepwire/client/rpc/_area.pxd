@@ -3,12 +3,14 @@ from csrc.ring cimport OwnArea
 
 
 cdef class Area:
+    cdef object __weakref__
     cdef OwnArea own
     cdef Monitor monitor  # The monitor guards which pages are detached.
     cdef bint is_open
     cdef bint is_pinned  # A network card knows the pages, so an open area gives none back.
     cdef size_t never_used, idle_bytes
     cdef dict idle, vacated
+    cdef dict in_use  # Each block that an array has is here, with its size by its offset.
 
     cdef bint holds(self, const char* start, size_t size) noexcept nogil
     cdef bint detach(self, const char* start, size_t size) noexcept nogil

@@ -2,13 +2,26 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.errno cimport ENOSPC
+from libc.errno cimport ENOSPC, errno
+from libc.string cimport memcpy
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+)
 
 from csrc.ring cimport kAreaBytes
 
 import os
+import threading
+import weakref
 
 cnp.import_array()
+
+cdef extern from "<sys/mman.h>":
+    enum:
+        MREMAP_FIXED
+        MREMAP_MAYMOVE
+
+    void* mremap(void* start, size_t size, size_t new_size, int flags, void* new_start) noexcept
 
 cdef extern from "<unistd.h>":
     int getpagesize() noexcept
@@ -17,6 +30,9 @@ cdef enum:
     # Fresh pages cost a fault on both sides, so this much of what is freed keeps its memory.
     IDLE_BYTES_MAX = 256 << 20
     AXES_MAX = 64
+
+cdef object areas = weakref.WeakSet()
+cdef object forking = threading.local()  # Several threads may be about to fork.
 
 
 @cython.final
@@ -36,8 +52,9 @@ cdef class Area:
     """The GIL guards the lists of free blocks, which are by size. An OSError is a lack of room."""
 
     def __cinit__(self):
-        self.idle, self.vacated, self.is_open = {}, {}, True
+        self.idle, self.vacated, self.in_use, self.is_open = {}, {}, {}, True
         check(self.own.create())
+        areas.add(self)
 
     def empty(self, tuple shape, size_t floats):
         cdef cnp.npy_intp sizes[AXES_MAX]
@@ -50,6 +67,7 @@ cdef class Area:
         block.size = size_class(min(floats, kAreaBytes) * sizeof(float))
         block.offset = self.take(block.size)
         block.area = self
+        self.in_use[block.offset] = block.size
         cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(
             axes, sizes, cnp.NPY_FLOAT32, self.own.base() + block.offset
         )
@@ -89,6 +107,7 @@ cdef class Area:
         return offset
 
     cdef give(self, size_t offset, size_t size):
+        self.in_use.pop(offset, None)
         if self.own.fd() < 0:  # A forked child has no part in the area.
             return
         # A server may still be using what was detached, so that is never given out again.
@@ -103,6 +122,60 @@ cdef class Area:
         self.monitor.unlock()
         if is_shared:
             self.vacated.setdefault(size, []).append(offset)
+
+
+@cython.final
+cdef class PrivateCopy:
+    """An area's arrays as they were before a fork, which does not copy shared memory by itself."""
+
+    cdef Area area
+    cdef char* start
+    cdef size_t size
+
+    def __cinit__(self, Area area not None):
+        cdef size_t offset, size
+        cdef dict blocks = area.in_use.copy()
+        self.area, self.size = area, area.never_used
+        cdef void* start = mmap(
+            NULL, self.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+            -1, 0,
+        )
+        check(errno if start == MAP_FAILED else 0)
+        self.start = <char*>start
+        for offset, size in blocks.items():
+            memcpy(self.start + offset, area.own.base() + offset, size)
+
+    def __dealloc__(self):
+        if self.start:
+            munmap(self.start, self.size)
+
+    cdef take_areas_place(self):
+        cdef int flags = MREMAP_MAYMOVE | MREMAP_FIXED
+        cdef void* moved = mremap(self.start, self.size, self.size, flags, self.area.own.base())
+        check(errno if moved == MAP_FAILED else 0)
+        self.start = NULL
+
+
+def _copy_arrays():
+    cdef Area area
+    forking.copies = []
+    for area in list(areas):
+        if area.in_use:
+            forking.copies.append(PrivateCopy(area))
+
+
+def _drop_copies():
+    forking.copies = []
+
+
+def _use_copies():
+    areas.clear()  # They are private from now on, so a further fork copies them by itself.
+    for copy in forking.copies:
+        (<PrivateCopy>copy).take_areas_place()
+    _drop_copies()
+
+
+os.register_at_fork(before=_copy_arrays, after_in_parent=_drop_copies, after_in_child=_use_copies)
 
 
 cdef check(int cause):
