@@ -38,6 +38,8 @@ class Cluster:
         self.id = 1 + secrets.randbits(62)
         # The seats are listed by their tickets.
         self.seats: weakref.WeakValueDictionary[int, Resumable] = weakref.WeakValueDictionary()
+        self.loans: dict[int, Call] = {}
+        """Each seat's pending step that has borrowed its caller's arrays, by the seat's ticket."""
         self._welcomes: dict[int, Welcome] = {}
         self._troubles: dict[int, str] = {}  # Each broken shard has its cause here.
         self._silent_at: dict[int, float] = {}

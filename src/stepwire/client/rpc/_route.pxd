@@ -21,7 +21,7 @@ cdef class Route:
     cdef Array[Layout] layouts
     cdef Array[uint64_t] ids  # Each table has an id on every shard.
     cdef size_t count, keys_max
-    cdef dict positions
+    cdef dict positions, loans
     cdef list names
     cdef uint64_t ticket  # The ticket is 0 until the route has a seat.
     cdef WireHeader header

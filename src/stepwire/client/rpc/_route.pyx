@@ -10,6 +10,7 @@ from stepwire.client.rpc._arrays cimport checked_grads, checked_keys, rows_for
 from stepwire.client.rpc._call cimport (
     CHUNK_SECTIONS_MAX, Call, Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, take_rows
 )
+from stepwire.client.rpc._loans cimport check_not_lent
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport (
     CHUNKS_LIMIT, HEADER_BYTES, KEY_BYTES, QUERY, SUBMIT, WireHeader, directory_bytes,
@@ -37,6 +38,7 @@ cdef class Route:
         cdef size_t position, shard
         welcomes = tables[0].cluster.welcomes
         self.count, self.positions = len(welcomes), {}
+        self.loans = tables[0].cluster.loans
         self.names = [table.name for table in tables]
         if not (
             self.shards.reserve(self.count) and self.layouts.reserve(len(tables))
@@ -130,6 +132,8 @@ cdef class Route:
         if not by_name:
             call = Call.__new__(Call, self.count, 1)
             call.rows = self.add_pull(call, 0, keys, out)
+            if out is not None and self.loans:
+                check_not_lent(self.loans, call.rows)
             return call
         cdef dict given = checked_names(keys, "keys"), rows = {}
         cdef dict outs = None if out is None else checked_names(out, "out")
@@ -143,6 +147,8 @@ cdef class Route:
             except (TypeError, ValueError, StepwireError) as fault:
                 name_table(fault, name)
                 raise
+        if outs and self.loans:
+            check_not_lent(self.loans, rows)
         call.rows = rows
         return call
 

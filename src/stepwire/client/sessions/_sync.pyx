@@ -7,10 +7,12 @@ Whatever goes wrong in a wait is left to `Session`.
 from libc.stdint cimport int64_t
 
 from stepwire.client.rpc._call cimport Call
+from stepwire.client.rpc._loans cimport overlaps
 from stepwire.client.rpc._route cimport Route
 from stepwire.wire._codes cimport Code
 
 import threading
+import weakref
 from time import monotonic
 
 from stepwire.client.rpc._deadline import Deadline, seconds_until
@@ -84,21 +86,33 @@ cdef class SyncCalls:
     cdef readonly int64_t step
     cdef StepState last
     cdef object driver, driver_wait, resending
+    cdef dict loans
+    cdef object ticket
+
+    # A pull that met the next step on some shards would show two steps. So a step waits for the
+    # pulls of other threads, and meanwhile holds `gate` against new ones.
+    cdef size_t pulling
+    cdef bint is_gate_shut
+    cdef object gate, pulls_ended  # The last pull releases the latter lock, if there is one.
 
     def __init__(self, joining):
         Session.__init__(self, joining)
         self.step = self._membership.first_step
         self.driver = self._cluster.driver
         self.driver_wait = self.driver.wait
-        self.resending = threading.Lock()
+        self.resending, self.gate = threading.Lock(), threading.Lock()
+        self.loans, self.ticket = self._cluster.loans, self._route.ticket
+        weakref.finalize(self, self.loans.pop, self.ticket, None)
 
     def pull(self, keys, out=None):
         cdef double deadline = after(self._timeout)
+        cdef Call call = self.begin_pull(keys, out, False, deadline)
         cdef StepState last = self.last
-        cdef Call call = self.begin_pull(keys, out, False)
+        self.pulling += 1
         try:
             if is_in_flight(last):
                 resends = last.resends
+                self.start_step(last)
                 self.driver.start(call)
                 self.await_step(last, deadline, self._timeout, PULL, False)
                 if last.resends != resends:
@@ -108,17 +122,24 @@ cdef class SyncCalls:
         except BaseException:
             self.driver.cancel(call)
             raise
+        finally:
+            self.pulling -= 1
+            if not self.pulling and self.pulls_ended is not None:
+                ended, self.pulls_ended = self.pulls_ended, None
+                ended.release()
+        if self._end is not None:  # After another thread's close, the other ranks go on.
+            raise self._ended()
         return call.rows
 
     def prefetch(self, keys, out=None):
         cdef double deadline = after(self._timeout)
         pending = new(SyncPull)
-        pending._session, pending._follows = self, self.last
-        cdef Call call = self.begin_pull(keys, out, True)
-        pending._call = call
         if self._prefetches:
             self._drop_received()
+        cdef Call call = self.begin_pull(keys, out, True, deadline)
+        pending._session, pending._follows, pending._call = self, self.last, call
         self._prefetches.append(pending)
+        self.start_step(self.last)
         if not is_in_flight(pending._follows):
             self.await_call(call, pending, deadline, self._timeout, True)
         # A refusal is left for wait(), since it only counts if the step before is acknowledged.
@@ -146,15 +167,33 @@ cdef class SyncCalls:
     def _cancel_steps(self):
         if is_in_flight(self.last):
             self.driver.cancel(self.last.call)
+        self.loans.pop(self.ticket, None)
 
-    cdef Call begin_pull(self, keys, out, bint own_keys):
-        cdef int64_t step = self.step  # The pull follows `last`, even if another thread submits.
+    cdef Call begin_pull(self, keys, out, bint own_keys, double deadline):
+        """The pull follows `last`. The caller must list it before another thread can run."""
+        cdef size_t shard
         if self._end is not None:
             raise self._ended()
-        cdef Call before = None if self.last is None else self.last.call
-        if before is not None and not before.started:  # The step must not be overtaken.
-            self.driver.start(before)
-        return self._route.pull(keys, out, self._by_name, step, own_keys)
+        cdef Call call = self._route.pull(keys, out, self._by_name, 0, own_keys)
+        if self.is_gate_shut:
+            self.acquire(self.gate, deadline, "another thread's step")
+            self.gate.release()
+        for shard in range(call.count):
+            call.requests[shard].header.step = self.step
+        return call
+
+    cdef start_step(self, StepState step):
+        """A pull must not overtake the step that it follows."""
+        if is_in_flight(step) and not step.call.started:
+            self.driver.start(step.call)
+
+    cdef acquire(self, lock, double deadline, str holder):
+        if not (lock.acquire(False) or lock.acquire(timeout=seconds_until(deadline))):
+            raise error(
+                Code.TIMEOUT,
+                f"{self._title}: {holder} held this call up for {self._timeout:g} s; that "
+                "thread's error says what it waited for",
+            )
 
     cdef StepState send_step(self, keys, grads, lr, bint until_sent):
         cdef StepState pending
@@ -172,26 +211,48 @@ cdef class SyncCalls:
             pending = SyncStep()
             pending.call = self._route.submit(keys, grads, self._by_name, self.step, rates)
             pending.session, pending.interrupted, pending.step = self, OWN, self.step
-            self.clear_the_way(deadline)
+            self.clear_the_way(pending.call, deadline)
             # In compiled code, neither Ctrl-C nor another thread comes between the next lines.
             self.step += 1
             self.last = pending
+            self.loans[self.ticket] = pending.call
             self.await_step(pending, deadline, self._timeout, OWN, until_sent)
         finally:
             self._turn.release()
         return pending
 
-    cdef clear_the_way(self, double deadline):
+    cdef clear_the_way(self, Call step, double deadline):
         while self._prefetches and self._prefetches[0]._is_received():
             self._prefetches.popleft()
-        if self._prefetches or is_in_flight(self.last):
-            try:
-                self._receive_all(deadline)
-            except StepwireError as failure:
-                failure.message += f". The batch for step {self.step} has not been sent"
-                raise
-        elif self._end is not None:  # Another thread gave up meanwhile.
+        try:
+            if is_in_flight(self.last):
+                self.await_step(self.last, deadline, self._timeout, OWN, False)
+            if self._prefetches or self.pulling:
+                self.await_pulls(step, deadline)
+        except StepwireError as failure:
+            failure.message += f". The batch for step {self.step} has not been sent"
+            raise
+        if self._end is not None:  # Another thread gave up meanwhile.
             raise self._ended()
+
+    cdef await_pulls(self, Call step, double deadline):
+        self.acquire(self.gate, deadline, "another thread's pull")
+        self.is_gate_shut = True
+        try:
+            for prefetch in self._prefetches:
+                if not (<Call>prefetch._call).done and overlaps(prefetch._call.rows, step):
+                    raise ValueError(
+                        "the batch overlaps the out of a prefetch, whose rows would overwrite it; "
+                        "use another array, or wait() for that prefetch first"
+                    )
+            Session._receive_all(self, deadline)
+            if self.pulling:
+                self.pulls_ended = ended = threading.Lock()
+                ended.acquire()
+                self.acquire(ended, deadline, "another thread's pull")
+        finally:
+            self.is_gate_shut, self.pulls_ended = False, None
+            self.gate.release()
 
     cdef await_step(
         self, StepState pending, double deadline, double timeout, InterruptedWait wait,
@@ -203,6 +264,8 @@ cdef class SyncCalls:
                 self.await_call(call, pending, deadline, timeout, until_sent)
                 if call.done and call.is_acknowledged():
                     pending.call = None
+                    if pending is self.last:
+                        self.loans.pop(self.ticket, None)
                 elif call.has_met_a_repair():
                     self.send_again(pending, call, Deadline(deadline, timeout))
                 elif until_sent:
