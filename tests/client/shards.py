@@ -36,6 +36,13 @@ def times_out(session, match=None, code="timeout", seconds=0.02):
             session._timeout = PATIENCE
 
 
+def die(client):
+    """Hangs up as a killed process would, without sending what its sessions hold."""
+    client._cluster.dialler.close(PATIENCE)
+    with contextlib.suppress(sw.StepwireError):
+        client.close()
+
+
 class Shards(contextlib.ExitStack):
     def __init__(self, count, **limits):
         super().__init__()

@@ -63,6 +63,16 @@ def test_a_save_that_does_not_wait_has_the_step_at_which_it_was_called(job):
     assert_same_weights(model, original_after(2))
 
 
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_closing_the_client_raises_a_failed_save_that_nobody_waited_for(job, client, data, is_seen):
+    checkpoints = job()[2]
+    (data / "latest" / "in the way").mkdir(parents=True)
+    checkpoints.save(wait=False)
+    with raises("file_error", "Is a directory"):
+        (checkpoints.wait if is_seen else client.close)()
+    client.close()
+
+
 def test_a_death_before_the_first_save_goes_back_to_step_0(job):
     model, optimizer, checkpoints = job()
     checkpoints.restore()

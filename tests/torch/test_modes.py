@@ -111,18 +111,11 @@ def test_a_program_that_never_closes_loses_no_steps(start):
         assert totals(client) == (3, 3)
 
 
-@pytest.mark.heavy
-def test_steps_that_a_closed_client_has_lost_are_reported_at_exit():
-    program = (
-        "import stepwire as sw; from tests.torch.test_modes import counter, train\n"
-        "for flushed in (False, True, True):\n"
-        "    with sw.connect('local://') as client:\n"
-        "        model, optimizer = counter(client, mode=sw.Geo(every=100))\n"
-        "        train(model, optimizer, [()])\n"
-        "        if flushed: optimizer.flush()\n"
-    )
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert ended.stderr.count("Queued steps may be lost: close the optimizer before") == 1
+def test_closing_the_client_sends_the_steps_that_an_optimizer_holds():
+    with sw.Server(fresh_url("shm")) as server, sw.connect(server.urls) as client:
+        with sw.connect(server.urls) as trainers:
+            train(*counter(trainers, mode=sw.Geo(every=100)), [()] * 3)
+        assert totals(client) == (3, 3)
 
 
 def test_threads_need_copies_of_their_own_and_one_failing_frees_the_rest(client):

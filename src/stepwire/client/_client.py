@@ -5,7 +5,8 @@ import contextlib
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 
 import msgspec
@@ -22,7 +23,8 @@ from stepwire.client._model_session import ModelSession, members_of
 from stepwire.client._table import BaseTable, wants_initial_rows
 from stepwire.client.checkpoints import _loading, _saving
 from stepwire.client.checkpoints._altering import find_table
-from stepwire.client.checkpoints._pending import PendingSave, await_saves
+from stepwire.client.checkpoints._pending import PendingSave
+from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._remote_table import RemoteTable, drop
@@ -290,17 +292,41 @@ class Client:
             )
         return body
 
+    def before_close(self, finish: Callable[[], object]) -> None:
+        """Has `close()`, or else the program's end, call `finish` once, and fail if that raises."""
+
+        def finish_once(_: _unfinished.Leaving) -> None:
+            _unfinished.discard(finish_once)
+            finish()
+
+        self._cluster.driver.check_usable()
+        _unfinished.add(self._cluster, finish_once)
+
     def close(self) -> None:
-        """Waits for its saves, and hangs up. An open session's rank is then absent, as if dead."""
-        await_saves(self._cluster)
-        self._collected.detach()
-        self._owned.pop_all().close()
+        """Sends the batches that its sessions hold, waits for its saves, and hangs up.
+
+        It raises if that fails, or for a failure in the background that no call has raised yet,
+        and is closed all the same. An open session's rank is then absent, as if dead.
+        """
+        self._close(None)
+
+    def _close(self, cause: BaseException | None) -> None:
+        try:
+            _unfinished.finish_client(self._cluster, cause)
+        finally:
+            self._collected.detach()
+            self._owned.pop_all().close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        cause: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(cause)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -1,6 +1,5 @@
 """One rank's session on the tables of some layers, which opens when it is first needed."""
 
-import atexit
 import contextlib
 import inspect
 import threading
@@ -77,16 +76,12 @@ class StepCollector:
             else:
                 with contextlib.suppress(sw.StepwireError):  # A failure must not hide the cause.
                     self._opened().__exit__(type(cause), cause, cause.__traceback__)
-            if self._session is not None:
-                atexit.unregister(self._session.flush)
             self._session, self._recorded, self._applied, self._is_expected = None, {}, {}, False
 
     def _opened(self) -> sw.ModelSession:
         with self._lock:
             if self._session is None:
                 self._session = self._tables[0].client.session(self._tables, **self.options)
-                if isinstance(self.options.get("mode"), sw.Async | sw.Geo):
-                    atexit.register(self._session.flush)
             return self._session
 
     def _commit(self) -> None:

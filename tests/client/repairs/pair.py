@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 import stepwire as sw
+from tests.client.shards import die
 from tests.support.sites import PATIENCE, fresh_url, until
 
 KEYS = np.arange(40)
@@ -75,4 +76,5 @@ class Pair(contextlib.ExitStack):
                 session.commit(batches(number))
             with sw.connect(self.urls[0]) as first:
                 until(lambda: clocks(first)[0][0] > before)
+            die(client)
         self.start(1)

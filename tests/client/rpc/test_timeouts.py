@@ -17,7 +17,7 @@ import stepwire as sw
 from stepwire.client.rpc._deadline import overtime
 from stepwire.testing._peers import FRAME
 from stepwire.transports import dial
-from tests.client.shards import KEYS, grads
+from tests.client.shards import KEYS, die, grads
 from tests.support.preloading import FAULTY_NETWORK, preloading
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, in_thread, until
 
@@ -112,7 +112,7 @@ def side_by_side(prepared):
 def prepare_all(stack, urls, names, folder):
     prepared = {}
     for number, name in enumerate(names):
-        client = stack.enter_context(sw.connect(urls, TIMEOUT))
+        stack.callback(die, client := sw.connect(urls, TIMEOUT))
         prepared[name] = calls(folder)[name](client, f"t{number}")
     return prepared
 

@@ -1,14 +1,13 @@
 """A save that goes on beside training."""
 
-import concurrent.futures.thread  # noqa: F401
 import logging
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import monotonic
 
 from stepwire.client.checkpoints._transfer import Transfer
+from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.wire import _checks
 from stepwire.wire._codes import Code
@@ -18,23 +17,22 @@ log = logging.getLogger("stepwire")
 
 # A signal that goes to another thread does not interrupt a wait, so waits are this short.
 _SLICE_SECONDS = 0.1
-_running: set["PendingSave"] = set()
 
 
 class PendingSave:
     """A save or checkpoint whose step is fixed, and whose files are still being written."""
 
     def __init__(self, cluster: Cluster, what: str, run: Callable[[Transfer], None]) -> None:
-        self._cluster, self._what, self._outcome = cluster, what, Future[None]()
+        self._what, self._outcome = what, Future[None]()
         # A save's parts would hold up the steps behind them, so it has connections of its own.
         transfer, fixed = Transfer(cluster.twin(), what), Future[None]()
         transfer.on_fixed = lambda: fixed.set_result(None)
-        _running.add(self)
         threading.Thread(target=self._run, args=(run, transfer), name="stepwire-saver").start()
+        _unfinished.add(cluster, self._finish)
         while not wait([fixed, self._outcome], _SLICE_SECONDS, FIRST_COMPLETED).done:
             pass
-        if not fixed.done():
-            self._outcome.result()
+        if self._outcome.done() and not (fixed.done() and self._outcome.exception()):
+            self.wait()
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once the files are whole, or raises as the save would have.
@@ -50,7 +48,11 @@ class PendingSave:
                 )
                 late.pending = self
                 raise late
+        _unfinished.discard(self._finish)
         self._outcome.result()
+
+    def _finish(self, _: _unfinished.Leaving) -> None:
+        self.wait()
 
     def _run(self, run: Callable[[Transfer], None], transfer: Transfer) -> None:
         try:
@@ -59,21 +61,9 @@ class PendingSave:
             finally:
                 transfer.cluster.dialler.close(transfer.cluster.timeout)
         except BaseException as failure:
-            if transfer.is_fixed:  # The save's caller may never ask.
+            if transfer.is_fixed:  # The save's caller may not ask for hours.
                 log.warning("%s that ran in the background has failed: %s", self._what, failure)
             self._outcome.set_exception(failure)
         else:
             self._outcome.set_result(None)
-        finally:
-            _running.discard(self)
-
-
-def await_saves(cluster: Cluster | None = None) -> None:
-    """Waits for the saves of one client, or of all."""
-    wait([each._outcome for each in _running.copy() if cluster in (None, each._cluster)])
-
-
-# Thread pools write the files. This hook runs before the one with which their module, imported
-# above, has them refuse new work. A hook of atexit would come too late.
-threading._register_atexit(await_saves)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_running.clear)
+            _unfinished.discard(self._finish)

@@ -45,6 +45,7 @@ class AsyncSession(QueuedSession):
                 failure.message += f". The batch for step {step} has not been sent"
                 raise
             self._raise_if_ended()
+            self._note_unfinished()
             self._outbox.put(OutgoingStep(step, [batch], rates))
         return QueuedStep(self, step)
 

@@ -65,6 +65,7 @@ class GeoSession(QueuedSession):
             except StepwireError as failure:
                 failure.message += f". The batch for step {step} has not been taken"
                 raise
+            self._note_unfinished()
             try:
                 self._trained.train(
                     [(name, self._copies[name].rows, *batch[name], rates[name]) for name in batch]

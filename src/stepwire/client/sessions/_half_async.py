@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._modes import HalfAsync
 from stepwire.client.sessions._outbox import Batch, OutgoingStep
@@ -92,6 +93,7 @@ class HalfAsyncSession(QueuedSession):
                 self._finished -= 1
             pending = QueuedStep(self, self.step)
             member.last, member.in_doubt, member.finished_in = pending, waits, None
+            self._note_unfinished()
             self._arrived_rates = rates
             self._arrived.append(batch)
             self._send_if_complete()
@@ -127,6 +129,10 @@ class HalfAsyncSession(QueuedSession):
     def _send_if_complete(self) -> None:
         if self._absent() <= 0:
             self._send()
+
+    def _holds_back(self, leaving: Leaving = Leaving.CLEANLY) -> bool:
+        # A step that lacks some threads' batches would count, so a restart would pass over them.
+        return bool(self._arrived) and leaving is Leaving.CLEANLY
 
     def _send(self) -> None:
         if self._arrived:

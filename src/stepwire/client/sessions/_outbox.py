@@ -35,7 +35,10 @@ class OutgoingStep(NamedTuple):
 
 
 class Outbox:
-    """Sends up to `merge` entries at a time, and tells `on_failure` if they cannot be applied."""
+    """Sends up to `merge` entries at a time, and tells `on_failure` if they cannot be applied.
+
+    The thread calls `on_idle` as it ends.
+    """
 
     def __init__(
         self,
@@ -44,10 +47,11 @@ class Outbox:
         merge: int,
         timeout: float,
         on_failure: Callable[[StepwireError], None],
+        on_idle: Callable[[], None],
     ) -> None:
         self._cluster, self._membership, self._merge = cluster, membership, merge
         self._timeout, self._on_failure = max(timeout, _ATTEMPT_SECONDS_MIN), on_failure
-        self._merger = Merger()
+        self._on_idle, self._merger = on_idle, Merger()
         self._changed = threading.Condition()
         self._queue: deque[OutgoingStep] = deque()
         self._thread: threading.Thread | None = None
@@ -131,6 +135,7 @@ class Outbox:
         except Exception as fault:
             code = Code.OUT_OF_MEMORY if isinstance(fault, MemoryError) else Code.INTERNAL
             self._on_failure(error(code, f"step {self.applied} could not be sent: {fault!r}"))
+        self._on_idle()
 
     def _prepare(self) -> bool:
         with self._changed:

@@ -1,17 +1,23 @@
 """What the asynchronous modes share: steps leave through an outbox, and pulls pass it."""
 
 from time import monotonic
+from types import TracebackType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import overtime
+from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._outbox import Outbox
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
-from stepwire.wire._errors import SessionFailed, StepwireError
+from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
+
+# An exception on its way up waits so long for the queue. A restart sends the rest.
+_COURTESY_SECONDS = 1.0
 
 
 class QueuedStep(PendingStep):
@@ -31,8 +37,9 @@ class QueuedSession(Session):
     def __init__(self, joining: Joining, merge: int = 1) -> None:
         super().__init__(joining)
         self._unreported: StepwireError | None = None
+        self._is_unfinished = False
         self._outbox = Outbox(
-            self._cluster, self._membership, merge, self._timeout, self._sender_failed
+            self._cluster, self._membership, merge, self._timeout, self._sender_failed, self._settle
         )
 
     @property
@@ -61,6 +68,62 @@ class QueuedSession(Session):
         if self._cluster.driver.forked:
             return
         self._outbox.stop()
+        if self._unreported is not None:
+            raise self._ended()
+        self._settle()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        cause: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            # After a timeout the program knows that its steps are late, and has waited enough.
+            if kind and not (self._cluster.driver.closed or isinstance(cause, StepTimeout)):
+                self._finish_steps(Leaving.by(cause))
+        except StepwireError as failure:
+            _unfinished.report([failure], cause)
+        finally:
+            super().__exit__(kind, cause, traceback)
+        self._settle()
+
+    def _note_unfinished(self) -> None:
+        """Call this in turn, before a batch is taken."""
+        if not self._is_unfinished:
+            _unfinished.add(self._cluster, self._finish_steps)
+            self._is_unfinished = True
+
+    def _settle(self) -> None:
+        """Lets a session that has nothing left to send or to report be collected."""
+        if self._turn.acquire(blocking=False):
+            try:
+                is_sent = not self._holds_back() and self._outbox.applied == self.step
+                if self._unreported is None and (is_sent or self._end is not None):
+                    self._is_unfinished = False
+                    _unfinished.discard(self._finish_steps)
+            finally:
+                self._turn.release()
+
+    def _finish_steps(self, leaving: Leaving) -> None:
+        """Has the batches applied that were taken. Other threads' pulls are not waited for."""
+        timeout = self._timeout
+        if leaving is Leaving.BY_EXCEPTION:
+            timeout = min(timeout, _COURTESY_SECONDS)
+        deadline = monotonic() + timeout
+        if self._end is None:
+            try:
+                if self._holds_back(leaving):
+                    with self._in_turn(deadline, timeout):
+                        self._send()
+                if not self._outbox.wait_until_applied(self._outbox.next_step, deadline):
+                    raise self._outbox.overdue(timeout) if self._end is None else self._ended()
+            except StepTimeout as late:
+                late.message += (
+                    f". Rank {self._rank}'s batches from step {self._outbox.applied} on may not "
+                    "have been applied; open the session again, and go on from its step"
+                )
+                raise
         if self._unreported is not None:
             raise self._ended()
 
@@ -99,6 +162,10 @@ class QueuedSession(Session):
     def _drain(self, deadline: float) -> None:
         """Waits until all that is in the outbox has been applied."""
         self._await_step(QueuedStep(self, self._outbox.next_step - 1), deadline, self._timeout)
+
+    def _holds_back(self, leaving: Leaving = Leaving.CLEANLY) -> bool:
+        """Whether _send() has batches that should go out when the program leaves like this."""
+        return self.step > self._outbox.next_step
 
     def _send(self) -> None:
         """Puts in the outbox whatever the mode has been holding back."""

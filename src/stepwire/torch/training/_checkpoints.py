@@ -25,6 +25,20 @@ _LATEST, _DRAFT = "latest", ".draft"
 _MODEL, _TRAINING = "model.pt", "training.pt"
 
 
+class _Writing:
+    """The last save's work in the background. A client can hold this without holding the model."""
+
+    future: Future[None] | None = None
+
+    def wait(self) -> None:
+        """Raises a failure only once."""
+        if (future := self.future) is not None:
+            future.exception()
+            if self.future is future:
+                self.future = None
+                future.result()
+
+
 class Checkpoints:
     """Keeps the last `keep` checkpoints of a job in `directory`, which only rank 0 need see.
 
@@ -44,7 +58,7 @@ class Checkpoints:
         self._directory, self._keep = _files.as_path(directory), keep
         self._model: nn.Module = model.module if is_wrapped else model  # type: ignore[assignment]
         self._optimizer, self._trainer, self._seats = optimizer, own._trainer, own._seats
-        self._writing: Future[None] | None = None
+        self._writing = _Writing()
         if self._seats.world > 1:
             _ranks.require_group("Checkpoints", self._seats.world)
 
@@ -52,7 +66,8 @@ class Checkpoints:
         """Saves the dense state, the tables and rank 0's `extra`, all or nothing.
 
         One with a `name`, such as "best", is kept until another takes that name. Without `wait`,
-        the files are written while training goes on, and the next call raises if that has failed.
+        the files are written while training goes on, and the next call, or else the client's close,
+        raises if that has failed.
         """
         if name is not None and (not _NAME.fullmatch(name) or name == _LATEST):
             raise ValueError(
@@ -63,7 +78,7 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Returns once the last save is whole."""
-        self._on_rank_0(self._await_writing)
+        self._on_rank_0(self._writing.wait)
 
     def restore(self, name: str | None = None) -> Any:
         """Goes back to the latest checkpoint, or to one by its name or folder. Returns its `extra`.
@@ -118,13 +133,8 @@ class Checkpoints:
         found = [each for each in self._directory.glob("*") if _FOLDER.fullmatch(each.name)]
         return sorted(found, key=_number)
 
-    def _await_writing(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
-
     def _save(self, extra: Any, name: str | None, wait: bool = True) -> None:
-        self._await_writing()
+        self._writing.wait()
         try:
             _loaded(_saved(extra))
         except (pickle.PickleError, AttributeError, TypeError) as cause:
@@ -146,10 +156,15 @@ class Checkpoints:
                     saves.callback(client.save(path, tables=names, wait=False).wait)
             # The interpreter waits for the pool's thread before it exits.
             pool = ThreadPoolExecutor(1, "stepwire-checkpoints")
-            self._writing = pool.submit(self._finish, lock.pop_all(), saves, files, step, name)
+            self._writing.future = pool.submit(
+                self._finish, lock.pop_all(), saves, files, step, name
+            )
             pool.shutdown(wait=False)
         if wait:
-            self._await_writing()
+            self._writing.wait()
+        else:
+            for client, _, _ in self._clients(draft):
+                client.before_close(self._writing.wait)
 
     def _finish(
         self,
@@ -173,7 +188,7 @@ class Checkpoints:
 
     def _restore_tables(self, name: str | None) -> list[bytes] | None:
         with contextlib.suppress(Exception):  # A failed save is logged, and spoils no other.
-            self._await_writing()
+            self._writing.wait()
         folders, chosen = self._folders(), self._directory / (name or _LATEST)
         if name is None and not folders:
             self._save_untrained()
