@@ -68,10 +68,13 @@ class Meter:
         finally:
             self.add(**{clock: time.perf_counter() - start})
 
-    def watch(self, client: Client, watcher: SessionWatcher) -> None:
+    def watch(
+        self, client: Client, watcher: SessionWatcher, job: Callable[[object], str | None]
+    ) -> None:
         """Meters the client's sessions, and tells the watcher of each before it can take a step.
 
-        The objects' own methods are wrapped, so that they keep their types for other adapters.
+        `job` gives the job of a session that names none, by its mode. The objects' own methods are
+        wrapped, so that they keep their types for other adapters.
         """
 
         def find(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -89,6 +92,8 @@ class Meter:
             names: list[str], method: Callable[..., Any], *given: Any, **named: Any
         ) -> Any:
             watcher.opening(names, named.get("mode"))
+            if named.get("job") is None:
+                named["job"] = job(named.get("mode"))
             with self.timing("wait_seconds"):
                 session = method(*given, **named)
             watcher.opened(names, session.step)

@@ -1,5 +1,7 @@
 """One rank, in an executor's Python worker."""
 
+import os
+import secrets
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -47,6 +49,13 @@ class Task:
     may_retry: bool
     retry: int
     resume_step: int
+    # The driver fills these two in, since executors do not have its environment.
+    named_job: str | None = field(default_factory=lambda: os.environ.get("STEPWIRE_JOB"))
+    drawn_job: str = field(default_factory=lambda: f"spark-{secrets.token_hex(8)}")
+
+    def job(self, mode: object) -> str | None:
+        # Outside Sync a job has its ranks' counts, so a restart under a new one would double them.
+        return self.named_job or (self.drawn_job if mode in (None, sw.Sync()) else None)
 
     def train(self, arriving: Iterator[Any]) -> Iterator[Any]:
         context = TaskContext.get()
@@ -74,7 +83,7 @@ class Task:
             reporter.client, reporter.report.rows = client, table.num_rows
             with meter.timing("wait_seconds"):
                 reporter.wait_for_all()
-            meter.watch(client, reporter)
+            meter.watch(client, reporter, self.job)
             batches = Batches(table, self.batch_size, self.epochs, meter, reporter.check)
             batches.resume_step = self.resume_step
             return self.fn(batches, client, rank, self.world)

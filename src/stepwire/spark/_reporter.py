@@ -66,7 +66,8 @@ class Reporter:
                 except sw.StepwireError as failure:
                     self.orders = Orders(stop=f"the driver does not answer: {failure}")
             if self.orders.stop is not None and self.client is not None:
-                self.client.close()  # Every call that waits raises at once.
+                with contextlib.suppress(sw.StepwireError):  # The run has failed already.
+                    self.client.close()  # Every call that waits raises.
 
         thread = threading.Thread(target=keep_up, name="stepwire-spark", daemon=True)
         thread.start()

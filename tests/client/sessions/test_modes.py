@@ -10,7 +10,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._peers import Relay
-from tests.client.shards import KEYS, Shards, grads, seat, status, statuses, times_out, totals
+from tests.client.shards import KEYS, Shards, die, grads, seat, status, statuses, times_out, totals
 from tests.support.sites import ServerProcess, fresh_url, in_thread, raises, until
 
 MODES = [sw.Async(), sw.Async(merge=4), sw.HalfAsync(1), sw.Geo(every=3)]
@@ -122,7 +122,7 @@ def test_a_successor_levels_shards_that_are_several_steps_apart(every):
         relay.close()
         victim.commit(KEYS, grads(8))
         until(lambda: [each.clock for each in statuses(table)] == [1, 1, 0])
-        client.close()
+        die(client)
         with seat(table, 0, 1, mode=sw.Geo(every)) as successor:
             for step in range(successor.step, 9):
                 successor.commit(KEYS, grads(2**step))
@@ -139,7 +139,7 @@ def test_sync_levels_the_shards_that_an_asynchronous_job_left_apart(apart):
             relay.close()
             victim.commit([], [])
             until(lambda n=n: [each.clock for each in statuses(table)] == [n + 1, n + 1, 0])
-            client.close()
+            die(client)
         table.abort()
         first, second = seat(table, 0), seat(shards.table(), 1)
         pending = first.submit(KEYS, grads(1))
@@ -156,7 +156,7 @@ def test_a_seat_that_outlived_its_session_on_one_shard_counts_afresh():
         with times_out(victim, code="unreachable", seconds=0.2):
             victim.close()
         until(lambda: status(table, 0).session is None)
-        client.close()
+        die(client)
         with seat(table, 0, 1, mode=sw.Async()) as successor:
             assert successor.commit(KEYS, grads(2)) == 0
         assert totals(table) == {3}
@@ -214,6 +214,19 @@ def test_a_timeout_in_the_background_surfaces_once_and_loses_nothing():
                     session.commit(KEYS, grads(2))
             assert (caught.value.pending.wait(), session.commit(KEYS, grads(2))) == (0, 1)
         assert totals(table) == {3}
+
+
+def test_the_job_defaults_to_the_environments(client, monkeypatch):
+    table = client.table("items", 2)
+    monkeypatch.setenv("STEPWIRE_JOB", "x" * 5000)
+    with pytest.raises(ValueError, match="STEPWIRE_JOB"):
+        table.session()
+    monkeypatch.setenv("STEPWIRE_JOB", "nightly")
+    with table.session(0, 2):
+        monkeypatch.setenv("STEPWIRE_JOB", "")
+        with raises("config_mismatch", "nightly"):
+            table.session(1, 2)
+        table.session(1, 2, job="nightly").close()
 
 
 def test_other_terms_are_refused(client):

@@ -1,6 +1,7 @@
 """Checks the arguments of `session()`, and opens the kind of session that its mode asks for."""
 
 import math
+import os
 from typing import Literal
 
 from stepwire.client.rpc._remote_table import RemoteTable
@@ -42,7 +43,10 @@ def open_session(
             "mode must be one of stepwire's Sync(), Async(...), HalfAsync(...) and Geo(...), "
             f"not {mode!r}"
         )
-    job = None if job is None else _checks.label("job", job)
+    if job is not None:
+        job = _checks.label("job", job)
+    elif inherited := os.environ.get("STEPWIRE_JOB"):
+        job = _checks.label("STEPWIRE_JOB", inherited)
     staleness = mode.staleness if isinstance(mode, Async) else None
     joining = Joining(
         listed,

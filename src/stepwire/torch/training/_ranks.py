@@ -1,5 +1,7 @@
 """What ranks that step together must agree on, found through `torch.distributed`."""
 
+import os
+import secrets
 from typing import Any
 
 import torch
@@ -15,6 +17,17 @@ def is_distributed() -> bool:
 def rank_and_world(rank: int | None, world: int | None) -> tuple[int, int]:
     known = (distributed.get_rank(), distributed.get_world_size()) if is_distributed() else (0, 1)
     return known[0] if rank is None else rank, known[1] if world is None else world
+
+
+def job_of_group(world: int) -> str | None:
+    """The job that the process group has drawn, if its ranks are the session's and have none."""
+    if os.environ.get("STEPWIRE_JOB") or not is_distributed():
+        return None
+    if distributed.get_world_size() != world:
+        return None
+    # The first rank to come decides. A collective would hang ranks that come at different times.
+    store = distributed.distributed_c10d._get_default_store()
+    return store.compare_set("stepwire/job", "", f"torch-{secrets.token_hex(8)}").decode()
 
 
 def require_group(purpose: str, world: int) -> None:

@@ -5,15 +5,20 @@ A session is on the tables of one client, so a model with tables from several ha
 
 import contextlib
 import inspect
+import os
 import threading
+import time
 from collections.abc import Sequence
-from multiprocessing.util import Finalize
 from typing import Any, Self
 
 import stepwire as sw
+from stepwire.torch.training import _ranks
 
 # The other ranks are told of an exception within this time, so a dead server cannot hold it up.
 _COURTESY_SECONDS = 1.0
+# A server notices within this time that a rank's machine has gone.
+_KEEPALIVE_SECONDS = 35.0
+_RETRY_SECONDS = 0.2
 PATIENCE_SECONDS = 60.0  # Our own waits take so long, unless the sessions are given a timeout.
 
 
@@ -35,24 +40,6 @@ class _Shared:
         self.sessions: dict[sw.Client, sw.ModelSession] = {}
         self.finished: set[Seats] = set()
         self.changed = threading.Condition()
-        self.flush_at_exit: Finalize | None = None
-        self._flushed: dict[object, int] = {}
-
-    def flush(self) -> None:
-        for session in self.sessions.values():
-            session.flush()
-        self._flushed = self._steps()
-
-    def _steps(self) -> dict[object, int]:
-        return {session: session.step for session in self.sessions.values()}
-
-    def flush_unless_done(self) -> None:
-        try:
-            if self._steps() != self._flushed:
-                self.flush()
-        except sw.StepwireError as failure:
-            failure.add_note("Queued steps may be lost: close the optimizer before its client.")
-            raise
 
 
 class Seats:
@@ -67,6 +54,11 @@ class Seats:
         self.queued = isinstance(mode, sw.Async | sw.Geo)  # Nobody waits for a step.
         self.averaged = self.synchronous and options.get("reduce", "mean") == "mean"
         self._tables, self._options = tables, {"rank": rank, "world": world, **options}
+        # Outside Sync a job has its ranks' counts, so a restart under a new one would double them.
+        self._follows_a_dead_job = False
+        if self.synchronous and options.get("job") is None:
+            self._options["job"] = _ranks.job_of_group(world)
+            self._follows_a_dead_job = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         self.has_one_client = len({table.client for table in tables}) == 1
         self._shared = _Shared()
         self._stepping_thread: int | None = None
@@ -96,18 +88,29 @@ class Seats:
                 )
             if not shared.sessions:
                 shared.sessions = self._open()
-                if self.queued:  # A forked multiprocessing child would skip atexit.
-                    shared.flush_at_exit = Finalize(None, shared.flush_unless_done, exitpriority=0)
             return shared.sessions[table.client]
 
     def _open(self, **changes: Any) -> dict[sw.Client, sw.ModelSession]:
         options: dict[str, Any] = self._options | changes
         sessions = {
-            client: client.session([t for t in self._tables if t.client is client], **options)
+            client: self._open_on(client, options)
             for client in dict.fromkeys(table.client for table in self._tables)
         }
         self._options.pop("step", None)  # `step` says where the job starts, and not each epoch.
         return sessions
+
+    def _open_on(self, client: sw.Client, options: dict[str, Any]) -> sw.ModelSession:
+        """Ranks from before a restart of torchrun's may seem to be connected for a while."""
+        tables = [each for each in self._tables if each.client is client]
+        end = time.monotonic() + min(options.get("timeout") or PATIENCE_SECONDS, _KEEPALIVE_SECONDS)
+        while True:
+            try:
+                return client.session(tables, **options)
+            except sw.StepwireError as refusal:
+                may_pass = self._follows_a_dead_job and refusal.code == "config_mismatch"
+                if not may_pass or time.monotonic() >= end:
+                    raise
+            time.sleep(_RETRY_SECONDS)
 
     def check_thread(self) -> None:
         if self.threads > 1 and self._stepping_thread not in (None, threading.get_ident()):
@@ -119,7 +122,8 @@ class Seats:
 
     def flush(self) -> None:
         if self.queued:
-            self._shared.flush()
+            for session in self._shared.sessions.values():
+                session.flush()
 
     def close(self, is_needed: bool = True) -> None:
         """A close can be repeated after a timeout. It opens a session only if `is_needed`."""
@@ -149,6 +153,4 @@ class Seats:
             shared.finished.add(self)
         if len(shared.finished) >= self.threads:
             shared.sessions, shared.finished = {}, set()
-            if shared.flush_at_exit is not None:
-                shared.flush_at_exit.cancel()
             shared.changed.notify_all()
