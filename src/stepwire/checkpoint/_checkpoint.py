@@ -13,6 +13,7 @@ from stepwire._disk._files import PathLike, as_path
 from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._columns import take
 from stepwire.checkpoint._description import TableDescription
+from stepwire.checkpoint._manifest import TableEntry
 from stepwire.checkpoint._part import Part
 from stepwire.checkpoint._share import PartFile, Share, open_share, read_ahead, sealed_ids
 from stepwire.wire._codes import Code
@@ -34,29 +35,41 @@ class SavedTable(TableDescription, kw_only=True):
 
         The reading keeps 8 bytes in memory for each key that a delta mentions.
         """
-        newer = np.empty(0, np.uint64)
+        newer = _KeySet()
         for layer in reversed(self.layers):
-            mentioned = [newer]
+            mentioned = []
             for part in read_ahead(layer):
                 if layer is not self.layers[0]:
                     mentioned.append(np.concatenate([part.keys, part.counter_keys, part.deleted]))
-                rows, counters = _outside(part.keys, newer), _outside(part.counter_keys, newer)
+                rows, counters = newer.outside(part.keys), newer.outside(part.counter_keys)
                 if self.settings.evict_after is not None:  # A delta lists no expired keys.
                     expired = self.clock - self.skipped - self.settings.evict_after
                     rows = rows[part.touched[rows] > expired]
                     counters = counters[part.counter_touched[counters] > expired]
                 if len(rows) or len(counters):
                     yield take(part, rows, counters, rows[:0])
-            if len(mentioned) > 1:
-                newer = np.sort(np.concatenate(mentioned))
+            if mentioned:
+                newer.add(np.concatenate(mentioned))
 
 
-def _outside(keys: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.uint32]:
-    """The positions of the keys that are not in `ordered`."""
-    if not len(ordered):
-        return np.arange(len(keys), dtype=np.uint32)
-    nearest = ordered.take(np.searchsorted(ordered, keys), mode="clip")
-    return np.flatnonzero(nearest != keys).astype(np.uint32)
+class _KeySet:
+    """Sorted runs, each under half as long as the last, so that few keys are sorted again."""
+
+    def __init__(self) -> None:
+        self._runs: list[NDArray[np.uint64]] = []
+
+    def add(self, keys: NDArray[np.uint64]) -> None:
+        while self._runs and len(self._runs[-1]) <= 2 * len(keys):
+            keys = np.concatenate([self._runs.pop(), keys])
+        if len(keys):
+            self._runs.append(np.sort(keys))
+
+    def outside(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]:
+        """The positions of the keys that are not in the set."""
+        is_outside = np.ones(len(keys), bool)
+        for run in self._runs:
+            is_outside &= run.take(np.searchsorted(run, keys), mode="clip") != keys
+        return np.flatnonzero(is_outside).astype(np.uint32)
 
 
 class Checkpoint:
@@ -71,22 +84,18 @@ class Checkpoint:
     tables: dict[str, SavedTable]
 
     def __init__(self, paths: Paths) -> None:
-        self.layers = _layers(as_paths(paths))
-        for earlier, later in itertools.pairwise(self.layers):
+        layers = deque(open_layers(as_paths(paths)))
+        for earlier, later in itertools.pairwise(layers):
             _check_follows(earlier, later)
-        seen = {layer[0].manifest.id for layer in self.layers}
-        while self.layers[0][0].manifest.base is not None:
-            self.layers.insert(0, _find_base(self.layers[0]))
-            if self.layers[0][0].manifest.id in seen:
-                raise _manifest.damaged(self.layers[0][0].directory, "is among its own bases")
-            seen.add(self.layers[0][0].manifest.id)
-        self.tables = {}
+        seen = {layer[0].manifest.id for layer in layers}
+        while layers[0][0].manifest.base is not None:
+            layers.appendleft(_find_base(layers[0]))
+            if layers[0][0].manifest.id in seen:
+                raise _manifest.damaged(layers[0][0].directory, "is among its own bases")
+            seen.add(layers[0][0].manifest.id)
+        self.layers, self.tables = list(layers), {}
         for layer in self.layers:
             self.tables = _tables(layer, self.tables)
-
-    @property
-    def directories(self) -> list[Path]:
-        return [share.directory for layer in self.layers for share in layer]
 
     @property
     def id(self) -> str:
@@ -108,7 +117,8 @@ def as_paths(given: Paths) -> list[Path]:
     return paths
 
 
-def _layers(paths: list[Path]) -> list[list[Share]]:
+def open_layers(paths: list[Path]) -> list[list[Share]]:
+    """The shares of each checkpoint that is given, and of no other."""
     shares = deque(open_share(path) for path in paths)
     layers = []
     while shares:
@@ -152,7 +162,7 @@ def _find_base(delta: list[Share]) -> list[Share]:
     base, directory = delta[0].manifest.base, delta[0].directory
     assert base is not None
     try:
-        found = _layers([as_path(directory / path) for path in base.paths])[-1]
+        found = open_layers([as_path(directory / path) for path in base.paths])[-1]
     except StepwireError as failure:
         if failure.code != "no_checkpoint":
             raise
@@ -165,13 +175,19 @@ def _find_base(delta: list[Share]) -> list[Share]:
     return found
 
 
-def _tables(layer: list[Share], earlier: dict[str, SavedTable]) -> dict[str, SavedTable]:
+def entries_in(layer: list[Share]) -> dict[str, list[TableEntry]]:
+    """What each share says of each table."""
     listed = [{table.name: table for table in share.manifest.tables} for share in layer]
     if any(each.keys() != listed[0].keys() for each in listed):
         raise _manifest.damaged(layer[0].directory, "has other tables than its fellow shares")
+    return {name: [each[name] for each in listed] for name in listed[0]}
+
+
+def _tables(layer: list[Share], earlier: dict[str, SavedTable]) -> dict[str, SavedTable]:
+    """Uses up `earlier`, since a copy of each table's layers would grow with the chain."""
     tables = {}
-    for name, first in listed[0].items():
-        entries = [each[name] for each in listed]
+    for name, entries in entries_in(layer).items():
+        first = entries[0]
         below = earlier.get(name) if first.delta else None
         if first.delta and below is None:
             raise _manifest.damaged(layer[0].directory, f"changes {name!r}, which its base lacks")
@@ -181,6 +197,6 @@ def _tables(layer: list[Share], earlier: dict[str, SavedTable]) -> dict[str, Sav
         # The shares take turns, so that a load keeps all the servers busy.
         turns = itertools.zip_longest(*map(Share.files, layer, entries))
         files = [file for turn in turns for file in turn if file is not None]
-        layers = [*below.layers, files] if below else [files]
+        (layers := below.layers if below else []).append(files)
         tables[name] = SavedTable.of(entries, layers=layers)
     return tables

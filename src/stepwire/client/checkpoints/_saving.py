@@ -1,6 +1,5 @@
 """`Client.save` and `Client.checkpoint`."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -9,10 +8,11 @@ from pathlib import Path
 
 from stepwire._disk._files import PathLike, as_path
 from stepwire._disk._progress import progress
-from stepwire.checkpoint._checkpoint import Checkpoint, Paths, SavedTable, as_paths
+from stepwire.checkpoint._chain import DeltaBase, saved_over
+from stepwire.checkpoint._checkpoint import Paths, SavedTable, as_paths
 from stepwire.checkpoint._columns import by_shard, fingerprints
 from stepwire.checkpoint._draft import Draft, is_being_written
-from stepwire.checkpoint._manifest import Base, Manifest, TableEntry, new_id
+from stepwire.checkpoint._manifest import Manifest, TableEntry, new_id
 from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._share import open_share, read_ahead
 from stepwire.checkpoint._transfer_messages import ShareRequest, checkpoint_name
@@ -59,16 +59,13 @@ def _save(
 ) -> None:
     manifest, base = Manifest(new_id(), []), None
     if bases is not None:
-        base = _open_base(bases, transfer.cluster)
-        if target in base.directories:
-            raise ValueError(f"a delta cannot replace {str(target)!r}, which it needs as a base")
-        paths = [os.path.relpath(share.directory, target) for share in base.layers[-1]]
-        manifest.base = Base(base.id, paths)
+        base = _open_base(bases, target, transfer.cluster)
+        manifest.base = base.link
     with Draft(target, manifest.id) as draft, transfer:
         held = take_snapshots(transfer, wanted, id=manifest.id, base=base and base.id)
         # A save that begins later than this has the newer state, and may well replace the base.
         if base is not None and not _is_in_place(base):
-            raise error(Code.INTERRUPTED, "the base was being saved over, so nothing was saved")
+            raise saved_over()
         transfer.fix()
         manifest.tables = [table.entry for table in held]
         _fill(transfer, draft, held, base, f"saving {target.name!r}")
@@ -77,7 +74,7 @@ def _save(
         transfer.has_saved = True
 
 
-def _open_base(paths: list[Path], cluster: Cluster) -> Checkpoint:
+def _open_base(paths: list[Path], target: Path, cluster: Cluster) -> DeltaBase:
     """Waits for any save that is replacing the base, since a delta of the old one would be lost."""
     deadline = cluster.deadline()
 
@@ -95,28 +92,27 @@ def _open_base(paths: list[Path], cluster: Cluster) -> Checkpoint:
         return has_waited
 
     await_saves(paths)
-    base = Checkpoint(paths)
+    base = DeltaBase(paths, target)
     # A save over an earlier link of the chain ends it, which opening it again then reports.
-    return Checkpoint(paths) if await_saves(base.directories) else base
+    return DeltaBase(paths, target) if await_saves(base.directories) else base
 
 
-def _is_in_place(base: Checkpoint) -> bool:
-    newest = [share.directory for share in base.layers[-1]]
+def _is_in_place(base: DeltaBase) -> bool:
     if any(map(is_being_written, base.directories)):
         return False
-    return any(open_share(directory).manifest.id == base.id for directory in newest)
+    return any(open_share(share.directory).manifest.id == base.id for share in base.shares)
 
 
 def _fill(
-    transfer: Transfer, draft: Draft, held: list[SnapshotTable], base: Checkpoint | None, title: str
+    transfer: Transfer, draft: Draft, held: list[SnapshotTable], base: DeltaBase | None, title: str
 ) -> None:
     below: dict[int, SavedTable] = {}  # The tables that have to be compared, by position.
     for position, entry, shards in held:
         knows = [state.delta for state in shards]
-        saved = base.tables[entry.name] if base and any(knows) else _table_in(base, entry)
-        entry.delta = saved is not None
-        if saved is not None and not all(knows):
-            below[position] = saved
+        if base is not None and (any(knows) or _can_compare(base, entry)):
+            entry.delta = True
+            if not all(knows):
+                below[position] = base.whole.tables[entry.name]
     rows = sum(table.entry.rows for table in held if not table.entry.delta)
     rows += sum(file.entry.rows for saved in below.values() for file in saved.files)
     with progress(title, rows) as advance:
@@ -137,13 +133,12 @@ def _checkpoint(name: str, transfer: Transfer) -> None:
         transfer.has_saved = True
 
 
-def _table_in(base: Checkpoint | None, table: TableEntry) -> SavedTable | None:
-    """None if the table has to be saved whole."""
-    saved = None if base is None else base.tables.get(table.name)
+def _can_compare(base: DeltaBase, table: TableEntry) -> bool:
+    """False if the table has to be saved whole."""
+    saved = base.tables.get(table.name)
     if saved is None or saved.settings.differences(table.settings):
-        return None
-    is_earlier = saved.clock - saved.skipped <= table.clock - table.skipped
-    return saved if is_earlier else None
+        return False
+    return saved.clock - saved.skipped <= table.clock - table.skipped
 
 
 def _compare(
