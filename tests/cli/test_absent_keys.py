@@ -110,6 +110,20 @@ def test_zeroed_rows_are_left_out_only_where_they_still_read_as_zeros(stepwire):
     assert reads(client, "copy") == reads(client, "items")
 
 
+def test_rows_are_not_exported_with_an_initializer_that_has_been_altered(stepwire, monkeypatch):
+    table, batches = trained(stepwire.client), sw.Table.batches
+
+    def altered_first(listed):
+        table.alter(initializer=sw.Zeros())
+        return batches(listed)
+
+    monkeypatch.setattr(sw.Table, "batches", altered_first)
+    assert "another initializer meanwhile" in stepwire.fails("export", "items", "a.txt")
+    assert os.listdir() == []
+    # That alter is also what the refusal of --no-keep-zeros advises.
+    assert "leaving out 1 zeroed row" in stepwire("export", "items", "a.txt", "--no-keep-zeros")
+
+
 def test_the_initializer_is_stated_as_the_manual_says(stepwire):
     trained(stepwire.client, initializer=sw.Normal(0.001, seed=7))
     stepwire("export", "items", "a.safetensors")

@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> None:
                 raise sw.StepwireError(
                     "unknown_table", f"there is no table {options.table!r}; check its name"
                 )
-            say(_export(options, table.dim, table.initializer, len(table), table.batches()))
+            say(_export(options, table.dim, table.initializer, len(table), _listed(table)))
         return
     tables = Checkpoint(options.checkpoint).tables
     if (saved := tables.get(options.table)) is None:
@@ -82,6 +82,14 @@ def run(options: argparse.Namespace) -> None:
     if saved.settings.shape is not None:
         raise _moving.is_dense(options.table)
     say(_export_saved(options, saved))
+
+
+def _listed(table: sw.Table) -> Batches:
+    """The rows, unless they may not belong with the initializer that the handle has."""
+    initializer = table.initializer
+    yield from table.batches()
+    if table.client.table(table.name).initializer != initializer:
+        raise ValueError(f"table {table.name!r} got another initializer meanwhile; export it again")
 
 
 def _export_saved(options: argparse.Namespace, saved: SavedTable) -> str:
