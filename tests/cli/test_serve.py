@@ -43,6 +43,30 @@ def test_it_prints_each_url_and_stops_cleanly_in_mid_step(stop):
     sw.Server(shm).close()
 
 
+@pytest.mark.parametrize("leader_comes", [True, False])
+def test_a_follower_announces_itself_only_when_it_can_answer(leader_comes):
+    leader, url = fresh_url("shm"), fresh_url("shm")
+    command = [COMMAND, "serve", "--listen", url, "--follow", leader]
+    with subprocess.Popen(command, **PIPES) as follower, contextlib.ExitStack() as stack:
+        stack.callback(follower.kill)
+        assert leader in next(line for line in follower.stderr if "waiting for a whole" in line)
+        if leader_comes:
+            stack.enter_context(sw.Server(leader))
+            assert follower.stdout.readline() == f"listening on {url}\n"
+            sw.connect(url, PATIENCE).close()
+        follower.terminate()
+        assert (follower.wait(PATIENCE), follower.stdout.read()) == (0, "")
+
+
+def test_a_server_says_whether_it_is_ready():
+    leader = fresh_url("shm")
+    with sw.Server(fresh_url("shm"), follow=leader) as follower:
+        assert not follower.wait_ready(0.01)
+        with sw.Server(leader) as server:
+            assert server.wait_ready() and follower.wait_ready()
+    assert not follower.wait_ready()
+
+
 @pytest.mark.parametrize(
     ("flags", "says"),
     [

@@ -12,6 +12,10 @@ from fractions import Fraction
 from stepwire import Limits, Server
 from stepwire.cli._terminal import plain
 
+log = logging.getLogger("stepwire")
+
+# A follower that is ready sooner than this need not say what it is waiting for.
+_QUIET_SECONDS = 1.0
 _LIMITS = [field.name for field in dataclasses.fields(Limits)]
 
 
@@ -63,15 +67,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-memory",
         type=_size,
         metavar="SIZE",
-        help="for all tables together, such as 8GiB (default: most of the container's, if any)",
+        help="for all tables together, such as 8GiB (default: most of the container or machine)",
     )
     parser.add_argument(
         "--data-dir", metavar="DIR", help="log every change there, and recover from it at the start"
     )
     parser.add_argument(
         "--fsync",
-        action="store_true",
-        help="wait for the disk, so that the log survives a power cut",
+        action=argparse.BooleanOptionalAction,
+        help="answer only once the disk has the change (the default), or sync every second",
     )
     parser.add_argument("--follow", metavar="URL", help="keep a read-only copy of that shard")
     parser.add_argument(
@@ -112,7 +116,7 @@ def run(options: argparse.Namespace) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("stepwire").setLevel(options.log_level.upper())
+    log.setLevel(options.log_level.upper())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Each client takes a descriptor. The usual soft limit of 1,024 is for programs that select().
     _, descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -134,6 +138,10 @@ def run(options: argparse.Namespace) -> None:
             checkpoint=options.checkpoint,
         ) as server,
     ):
+        if options.follow and not server.wait_ready(_QUIET_SECONDS):
+            leader = options.follow.partition("?")[0]
+            log.warning("waiting for a whole copy of the tables of %s before answering", leader)
+            server.wait_ready()
         for url in server.urls:
             print(f"listening on {url}", flush=True)
         if server.metrics_url:

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import math
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
@@ -35,9 +37,9 @@ class Server:
     one, the others admit only this process's user. With no token, `insecure` admits everyone.
     `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core of its quota, up to 4.
-    With a `data_dir` it logs every change there, and starts from what it finds; `fsync` makes that
-    survive a power cut. See docs/guides/recovery.md.
-    `max_memory` caps the bytes of all tables together, by default to fit its container.
+    With a `data_dir` it logs every change there, and starts from what it finds. It answers once the
+    disk has the change, unless `fsync` is false. See docs/guides/recovery.md.
+    `max_memory` caps the bytes of all tables together, by default to fit its container or machine.
     `store` is your own storage in place of the native table, and `handlers` are functions for
     `client.call`; see docs/guides/stores.md.
     `metrics` is a `HOST:PORT` for Prometheus and a readiness check; see docs/guides/operating.md.
@@ -58,7 +60,7 @@ class Server:
         store: Any = None,
         handlers: Mapping[str, Handler] | None = None,
         data_dir: str | os.PathLike[str] | None = None,
-        fsync: bool = False,
+        fsync: bool | None = None,
         max_memory: int | None = None,
         threads: int | None = None,
         token: str | None = None,
@@ -129,7 +131,7 @@ class Server:
                 workers=workers,
                 handlers=functions,
                 data_dir=directory,
-                fsync=bool(fsync),
+                fsync=fsync is None or bool(fsync),
                 read_only=_why_read_only(leader, saved),
                 leader=leader,
             )
@@ -151,12 +153,14 @@ class Server:
             )
             running.callback(acceptor.close)
             accepting = running.enter_context(contextlib.ExitStack())
+            ready = self._ready = Future[None]()
 
             def take_clients() -> None:
                 thread = AcceptorThread(acceptor, core.loop.admit, core.loop.count_connections)
                 accepting.callback(thread.close)
                 if metrics_server is not None:
                     metrics_server.watch(core.scheduler, core.stats, stopped)
+                ready.set_result(None)
 
             if follow:
                 follower = Follower(
@@ -168,11 +172,17 @@ class Server:
             self._running = close_in_children(running.pop_all())
         atexit.register(self.close)
 
+    def wait_ready(self, timeout: float | None = None) -> bool:
+        """Waits until the server answers clients. False after `timeout` seconds, or once closed.
+
+        Only a follower is not ready at once: it first needs a copy of its leader's tables.
+        """
+        _wait_for_any([self._ready, self._stopped], timeout)
+        return self._ready.done() and not self._stopped.done()
+
     def wait(self) -> None:
         """Returns once the server is closed. Raises if it stopped on failing to log a change."""
-        # The wait is in slices, since a signal that goes to another thread does not end a wait.
-        while not wait([self._stopped], 0.25).done:
-            pass
+        _wait_for_any([self._stopped], None)
         if (failure := self._stopped.result()) is not None:
             raise failure
 
@@ -192,6 +202,14 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self.urls!r})"
+
+
+def _wait_for_any(futures: list[Future[Any]], timeout: float | None) -> None:
+    deadline = math.inf if timeout is None else time.monotonic() + _checks.seconds(timeout)
+    # The wait is in slices, since a signal that goes to another thread does not end a wait.
+    while (left := deadline - time.monotonic()) > 0:
+        if wait(futures, min(left, 0.25), FIRST_COMPLETED).done:
+            return
 
 
 def _find_read_token(given: str | None, secret: bytes | None) -> bytes | None:
