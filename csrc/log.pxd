@@ -16,6 +16,7 @@ cdef extern from "log/appender.hpp" namespace "stepwire" nogil:
         void add_sums(const Merged& merge) noexcept
         void end(bint awaited) noexcept
         void sync() noexcept
+        void set_synced(uint64_t size) noexcept
         int failure() noexcept
         void fail(int failure) noexcept
         uint64_t size() noexcept

@@ -14,10 +14,11 @@ struct Header {
   char magic[4];
   uint32_t kind;
   uint64_t body_bytes;
-  // 1 if all that was logged before this record is on the disk, and 2 if they will share a sync.
-  uint32_t follows_sync;
+  // One more than the bytes before this record that are not known to be on the disk, or kUnknown.
+  uint32_t sync_lag;
   uint32_t crc;  // The checksum of the bytes before this field.
 };
+constexpr uint32_t kUnknown = 2;  // No record has one byte, so this is no distance.
 static_assert(sizeof(Header) == 24 && std::has_unique_object_representations_v<Header>);
 
 }  // namespace
@@ -26,11 +27,14 @@ bool Appender::attach(int fd, uint64_t size, bool sync) noexcept {
   fd_ = fd;
   size_ = started_ = size;
   sync_ = sync;
+  synced_ = sync ? std::optional(size) : std::nullopt;
   return buffer_.reserve(kBufferBytes);
 }
 
 void Appender::begin(uint32_t kind, uint64_t body_bytes) noexcept {
-  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, has_unsynced_ ? 2u : sync_, 0};
+  const bool is_known = synced_ && size_ - *synced_ < UINT32_MAX;
+  const uint32_t sync_lag = is_known ? size_ - *synced_ + 1 : kUnknown;
+  Header header{{'s', 'w', 'l', 'g'}, kind, body_bytes, sync_lag, 0};
   header.crc = crc32c(0, reinterpret_cast<const char*>(&header), offsetof(Header, crc));
   add(&header, sizeof header);
   summed_ = buffered_;
@@ -64,13 +68,14 @@ void Appender::end(bool awaited) noexcept {
   const uint32_t crc = crc_;
   add(&crc, sizeof crc);
   flush();
-  has_unsynced_ = sync_;
   if (awaited) owes_sync = sync_;
 }
 
 void Appender::sync() noexcept {
   owes_sync = false;
-  if (std::exchange(has_unsynced_, false) && !failure_ && fdatasync(fd_)) failure_ = errno;
+  if (!sync_ || failure_ || synced_ == size_) return;
+  if (fdatasync(fd_)) return fail(errno);
+  synced_ = size_;
 }
 
 // The disk works on a long record while the rest of it is written. A failure shows in the sync.

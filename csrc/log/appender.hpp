@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "merge/merge.hpp"
 
@@ -21,6 +22,8 @@ class Appender {
   void end(bool awaited) noexcept;
   // Brings the records so far to the disk, if the log is to be synced. Several may share a sync.
   void sync() noexcept;
+  // Another has synced so many bytes of this log, and all earlier logs. Later records say so.
+  void set_synced(uint64_t bytes) noexcept { synced_ = std::max(bytes, synced_.value_or(0)); }
   // An errno, or 0. After a failure nothing more is written.
   int failure() const noexcept { return failure_; }
   void fail(int failure) noexcept { failure_ = failure; }
@@ -37,9 +40,10 @@ class Appender {
   void flush() noexcept;
 
   int fd_ = -1;
-  bool sync_ = false, has_unsynced_ = false;
+  bool sync_ = false;
   int failure_ = 0;
   uint64_t size_ = 0;
+  std::optional<uint64_t> synced_;
   uint64_t started_ = 0;  // The disk has been asked to take the bytes before this one.
   Array<char> buffer_;
   size_t buffered_ = 0;

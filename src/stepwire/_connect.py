@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stepwire.client._client import Client
 from stepwire.client.rpc._cluster import Cluster
-from stepwire.server._server import Server
+from stepwire.server._server import LocalServer
 from stepwire.transports._urls import is_local, list_urls, resolve_local
 from stepwire.transports.hello._hello import find_token
 from stepwire.wire import _checks
@@ -28,7 +28,7 @@ def connect(
     timeout, secret = _checks.seconds(timeout), find_token(token)
     with contextlib.ExitStack() as owned:
         dialled = [
-            owned.enter_context(Server(resolve_local(url), token=token)).urls[0]
+            owned.enter_context(LocalServer(resolve_local(url), token=token)).urls[0]
             if is_local(url)
             else url
             for url in list_urls(urls)

@@ -77,7 +77,7 @@ def locked(path: Path, is_private: bool = False) -> Iterator[BinaryIO]:
 
     NFS shares a lock between its hosts only for a regular file that is open for writing.
     """
-    with open(path, "ab", opener=partial(_open, is_private=is_private)) as file:
+    with open(path, "ab", opener=partial(open_file, is_private=is_private)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as cause:
@@ -130,13 +130,13 @@ def make_private(path: PathLike) -> None:
                 raise
 
 
-def _open(path: PathLike, flags: int, is_private: bool) -> int:
+def open_file(path: PathLike, flags: int, is_private: bool) -> int:
     return os.open(path, flags, 0o600 if is_private else 0o666)
 
 
 @contextlib.contextmanager
 def opened(path: Path, flags: int, is_private: bool = False) -> Iterator[int]:
-    descriptor = _open(path, flags, is_private)
+    descriptor = open_file(path, flags, is_private)
     try:
         yield descriptor
     finally:

@@ -44,11 +44,12 @@ class Draft:
 
     A new directory is written beside its target and renamed. Directories cannot replace each other
     in one step on every file system, so into one that exists go new parts beside the old, and the
-    manifest is what is renamed. One thread at a time may use a draft.
+    manifest is what is renamed. One thread at a time may use a draft. Unless it `is_private`,
+    as in a data directory, the umask decides who may read it.
     """
 
-    def __init__(self, target: Path, checkpoint_id: str) -> None:
-        self._target = target
+    def __init__(self, target: Path, checkpoint_id: str, is_private: bool = True) -> None:
+        self._target, self._is_private = target, is_private
         self._writing: deque[tuple[TableEntry, Future[PartEntry]]] = deque()
         self._count = 0
         self._kept = False
@@ -58,7 +59,7 @@ class Draft:
             self._parts = self._root / _manifest.parts_directory(checkpoint_id)
             self._check_replaceable()
             # The mkdir comes first, because a change makes NFS forget what it had cached.
-            self._parts.mkdir()
+            self._parts.mkdir(0o700 if is_private else 0o777)
             undo.callback(self._discard)
             self._remove_leftovers()
             self._writers = undo.enter_context(ThreadPoolExecutor(_WRITERS, "stepwire-writer"))
@@ -74,7 +75,7 @@ class Draft:
         """Makes everything last, short of taking the old checkpoint's place."""
         self._wait_for_writers(0)
         with self._explained():
-            _files.write_file(self._parts / FILE_NAME, _manifest.encode(manifest))
+            _files.write_file(self._parts / FILE_NAME, _manifest.encode(manifest), self._is_private)
             _files.sync_directory(self._parts)
             _files.sync_directory(self._root)
 
@@ -114,7 +115,7 @@ class Draft:
         """Returns the directory to write in, which no other saver on any host is writing."""
         if not self._target.exists():
             partial = _partial_of(self._target)
-            _files.make_directory(partial)
+            _files.make_directory(partial, self._is_private)
             self._lock(partial, undo)
             if not self._target.exists():
                 return partial
@@ -125,7 +126,7 @@ class Draft:
     def _lock(self, root: Path, undo: contextlib.ExitStack) -> None:
         # The saver before may have renamed or removed the directory while we were opening its lock.
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
-            file = undo.enter_context(_files.locked(root / _LOCK_NAME))
+            file = undo.enter_context(_files.locked(root / _LOCK_NAME, self._is_private))
             if os.path.samestat(os.fstat(file.fileno()), (root / _LOCK_NAME).stat()):
                 return
         raise error(
@@ -174,7 +175,7 @@ class Draft:
         name = f"{self._parts.name}/{number:06}.safetensors"
         checksum = _manifest.checksum(part.data)
         with self._explained():
-            _files.write_file(self._root / name, part.data)
+            _files.write_file(self._root / name, part.data, self._is_private)
         return PartEntry(name, len(part.data), checksum, *part.sizes)
 
     def _wait_for_writers(self, busy_max: int) -> None:

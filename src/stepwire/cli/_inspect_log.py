@@ -13,6 +13,7 @@ from stepwire.log import _changes as notes
 from stepwire.log._data_directory import DataDirectory
 from stepwire.log._decoding import decode
 from stepwire.log._records import damaged, read_start, records
+from stepwire.log._writer import Kind
 
 _CHANGES = {notes.Assigned: "assign", notes.Deleted: "delete", notes.Dropped: "drop"}
 
@@ -27,11 +28,15 @@ def is_log(path: Path) -> bool:
 def inspect_logs(path: Path, quick: bool) -> bool:
     """Inspects the logs that a recovery would replay, and returns whether there are any."""
     directory = DataDirectory(path)
-    generations, whole_bytes = directory.generations(), None
+    generations, start, whole_bytes = directory.generations(), None, None
     if (state := directory.newest_state()) is not None:
         open_share(state)  # The state may have lost its manifest.
     for generation in generations:
-        start, end = inspect_log(directory.file("log", generation), quick)
+        file = directory.file("log", generation)
+        if start and whole_bytes is not None and directory.is_cut_off(start, whole_bytes):
+            say(f"{file}: never synced, and cut off from the log before it, so a start drops it")
+            break
+        start, end = inspect_log(file, quick)
         if whole_bytes is not None:
             directory.check_follows(generation, start, whole_bytes)
         whole_bytes = end
@@ -54,6 +59,8 @@ def inspect_log(path: Path, quick: bool) -> tuple[notes.Start, int | None]:
         loading: dict[int, list[LiveTable]] = {}
         note, repairs = None, 0
         for record in each:
+            if record.kind == Kind.MARK:
+                continue
             try:
                 note, _ = decode(record, lambda table: tables[table].settings.dim)
             except ValueError as cause:

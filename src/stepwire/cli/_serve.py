@@ -77,6 +77,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="answer only once the disk has the change (the default), or sync every second",
     )
+    parser.add_argument(
+        "--accept-loss",
+        action="store_true",
+        help="train on tables that may have lost changes, after a power cut with --no-fsync",
+    )
     parser.add_argument("--follow", metavar="URL", help="keep a read-only copy of that shard")
     parser.add_argument(
         "--checkpoint",
@@ -128,6 +133,7 @@ def run(options: argparse.Namespace) -> None:
             options.listen,
             data_dir=options.data_dir,
             fsync=options.fsync,
+            accept_loss=options.accept_loss,
             max_memory=options.max_memory,
             threads=options.threads,
             insecure=options.insecure,

@@ -52,6 +52,8 @@ class Start(_Note):
     tables: list[Carried]
     applied: list[RequestId] = msgspec.field(default_factory=list)
     dropped_models: list[Count] = msgspec.field(default_factory=list)
+    boot: str | None = None
+    """The kernel's boot id, if the log's server answers before the disk has a record."""
 
 
 class UndoPart(_Note):

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from stepwire._disk import _files
 from stepwire.log._changes import Start
-from stepwire.log._records import damaged
+from stepwire.log._records import damaged, follows_sync, read_start, records
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
@@ -54,6 +54,19 @@ class DataDirectory:
     def newest_state(self) -> Path | None:
         states = self.numbers("state")
         return self.file("state", states[-1]) if states else None
+
+    def is_cut_off(self, before: Start, whole_bytes: int) -> bool:
+        """Whether a power cut has parted the newest log from the one before, as no sync joined them.
+
+        `before` starts that one, of which `whole_bytes` could be read.
+        """
+        generation = before.generation + 1
+        path = self.file("log", generation)
+        if before.boot is None or generation != self.numbers("log")[-1] or follows_sync(path):
+            return False
+        with contextlib.closing(records(path)) as each:
+            first = next(each, None)
+        return first is None or read_start(path, first).follows_bytes != whole_bytes
 
     def check_follows(self, generation: int, start: Start, whole_bytes: int) -> None:
         """`whole_bytes` is how much of the log before this one could be read."""

@@ -17,7 +17,8 @@ from stepwire.wire._errors import StepwireError, error
 _MAGIC = b"swlg"
 _HEADER = struct.Struct("<4sIQII")
 _CRC_BYTES = 4
-_SHARES_SYNC = 2
+# The two values of a header's `sync_lag` that are no distance. Only formats 1 and 2 have the first.
+_NEVER_SYNCS, _UNKNOWN = 0, 2
 
 
 class Record(NamedTuple):
@@ -25,10 +26,8 @@ class Record(NamedTuple):
     body: bytes
     start: int
     end: int
-    follows_sync: bool
-    """All that was logged before it had reached the disk when it was written."""
-    shares_sync: bool
-    """The record was to reach the disk together with the one before it."""
+    synced: int | None
+    """When it was written the disk had so many bytes of its log, and all earlier logs."""
 
 
 class _Versioned(msgspec.Struct):
@@ -44,23 +43,38 @@ def damaged(path: Path, cause: str) -> StepwireError:
 
 
 def records(path: Path) -> Generator[Record, None, None]:
-    """Ends before a last record that is not whole. Raises at any other."""
+    """Ends before a record that is not whole. Raises if a later one shows that it was synced."""
     with path.open("rb") as file:
         size, start = os.fstat(file.fileno()).st_size, 0
         while start < size:
             if (header := _read_header(file.read(_HEADER.size))) is None:
                 end = start + 1
                 break
-            kind, body_bytes, follows_sync = header
+            kind, body_bytes, sync_lag = header
             if (end := start + _HEADER.size + body_bytes + _CRC_BYTES) > size:
                 return
             body = file.read(body_bytes)
             if crc32c(0, body) != int.from_bytes(file.read(_CRC_BYTES), "little"):
                 break
-            yield Record(kind, body, start, end, follows_sync == 1, follows_sync == _SHARES_SYNC)
+            yield Record(kind, body, start, end, _synced(start, sync_lag))
             start = end
-        if start < size and _has_header_from(file, end):
+        if start < size and _is_synced(file, start + 1, end):
             raise damaged(path, f"the record at byte {start:,} is damaged, and others follow it")
+
+
+def is_cut_short(path: Path, start: int) -> bool:
+    """Whether the log ends here, or within the record here. A killed server leaves nothing else."""
+    with path.open("rb") as file:
+        file.seek(start)
+        if (header := _read_header(data := file.read(_HEADER.size))) is None:
+            return len(data) < _HEADER.size
+        return file.tell() + header[1] + _CRC_BYTES > os.fstat(file.fileno()).st_size
+
+
+def follows_sync(path: Path) -> bool:
+    """Whether any record of a log shows that the logs before it were synced."""
+    with path.open("rb") as file:
+        return bool(os.fstat(file.fileno()).st_size) and _is_synced(file, 0, 0)
 
 
 def read_start(path: Path, first: Record | None) -> Start:
@@ -81,17 +95,25 @@ def read_start(path: Path, first: Record | None) -> Start:
 def _read_header(data: bytes) -> tuple[int, int, int] | None:
     if len(data) < _HEADER.size:
         return None
-    magic, kind, body_bytes, follows_sync, crc = _HEADER.unpack(data)
+    magic, kind, body_bytes, sync_lag, crc = _HEADER.unpack(data)
     is_sound = magic == _MAGIC and crc == crc32c(0, data[:-_CRC_BYTES])
-    return (kind, body_bytes, follows_sync) if is_sound else None
+    return (kind, body_bytes, sync_lag) if is_sound else None
 
 
-def _has_header_from(file: BinaryIO, offset: int) -> bool:
+def _synced(start: int, sync_lag: int) -> int | None:
+    return None if sync_lag in (_NEVER_SYNCS, _UNKNOWN) else start - (sync_lag - 1)
+
+
+def _is_synced(file: BinaryIO, size: int, offset: int) -> bool:
+    """Whether a header from `offset` on shows that the disk had the first `size` bytes.
+
+    A log that never syncs cannot tell a tear from damage, so any header of one counts.
+    """
     with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         while (offset := data.find(_MAGIC, offset)) >= 0:
-            header = _read_header(data[offset : offset + _HEADER.size])
-            # A power cut can tear any of the records that were to share a sync.
-            if header and header[2] != _SHARES_SYNC:
-                return True
+            if header := _read_header(data[offset : offset + _HEADER.size]):
+                synced = _synced(offset, sync_lag := header[2])
+                if sync_lag == _NEVER_SYNCS or (synced is not None and synced >= size):
+                    return True
             offset += 1
     return False

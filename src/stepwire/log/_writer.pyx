@@ -12,6 +12,7 @@ cpdef enum class Kind(int):
     NOTE = 1
     STEP_OF_FORMAT_1 = 2
     STEP = 3
+    MARK = 4
 
 cpdef enum class Flag(int):
     SKIPPED = 1
@@ -68,6 +69,16 @@ cdef class LogWriter:
         """A note is synced at once. With `sync`, steps wait for this, so that they share it."""
         with nogil:
             self.sync_now()
+
+    def set_synced(self, uint64_t size):
+        """Without `sync`: the caller has synced so much of this log, its name, and earlier logs."""
+        self.appender.set_synced(size)
+
+    def append_mark(self):
+        """Appends a record that keeps no change. Its header says how much has been synced."""
+        self.appender.begin(<uint32_t>Kind.MARK, 0)
+        self.appender.end(False)
+        self.check()
 
     def abandon(self):
         """From now on every append fails, and writes nothing."""

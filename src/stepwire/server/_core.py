@@ -1,5 +1,6 @@
 """The parts of a server that its loop owns, joined together, with no thread or listener."""
 
+import logging
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from stepwire.server.net._tasks import Tasks
 from stepwire.server.requests._context import ServerContext
 from stepwire.server.requests._handlers import Handler, Handlers
 from stepwire.server.requests._operations import Operations
+from stepwire.server.shard._catalog import Catalog
 from stepwire.server.shard._early_lookups import EarlyLookups
 from stepwire.server.shard._shard import Shard
 from stepwire.server.shard._write_barrier import WriteBarrier
@@ -24,6 +26,8 @@ from stepwire.store._capabilities import Capability
 from stepwire.store._store import Storage
 from stepwire.wire._errors import StepwireError
 from stepwire.wire._stats_messages import Stats
+
+log = logging.getLogger("stepwire")
 
 
 class Core:
@@ -42,6 +46,7 @@ class Core:
         handlers: dict[str, Handler],
         data_dir: Path | None,
         fsync: bool = False,
+        accept_loss: bool = False,
         read_only: str | None = None,
         leader: str | None = None,
     ) -> None:
@@ -55,8 +60,10 @@ class Core:
         self.durability: WriteAheadLog | SavedStates | None = None
         log_writer = None
         if data_dir is not None:
-            log = WriteAheadLog(shard, scheduler, pre_images, data_dir, fsync, limits.log_bytes)
-            self.durability, log_writer = log, log.writer if fsync else None
+            journal = WriteAheadLog(
+                shard, scheduler, pre_images, data_dir, fsync, limits.log_bytes, accept_loss
+            )
+            self.durability, log_writer = journal, journal.writer if fsync else None
         elif Capability.SAVE_STATE in storage.capabilities:
             self.durability = SavedStates(shard, scheduler.halt)
 
@@ -76,13 +83,20 @@ class Core:
             read_only=read_only,
         )
 
-    def serve(self) -> StepwireError | None:
-        """Runs the loop until it is stopped, and frees the tables. Returns what halted it."""
+    def serve(self, unsaved_level: int = logging.WARNING) -> StepwireError | None:
+        """Runs the loop until it is stopped, and frees the tables. Returns what halted it.
+
+        Steps that end with the tables are logged at `unsaved_level`.
+        """
         self._operations.sessions.await_recovered_ranks()
+        if isinstance(self.durability, WriteAheadLog):
+            self.tasks.start(self.durability.keep_syncing())
         self.loop.run()
         if self.durability is not None:
             self.durability.stop()
         self.tasks.finish()
+        if self.durability is None:
+            _log_unsaved(self.shard.catalog, unsaved_level)
         self.shard.catalog.close()
         return self.durability.failure if self.durability else None
 
@@ -94,3 +108,20 @@ class Core:
         """A step has changed a table that a follower waits for, or has left many pre-images."""
         self.shard.changed.emit()
         self._pre_images.review()
+
+
+def _log_unsaved(catalog: Catalog, level: int) -> None:
+    # A copy has lost nothing, and a plug-in store may keep its rows.
+    if catalog.is_copy or Capability.SNAPSHOT not in catalog.storage.capabilities:
+        return
+    steps = {table.name: table.steps.clock - table.saved_clock for table in catalog.tables}
+    if unsaved := [name for name, count in steps.items() if count > 0]:
+        worst = max(unsaved, key=steps.__getitem__)
+        log.log(
+            level,
+            "stopping with %s that no save has, in table %r%s; to keep a table, call client.save() "
+            "or start the server with --data-dir",
+            "1 step" if steps[worst] == 1 else f"{steps[worst]:,} steps",
+            worst,
+            f", and up to as many in {len(unsaved) - 1} more" if unsaved[1:] else "",
+        )

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import math
 import os
 import secrets
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
@@ -38,7 +40,8 @@ class Server:
     `advertise` is the host to put in `urls`, if not the one listened on.
     `threads` share large steps and pulls: by default one for each core of its quota, up to 4.
     With a `data_dir` it logs every change there, and starts from what it finds. It answers once the
-    disk has the change, unless `fsync` is false. See docs/guides/recovery.md.
+    disk has the change, unless `fsync` is false. Tables that may then have lost changes with their
+    machine are trained only after a load, or with `accept_loss`. See docs/guides/recovery.md.
     `max_memory` caps the bytes of all tables together, by default to fit its container or machine.
     `store` is your own storage in place of the native table, and `handlers` are functions for
     `client.call`; see docs/guides/stores.md.
@@ -52,6 +55,7 @@ class Server:
     """What a client would dial, with the real ports."""
     metrics_url: str | None = None
     """What Prometheus would scrape, with the real port."""
+    _unsaved_level = logging.WARNING
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class Server:
         handlers: Mapping[str, Handler] | None = None,
         data_dir: str | os.PathLike[str] | None = None,
         fsync: bool | None = None,
+        accept_loss: bool = False,
         max_memory: int | None = None,
         threads: int | None = None,
         token: str | None = None,
@@ -94,6 +99,10 @@ class Server:
             raise ValueError("data_dir is for the native table; a store keeps its own data safe")
         if fsync and directory is None:
             raise ValueError("fsync needs a data_dir (--data-dir) to keep the log in")
+        if accept_loss and directory is None:
+            raise ValueError(
+                "accept_loss needs the data_dir (--data-dir) that may have lost changes"
+            )
         memory = memory_limits(max_memory, store is None)
         native = NativeStorage(memory.tables, memory.is_default)
         storage = native if store is None else plug_in(store)
@@ -103,8 +112,8 @@ class Server:
         # A stop goes in reverse: new connections, then the loop, then the work that it handed out.
         with StopStack() as running:
             last = running.enter_context(contextlib.ExitStack())
-            # With one thread more than there are transfers, a compaction waits for none of them.
-            pool = ThreadPoolExecutor(limits.transfers + 1, "stepwire-worker")
+            # A compaction and the log's syncs have a thread each, and so wait for no transfer.
+            pool = ThreadPoolExecutor(limits.transfers + 2, "stepwire-worker")
             workers = running.enter_context(pool)
             listeners = []
             for url, endpoint in endpoints:
@@ -132,6 +141,7 @@ class Server:
                 handlers=functions,
                 data_dir=directory,
                 fsync=fsync is None or bool(fsync),
+                accept_loss=bool(accept_loss),
                 read_only=_why_read_only(leader, saved),
                 leader=leader,
             )
@@ -144,7 +154,8 @@ class Server:
             if (total := memory.total_after_recovery(storage.table_bytes)) is not None:
                 storage.limit_total(total)
             stopped = self._stopped = Future[StepwireError | None]()
-            _start(running, "loop", lambda: stopped.set_result(core.serve()), core.scheduler.stop)
+            serve = partial(core.serve, self._unsaved_level)
+            _start(running, "loop", lambda: stopped.set_result(serve()), core.scheduler.stop)
 
             identity = core.durability.server if core.durability else secrets.token_hex(16)
             welcome = Welcome(identity, limits.chunk_bytes, limits.frame_bytes)
@@ -202,6 +213,12 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self.urls!r})"
+
+
+class LocalServer(Server):
+    """The server of `local://`. Its user expects the tables to end with the client."""
+
+    _unsaved_level = logging.INFO
 
 
 def _wait_for_any(futures: list[Future[Any]], timeout: float | None) -> None:

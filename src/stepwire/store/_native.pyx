@@ -141,7 +141,7 @@ cdef class NativeStorage(Storage):
         self.shared.threads.stop()
 
     cdef str describe_limit(self):
-        origin = " (the default for its container)" if self.is_default else ""
+        origin = " (the default for its container or machine)" if self.is_default else ""
         return f"max_memory is {self.shared.budget.limit:,}{origin}"
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import stepwire as sw
 from stepwire._disk._crc32c import crc32c
+from stepwire.log._changes import FORMAT
 from stepwire.log._records import records
 from stepwire.testing._waits import until
 from tests.server.journal import jobs
@@ -93,7 +94,9 @@ def test_records_that_are_whole_but_wrong_are_refused(running, data, three_steps
 
 
 def test_a_newer_format_says_to_upgrade(running, data, three_steps):
-    three_steps[0].write_bytes(framed(1, json.dumps({"format": 3, "new": 1}).encode() + b"\n"))
+    three_steps[0].write_bytes(
+        framed(1, json.dumps({"format": FORMAT + 1, "new": 1}).encode() + b"\n")
+    )
     refused(running, data, "newer_format", "upgrade")
 
 

@@ -53,8 +53,8 @@ class Faults:
 def test_each_write_sync_and_rename_of_a_compaction_may_fail(running, data, caplog):
     want = jobs.undisturbed(partial(jobs.train, steps=70))
     with running() as client:
-        jobs.train(client, 69)
-    before = shutil.copytree(data, data.with_name("before"))
+        jobs.train(client, 70)
+    stops, before = 0, shutil.copytree(data, data.with_name("before"))
     for failing in itertools.count():
         failed = []
 
@@ -65,17 +65,20 @@ def test_each_write_sync_and_rename_of_a_compaction_may_fail(running, data, capl
 
         caplog.clear()
         shutil.rmtree(data), shutil.copytree(before, data)
-        with pytest.MonkeyPatch.context() as monkeypatch, running(log_bytes=1) as client:
+        with running(log_bytes=1) as client, pytest.MonkeyPatch.context() as monkeypatch:
             Faults(monkeypatch, fail)
-            jobs.train(client, 1)
-            until(lambda failed=failed: failed or not (data / "log-0000000001").exists())
-            assert jobs.state(client) == want
+            with contextlib.suppress(sw.StepwireError), sw.connect(running.url, 0.5) as other:
+                other.table("trigger", 1)
+            until(lambda: "No space left" in caplog.text or not (data / "log-0000000001").exists())
+            stops += (has_stopped := "The server has stopped" in caplog.text)
+            assert has_stopped or jobs.state(client) == want
         assert ("No space left" in caplog.text) == bool(failed)
         with running() as client:
             assert jobs.state(client) == want
         if not failed:
             break
-    assert failing >= 8
+    # Only the syncs of the two logs, and of the new one's name, stop the server.
+    assert failing >= 8 and stops == 3
 
 
 def test_a_crash_may_come_at_any_point_of_a_compaction(running, data, tmp_path, monkeypatch):
@@ -150,10 +153,12 @@ def test_old_logs_stay_until_the_state_that_replaces_them_has_been_synced(runnin
             raise OSError(errno.EIO, "Input/output error")
         real(path)
 
+    with running() as client:
+        jobs.train(client, 70)
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(_files, "sync_directory", fail_once_there_is_a_state)
         with running(log_bytes=1) as client:
-            jobs.train(client, 70)
+            client.table("trigger", 1)
             until(lambda: any(data.glob("state-*")))
         with raises("file_error", "Input/output error"), running():
             pass

@@ -57,7 +57,7 @@ class Disk:
         (self.home / "fail").touch()
 
     def fail_a_step(self):
-        with self.serve("--fsync") as server, sw.connect(self.url, PATIENCE) as client:
+        with self.serve() as server, sw.connect(self.url, PATIENCE) as client:
             self.train(2)
             session = client.table("items").session()
             self.fail_next_sync()
@@ -68,7 +68,7 @@ class Disk:
 
     def fail_a_start(self):
         self.fail_next_sync()
-        command = ["-m", "stepwire", "serve", "--listen", self.url, "--fsync", "--data-dir"]
+        command = ["-m", "stepwire", "serve", "--listen", self.url, "--data-dir"]
         run = {"capture_output": True, "text": True, "env": self.env, "timeout": PATIENCE}
         assert "Input/output" in subprocess.run([sys.executable, *command, self.data], **run).stderr
 
@@ -97,7 +97,7 @@ def test_steps_after_a_failed_sync_survive_a_power_cut(disk, failed_starts):
     disk.fail_a_step()
     for _ in range(failed_starts):
         disk.fail_a_start()
-    with disk.serve("--fsync"):
+    with disk.serve():
         assert disk.train(5) == (8, 8)
     disk.drop_the_cache(power_cut=True)
     with disk.serve():
@@ -106,7 +106,7 @@ def test_steps_after_a_failed_sync_survive_a_power_cut(disk, failed_starts):
 
 def test_a_restart_without_fsync_does_not_build_on_lost_bytes_either(disk):
     disk.fail_a_step()
-    with disk.serve():
+    with disk.serve("--no-fsync"):
         assert disk.train(5) == (8, 8)
     disk.drop_the_cache(power_cut=False)
     with disk.serve():
@@ -114,10 +114,10 @@ def test_a_restart_without_fsync_does_not_build_on_lost_bytes_either(disk):
 
 
 def test_turning_fsync_on_makes_the_whole_log_last(disk):
-    with disk.serve():
+    with disk.serve("--no-fsync"):
         disk.train(3)
     disk.fail_a_start()
-    with disk.serve("--fsync"):
+    with disk.serve():
         assert disk.train(5) == (8, 8)
     disk.drop_the_cache(power_cut=True)
     with disk.serve():
@@ -125,29 +125,31 @@ def test_turning_fsync_on_makes_the_whole_log_last(disk):
 
 
 def test_a_restart_with_fsync_writes_only_the_last_record_again(disk):
-    with disk.serve("--fsync"):
+    with disk.serve():
         disk.train(50)
-    with disk.traced() as events, disk.serve("--fsync"):
+    with disk.traced() as events, disk.serve():
         pass
     step_bytes = 24 + 48 + 32 + 12 + 4
     assert [each.size for each in events if each.kind == "write"] == [step_bytes]
 
 
-def test_a_compaction_whose_sync_fails_keeps_its_log_bound_for_the_disk(disk, capfd):
-    with disk.serve("--limit=log_bytes=2000"):
+def test_a_start_writes_again_what_a_background_sync_has_failed_on(disk):
+    with disk.serve("--no-fsync") as server:
+        disk.train(3)
         disk.fail_next_sync()
-        steps = 0
-        while not (disk.data / "log-0000000002").exists():
-            steps, _ = disk.train(100)
-        until(lambda: "a compaction failed" in capfd.readouterr().err)
-        assert disk.train(5) == (steps + 5, steps + 5)
+        # Those steps may have been synced already, and an idle log is left alone.
+        with contextlib.suppress(sw.StepwireError), sw.connect(disk.url, 0.5) as client:
+            client.table("items").delete([2])
+        assert server.wait(PATIENCE) == 1
+    with disk.serve("--no-fsync"):
+        assert disk.train(5) == (8, 8)
     disk.drop_the_cache(power_cut=False)
     with disk.serve():
-        assert disk.train(0) == (steps + 5, steps + 5)
+        assert disk.train(0) == (8, 8)
 
 
 def test_steps_of_several_sessions_share_a_sync_and_a_power_cut_may_tear_any(disk):
-    with disk.serve("--fsync") as server, sw.connect(disk.url, PATIENCE) as client:
+    with disk.serve() as server, sw.connect(disk.url, PATIENCE) as client:
         sessions = [client.table(f"t{n}", 1).session() for n in range(5)]
         [log] = disk.data.glob("log-*")
         start = log.stat().st_size
@@ -160,7 +162,7 @@ def test_steps_of_several_sessions_share_a_sync_and_a_power_cut_may_tear_any(dis
     with log.open("r+b") as file:
         file.seek(start)
         file.write(bytes(8))
-    with disk.serve("--fsync"), sw.connect(disk.url, PATIENCE) as client:
+    with disk.serve(), sw.connect(disk.url, PATIENCE) as client:
         assert [client.table(f"t{n}").step for n in range(5)] == [0] * 5
 
 
@@ -168,7 +170,7 @@ LARGE_STEP = np.arange(20_000), np.ones((20_000, 16), np.float32)
 
 
 def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
-    with disk.serve("--fsync", "--threads=2") as server, sw.connect(disk.url, PATIENCE) as client:
+    with disk.serve("--threads=2") as server, sw.connect(disk.url, PATIENCE) as client:
         session = client.table("items", 16).session()
         with disk.traced() as events:
             session.commit([1], LARGE_STEP[1][:1])
@@ -190,7 +192,7 @@ def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
 
 
 def test_no_reply_goes_out_before_the_sync_that_it_shares(disk):
-    with disk.serve("--fsync") as server, sw.connect(disk.url, PATIENCE) as client:
+    with disk.serve() as server, sw.connect(disk.url, PATIENCE) as client:
         sessions = [client.table(f"t{n}", 1).session() for n in range(2)]
         with server.frozen():
             disk.fail_next_sync()

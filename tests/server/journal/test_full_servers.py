@@ -1,12 +1,20 @@
 """Whatever a server held, it recovers and loads under the same max_memory."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 import stepwire as sw
 from tests.support.sites import PATIENCE, fresh_url, raises
+
+
+@pytest.fixture
+def running(running):
+    """These tests take thousands of steps, and have no use for the disk's pace."""
+    return partial(running, fsync=False)
+
 
 TABLES = {
     "one table": [{"dim": 8}],

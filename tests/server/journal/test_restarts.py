@@ -19,7 +19,9 @@ def names(data):
     return sorted(path.name for path in data.iterdir())
 
 
-@pytest.mark.parametrize("options", [{}, {"log_bytes": 1}, {"fsync": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"log_bytes": 1}, {"fsync": False}, {"fsync": False, "log_bytes": 1}], ids=str
+)
 def test_steps_assigns_and_deletes_survive(running, options):
     work = [TEN, jobs.edit, partial(jobs.train, steps=120), jobs.edit, TEN]
     for each in work:
@@ -166,6 +168,8 @@ def test_too_little_memory_for_the_log_changes_nothing(running):
 def test_settings_that_make_no_sense_are_refused(tmp_path):
     with pytest.raises(ValueError, match="fsync needs a data_dir"):
         sw.Server(fresh_url("shm"), fsync=True)
+    with pytest.raises(ValueError, match="accept_loss needs"):
+        sw.Server(fresh_url("shm"), accept_loss=True)
     with pytest.raises(ValueError, match="native table"):
         sw.Server(fresh_url("shm"), data_dir=tmp_path, store=object())
     (tmp_path / "file").touch()

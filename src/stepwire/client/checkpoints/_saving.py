@@ -61,7 +61,7 @@ def _save(
     if bases is not None:
         base = _open_base(bases, target, transfer.cluster)
         manifest.base = base.link
-    with Draft(target, manifest.id) as draft, transfer:
+    with Draft(target, manifest.id, is_private=False) as draft, transfer:
         held = take_snapshots(transfer, wanted, id=manifest.id, base=base and base.id)
         # A save that begins later than this has the newer state, and may well replace the base.
         if base is not None and not _is_in_place(base):

@@ -9,10 +9,11 @@ from stepwire.checkpoint._description import LiveTable
 from stepwire.checkpoint._share import open_whole_share, read_ahead
 from stepwire.checkpoint._transfer_messages import Load
 from stepwire.coordinator._replay import in_order
-from stepwire.log._changes import Doubted, Happened, Start, UndoPart
+from stepwire.log._changes import Doubted, Happened, Start, Stopped, UndoPart
 from stepwire.log._data_directory import DataDirectory
 from stepwire.log._decoding import decode
-from stepwire.log._records import Record, damaged, read_start, records
+from stepwire.log._records import Record, damaged, is_cut_short, read_start, records
+from stepwire.log._writer import Kind
 from stepwire.server.shard._shard import Shard
 from stepwire.server.snapshots._installer import Installer
 from stepwire.wire._errors import StepwireError
@@ -23,63 +24,63 @@ _OUR_OWN_CODES = ("out_of_memory", "file_error")
 
 @dataclass
 class Recovered:
-    server: str
     first_generation: int
-    generation: int
     whole_bytes: int
     """The size of the newest log, up to any torn record."""
     earlier_bytes: int
     """The size of the logs before the newest that had to be replayed."""
     unsynced: dict[int, range]
     """For each generation, the bytes of its log that are not known to be on the disk."""
-    was_syncing: bool
-    """The server before had `fsync`."""
-    format: int
-    """The format of the newest log."""
+    start: Start
+    """The first record of the newest log."""
+    has_stopped: bool
+    """The server before stopped cleanly."""
+    has_hole: bool
+    """The logs end at bytes that were written and never reached the disk."""
+    cut_off: Path | None
+    """A log after the newest, which does not follow what is left of that one."""
 
 
 def recover(directory: DataDirectory, shard: Shard) -> Recovered | None:
     """Has an empty shard apply all that is there. None if no server has used the directory."""
     if not (generations := directory.generations()):
         return None
-    storage, server, sizes = shard.catalog.storage, "", list[int]()
+    storage, sizes, cut_off = shard.catalog.storage, list[int](), None
+    newest: Start | None = None
     storage.set_recovering(True)
     synced = generations[0], 0  # The logs are on the disk up to this generation and byte.
     for generation in generations:
         path = directory.file("log", generation)
+        if newest and directory.is_cut_off(newest, sizes[-1]):
+            cut_off = path
+            break
         with contextlib.closing(records(path)) as each:
             start = read_start(path, record := next(each, None))
             assert record is not None
-            if start.generation != generation or (sizes and start.server != server):
+            if start.generation != generation or (newest and start.server != newest.server):
                 raise damaged(path, "it belongs to another server, or has been renamed")
             if not sizes:
                 with _making_sense(path, record):
                     _begin(shard, start, directory.newest_state())
             else:
                 directory.check_follows(generation, start, sizes[-1])
-            synced = (generation, 0) if record.follows_sync else synced
+            synced, has_stopped = synced if record.synced is None else (generation, 0), False
             for record in each:
-                synced = (generation, record.start) if record.follows_sync else synced
-                with _making_sense(path, record):
-                    _redo(shard, record, is_first_log=not sizes)
-                storage.check_recovered()
-        server, was_syncing = start.server, record.follows_sync or record.shares_sync
+                synced = synced if record.synced is None else (generation, record.synced)
+                if record.kind != Kind.MARK:
+                    with _making_sense(path, record):
+                        has_stopped |= isinstance(_redo(shard, record, not sizes), Stopped)
+                    storage.check_recovered()
+        newest, has_hole = start, not is_cut_short(path, record.end)
         sizes.append(record.end)
     storage.set_recovering(False)
     unsynced = {
         number: range(synced[1] if number == synced[0] else 0, size)
-        for number, size in zip(generations, sizes, strict=True)
+        for number, size in enumerate(sizes, generations[0])
         if number >= synced[0]
     }
     return Recovered(
-        server,
-        generations[0],
-        generation,
-        sizes[-1],
-        sum(sizes[:-1]),
-        unsynced,
-        was_syncing,
-        start.format,
+        generations[0], sizes[-1], sum(sizes[:-1]), unsynced, start, has_stopped, has_hole, cut_off
     )
 
 
@@ -114,8 +115,9 @@ def _begin(shard: Shard, start: Start, state: Path | None) -> None:
     shard.apply(start)
 
 
-def _redo(shard: Shard, record: Record, is_first_log: bool) -> None:
+def _redo(shard: Shard, record: Record, is_first_log: bool) -> object:
     change, data = decode(record, lambda table: shard.catalog.with_id(table).settings.dim)
     # After an earlier log, the step itself has been replayed and has left its undo record.
     if is_first_log or not isinstance(change, UndoPart):
         shard.apply(change, data)
+    return change

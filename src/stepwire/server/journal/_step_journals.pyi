@@ -5,7 +5,10 @@ from stepwire.server.shard._journal import Journal
 
 class LogJournal(Journal):
     def __init__(
-        self, writer: LogWriter, on_failure: Callable[[BaseException], object]
+        self,
+        writer: LogWriter,
+        on_failure: Callable[[BaseException], object],
+        on_new_tables: Callable[[], object],
     ) -> None: ...
 
 class StoreJournal(Journal):

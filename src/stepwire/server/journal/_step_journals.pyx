@@ -9,7 +9,7 @@ from stepwire.coordinator.native cimport MergedStep, Mode, TableStep
 from stepwire.log._writer cimport LogWriter
 from stepwire.server.shard._journal cimport Journal
 
-from stepwire.log._changes import Dropped, LoadEnded
+from stepwire.log._changes import Created, Dropped, LoadEnded
 from stepwire.wire._messages import encode
 
 cdef extern from "<pthread.h>" nogil:
@@ -22,21 +22,26 @@ cdef enum:
 
 
 cdef class LogJournal(Journal):
-    """Appends to the write-ahead log. If an append fails, the writer halts the server."""
+    """Appends to the write-ahead log. If an append fails, the writer halts the server.
+
+    It calls `on_new_tables` once the record that makes a table is in the log.
+    """
 
     cdef LogWriter writer
-    cdef object on_failure
+    cdef object on_failure, on_new_tables
     cdef const MergedStep* step  # The step that is being appended.
     cdef pthread_t loop_thread
 
-    def __init__(self, LogWriter writer not None, on_failure):
-        self.writer, self.on_failure = writer, on_failure
+    def __init__(self, LogWriter writer not None, on_failure, on_new_tables):
+        self.writer, self.on_failure, self.on_new_tables = writer, on_failure, on_new_tables
         self.keeps_events = self.keeps_sums = True
 
     def record(self, change, bytes data):
         if isinstance(change, (Dropped, LoadEnded)):
             self.writer.full_bytes = 0  # The tables may shrink, so a compaction may be due.
         self.writer.append_note(encode(change), data)
+        if isinstance(change, Created) or isinstance(change, LoadEnded) and change.tables:
+            self.on_new_tables()
 
     def record_failure(self, cause):
         # A later record, such as the end of a load's transfer, would assume the tables as they are.
