@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from stepwire.wire._messages import Terms
+from stepwire.wire._messages import Count, Rank, Terms
 
 
 class _Event(Struct, frozen=True, array_like=True):
@@ -28,6 +28,7 @@ class Started(_Event, frozen=True, tag="started"):
     # The session's other tables. A raw session has None, and so has one of release 0.1.0.
     others: list[str] | None = None
     generation: int = 0
+    counts_id: int = 0  # If the session is interrupted, its counts are kept under this, unless 0.
 
 
 class Seated(_Event, frozen=True, tag="seated"):
@@ -77,6 +78,13 @@ class Fenced(_Event, frozen=True, tag="fenced"):
     ticket: int
 
 
+class Interrupted(_Event, frozen=True, tag="interrupted"):
+    """A job has not finished. `Failed` and `Ended` imply it, so only a summary has this event."""
+
+    counts_id: int
+    counts: dict[Rank, tuple[Count, int]]  # Each rank has its seat's steps and series.
+
+
 class Uneven(_Event, frozen=True, tag="uneven"):
     """The last step was asynchronous. Logs of format 1 have this in place of a `RepairState`."""
 
@@ -105,6 +113,7 @@ Event = (
     | Failed
     | Remembered
     | Fenced
+    | Interrupted
     | Uneven
     | RepairState
 )
@@ -208,5 +217,6 @@ class StepsState(Struct, frozen=True):
     lead: str
     repair: RepairState
     fenced: list[int]
+    interrupted: list[Interrupted]
     past_sessions: list[Remembered]
     latest: SessionState | None  # The session that the table leads, if that is live or has failed.

@@ -1,8 +1,9 @@
 """Who may take a seat in a session: first opens, repeats, takeovers and new sessions."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from stepwire.coordinator._counts import counts_id
 from stepwire.coordinator._events import Ended, Event, Failed, Seated, Started
 from stepwire.coordinator._steps import Steps
 from stepwire.wire._codes import Code
@@ -33,10 +34,12 @@ class Opens:
         connection: int,
         unused_id: int,
         apply: Apply,
+        origins: Sequence[object] = (),
     ) -> Opened | Steps:
         """Takes a seat and returns the reply, or the steps that have to change before it can.
 
         A new session, if one is needed, gets `unused_id`. The caller connects the seat.
+        `origins` has something for each table that changes when its rows are replaced.
         """
         steps, rank, terms = self._steps, request.rank, request.terms
         if rank >= terms.world:
@@ -52,14 +55,15 @@ class Opens:
         for table in (steps,) if joins else tables:
             if _waits_for_session(table, request, others, joins):
                 return table.lead
-        # A rank that takes a seat over goes on with its count of steps, unless it asks not to.
-        counted = earlier if not request.restart else None
-        _check_step(request, tables, counted.steps if counted else 0)
+        # A rank goes on with the count that it has in its job, unless it asks not to.
+        job = counts_id(terms, origins)
+        counted = (earlier.steps, earlier.series) if earlier else steps.count_of(job, rank)
+        count, series = counted if counted and not request.restart else (0, ticket)
+        _check_step(request, tables, count)
 
         if not joins:
-            _replace_sessions(request, tables, unused_id, apply)
+            _replace_sessions(request, tables, unused_id, job, apply)
         if not earlier or earlier.ticket != ticket:
-            count, series = (counted.steps, counted.series) if counted else (0, ticket)
             apply(steps, Seated(rank, ticket, request.client, count, series))
         seat, generation = steps.seat(rank), steps.repair_state.generation
         return Opened(steps.session or 0, seat.steps, seat.series, generation)
@@ -84,7 +88,9 @@ class Opens:
             )
 
 
-def _replace_sessions(request: Open, tables: tuple[Steps, ...], session: int, apply: Apply) -> None:
+def _replace_sessions(
+    request: Open, tables: tuple[Steps, ...], session: int, job: int, apply: Apply
+) -> None:
     terms = request.terms
     for lead in (table.lead for table in tables):
         if lead.session is not None:
@@ -100,6 +106,7 @@ def _replace_sessions(request: Open, tables: tuple[Steps, ...], session: int, ap
         terms,
         [table.name for table in tables[1:]],
         max(request.generation, *(table.repair_state.generation + 1 for table in tables)),
+        job,
     )
     apply(tables[0], started)
 
@@ -158,7 +165,7 @@ def _check_step(request: Open, tables: tuple[Steps, ...], seat_steps: int) -> No
     else:
         if request.step <= seat_steps:
             return
-        where = f"its seat in this session on table {tables[0].name!r} has had {seat_steps} steps"
+        where = f"its seat in this job on table {tables[0].name!r} has had {seat_steps} steps"
     raise step_mismatch(where, request.rank, request.step)
 
 

@@ -79,7 +79,7 @@ def lost_by_restart(steps: Steps) -> Failed | None:
 
 def summarize(state: StepsState) -> list[Event]:
     """The events that rebuild this state, on a fresh table with the same clock."""
-    events: list[Event] = [*map(Fenced, state.fenced)]
+    events: list[Event] = [*map(Fenced, state.fenced), *state.interrupted]
     latest = state.latest
     # The latest session is among the past ones if it has failed, and must keep its place there.
     failed = latest.started.session if latest and latest.failure else None

@@ -27,6 +27,8 @@ cdef class Steps:
     cdef object opened_terms
     cdef bint names_others, has_others
     cdef dict fenced
+    cdef object counts
+    cdef uint64_t counts_id  # The id is that of the live session, or 0.
 
     cdef str explain(self, int status, const WireHeader& header)
     cdef native.Seat* find_seat(self, uint32_t rank) except NULL
@@ -34,6 +36,7 @@ cdef class Steps:
     cdef take_table_event(self, event)
     cdef move(self, native.RepairMove move)
     cdef start(self, started, tuple others)
+    cdef settle_counts(self)
     cdef take_seat(self, seated)
     cdef fence(self, uint64_t ticket)
     cdef remember(self, remembered)

@@ -17,6 +17,7 @@ from stepwire.wire._codes cimport Code
 from stepwire.wire.native cimport KEY_BYTES, SUBMIT, WireHeader
 
 from stepwire.coordinator import _events as events
+from stepwire.coordinator._counts import Counts
 from stepwire.wire._errors import error
 
 cdef extern from *:
@@ -80,7 +81,9 @@ cdef void notify(void* steps, Notice notice, uint64_t subject) noexcept nogil:
 
 
 cdef inline bint has_left_something(Steps steps) noexcept nogil:
-    return not steps.core.session.is_live() and (steps.core.own.can_undo or steps.has_others)
+    if steps.core.session.is_live():
+        return False
+    return steps.core.own.can_undo or steps.has_others or steps.counts_id != 0
 
 
 cdef void report(Steps steps, Notice notice, uint64_t subject) noexcept with gil:
@@ -93,6 +96,7 @@ cdef void report(Steps steps, Notice notice, uint64_t subject) noexcept with gil
         heard = events.Failed(steps.core.session.failure, cause)
     else:
         heard = events.Remembered(subject, -1, decoded(steps.core.history.find(subject).cause))
+    steps.settle_counts()
     steps.sink.happened(steps.core.own.id, heard)
 
 
@@ -113,6 +117,7 @@ cdef class Steps:
     ):
         self.name, self.workspace, self.sink = name, workspace, sink
         self.fenced = {}  # The tickets that have lost a seat, oldest first.
+        self.counts = Counts()
         self.core = new native.Steps(
             encoded(name), dim, &workspace.shared, native.Sink(to_sink, <void*>self)
         )
@@ -161,7 +166,7 @@ cdef class Steps:
             latest = events.SessionState(self.started(), seats, self.core.session.failure)
         return events.StepsState(
             self.clock, self.skipped, self.lead.name, self.repair_state, list(self.fenced),
-            past_sessions, latest,
+            self.counts.summarize(), past_sessions, latest,
         )
 
     @property
@@ -204,7 +209,7 @@ cdef class Steps:
         others = self.others if self.names_others and self.core.session.is_opened() else None
         return events.Started(
             config.session, config.world, config.dim, config.learning_rate, config.divisor,
-            self.committed, self.terms, others, self.core.own.generation,
+            self.committed, self.terms, others, self.core.own.generation, self.counts_id,
         )
 
     def seat(self, uint32_t rank):
@@ -215,6 +220,13 @@ cdef class Steps:
     def presence(self, uint32_t rank):
         cdef native.Seat* seat = self.find_seat(rank)
         return events.Presence(seat.connection, seat.connected)
+
+    def count_of(self, uint64_t counts_id, uint32_t rank):
+        """The steps and series that a rank has reached in a job that has not finished, or None."""
+        if counts_id and counts_id == self.counts_id and rank < self.world:
+            if (seat := self.seat(rank)).ticket:
+                return seat.steps, seat.series
+        return self.counts.of(counts_id, rank)
 
     def is_fenced(self, ticket):
         return ticket in self.fenced
@@ -281,6 +293,7 @@ cdef class Steps:
         try:
             if isinstance(event, events.Event):
                 self.take_event(event, others)
+                self.settle_counts()
             else:
                 self.take_table_event(event)
         finally:
@@ -356,6 +369,8 @@ cdef class Steps:
             self.remember(event)
         elif isinstance(event, events.Fenced):
             self.fence(event.ticket)
+        elif isinstance(event, events.Interrupted):
+            self.counts.restore(event)
         elif isinstance(event, events.Uneven):
             self.restore(events.RepairState(uneven=True))
         else:
@@ -411,7 +426,7 @@ cdef class Steps:
             staleness = -1 if terms.staleness is None else terms.staleness
         cdef Array[MemberPointer] members
         cdef size_t n, count = len(others)
-        cdef uint64_t generation = started.generation
+        cdef uint64_t generation = started.generation, counts_id = started.counts_id
         if not members.reserve(count):
             raise MemoryError
         for n in range(count):
@@ -419,12 +434,23 @@ cdef class Steps:
         if self.core.start(session, staleness, native.Members(members.data(), count)):
             raise MemoryError
         self.opened_terms, self.names_others = terms, started.others is not None
-        self.has_others = count > 0
+        self.has_others, self.counts_id = count > 0, counts_id
         for n in range(count + 1):
             self.core.members()[n].generation = generation
         if not self.names_others:  # A session of release 0.1.0 began as a raw one does.
             self.move(RepairMove.kConfirm)
             self.core.own.repair.now.stamp = 0
+
+    cdef settle_counts(self):
+        """Once a session is over, keeps its counts for a restart, unless its job has finished."""
+        if not self.counts_id or self.core.session.is_live():
+            return
+        seats = [self.seat(rank) for rank in range(self.core.session.config.world)]
+        if all([seat.closed for seat in seats]):
+            self.counts.forget(self.counts_id)
+        else:
+            self.counts.keep(self.counts_id, seats)
+        self.counts_id = 0
 
     cdef take_seat(self, seated):
         """Fences the seat's last holder. The new one is not connected yet."""

@@ -45,7 +45,10 @@ class SessionRequests:
             if self._catalog.load_of(table.name):
                 return self._wait(request, table)
         others, unused_id = tuple(each.steps for each in tables[1:]), 1 + secrets.randbits(62)
-        opened = lead.opens.open(wanted, others, ticket, connection.number, unused_id, self._apply)
+        origins = [(each.lineage.model, each.lineage.load) for each in tables]
+        opened = lead.opens.open(
+            wanted, others, ticket, connection.number, unused_id, self._apply, origins
+        )
         if isinstance(opened, Steps):
             return self._wait(request, self._catalog.by_name[opened.name])
         self._shard.connect(lead, wanted.rank, connection.number)
