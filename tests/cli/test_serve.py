@@ -63,7 +63,8 @@ def test_a_server_says_whether_it_is_ready():
     with sw.Server(fresh_url("shm"), follow=leader) as follower:
         assert not follower.wait_ready(0.01)
         with sw.Server(leader) as server:
-            assert server.wait_ready() and follower.wait_ready()
+            assert server.wait_ready()
+            assert follower.wait_ready()
     assert not follower.wait_ready()
 
 

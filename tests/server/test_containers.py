@@ -1,4 +1,4 @@
-"""The defaults that a server takes from its machine and its cgroups, whose files are laid out as in Linux."""
+"""The defaults that a server takes from its machine and its cgroups, laid out as in Linux."""
 
 import logging
 import os

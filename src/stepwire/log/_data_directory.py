@@ -56,7 +56,7 @@ class DataDirectory:
         return self.file("state", states[-1]) if states else None
 
     def is_cut_off(self, before: Start, whole_bytes: int) -> bool:
-        """Whether a power cut has parted the newest log from the one before, as no sync joined them.
+        """Whether a power cut has parted the newest log, not yet synced, from the one before.
 
         `before` starts that one, of which `whole_bytes` could be read.
         """

@@ -78,7 +78,8 @@ def test_each_write_sync_and_rename_of_a_compaction_may_fail(running, data, capl
         if not failed:
             break
     # Only the syncs of the two logs, and of the new one's name, stop the server.
-    assert failing >= 8 and stops == 3
+    assert failing >= 8
+    assert stops == 3
 
 
 def test_a_crash_may_come_at_any_point_of_a_compaction(running, data, tmp_path, monkeypatch):

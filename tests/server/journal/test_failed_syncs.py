@@ -180,7 +180,8 @@ def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
             with disk.traced() as events:
                 session.commit(*LARGE_STEP)
             kinds = [each.kind for each in events]
-            assert kinds[-3:] == ["writeback", "write", "sync"] and kinds.count("sync") == 1
+            assert kinds[-3:] == ["writeback", "write", "sync"]
+            assert kinds.count("sync") == 1
             return events[-1].thread != loop
 
         until(is_synced_by_a_helper)  # The loop does what no helper has found a core for.

@@ -77,7 +77,8 @@ def is_doubted(client):
     try:
         client.table("items").session().close()
     except sw.StepwireError as refusal:
-        assert refusal.code == "state_lost"
+        if refusal.code != "state_lost":
+            raise
         return True
     return False
 
@@ -137,6 +138,7 @@ def test_each_way_out_of_doubt_lasts(running, killed, reboot, seldom, tmp_path, 
         client.save(tmp_path / "saved")
     reboot()
     with killed(fsync=False) as client:
+        client.save(tmp_path / "doubted")
         assert is_doubted(client)
     with killed(fsync=False, accept_loss=way == "consent") as client:
         assert is_doubted(client) == (way != "consent")
@@ -222,7 +224,9 @@ def test_any_power_cut_leaves_a_whole_state(
         assert "every checksum matches" in stepwire("inspect", data)
         with running(fsync=False) as client:
             found.add(left := whole_steps(client))
-            assert 3 <= left <= steps + 10 and is_doubted(client) and client.table("later").dim == 1
+            assert 3 <= left <= steps + 10
+            assert is_doubted(client)
+            assert client.table("later").dim == 1
         with running(fsync=False, accept_loss=True) as client:
             train(client, 1)
             assert whole_steps(client) == left + 1

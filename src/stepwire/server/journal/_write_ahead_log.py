@@ -230,7 +230,10 @@ class WriteAheadLog:
                 _files.sync(file)
 
     def _begin_next_log(self, is_synced: bool) -> None:
-        """If it raises, the writer is still in the log before. `is_synced` needs that one synced."""
+        """If it raises, the writer is still in the log before.
+
+        With `is_synced` the new log is on the disk when this returns. The one before must be now.
+        """
         catalog = self._catalog
         start = Start(
             FORMAT,
