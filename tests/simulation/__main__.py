@@ -5,16 +5,18 @@ import logging
 from collections import Counter
 
 from tests.simulation.job import Job
+from tests.simulation.life import Life
 
 parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, nargs="?", default=1, help="how many (default: 1)")
+parser.add_argument("--life", action="store_true", help="run loads, alters and lost servers")
 options = parser.parse_args()
 logging.getLogger("stepwire").setLevel(logging.ERROR)  # Each torn record is a warning.
 
 seen = Counter()
 for seed in range(options.first, options.first + options.count):
-    job = Job(seed)
+    job = (Life if options.life else Job)(seed)
     try:
         seen += job.run().seen
     finally:

@@ -1,5 +1,6 @@
 """A follower of one shard, which is killed now and then, and checks every state that it shows."""
 
+import itertools
 from unittest import mock
 
 import stepwire as sw
@@ -43,9 +44,18 @@ def watching_feeds(shards):
 
 
 class Follower:
-    def __init__(self, job):
-        self.job, self.world, self.shard = job, job.world, job.shards[-1]
+    def __init__(self, job, shard):
+        self.job, self.world, self.shard = job, job.world, shard
         self._start()
+
+    def is_over(self):
+        return all(rank.finished for rank in self.job.ranks)
+
+    def may_be_killed(self):
+        return self.world.chance(0.05)
+
+    def check(self):
+        """A job can add its own check of what the follower shows."""
 
     def _start(self):
         copy = Shard(NativeStorage(None), Workspace(1 << 20), is_copy=True)
@@ -68,19 +78,20 @@ class Follower:
                 self.world.seen["follower lost its leader"] += 1
 
     def _follow(self, process, subscription):
-        for count in range(60):
-            is_over = all(rank.finished for rank in self.job.ranks)
+        for count in itertools.count():
+            is_over = self.is_over()
             # A request that comes late, on a replaced connection, cuts a set that nobody reads.
             self.shard.states_at_sets = []
-            if subscription.take_changes(0):  # A load has discarded the table beside the job's.
-                process.idle(20)
-                continue
-            assert weights_of(self.catalog) in self.shard.states_at_sets
+            if subscription.take_changes(0):
+                self.world.seen["follower kept its model"] += 1
+            else:
+                assert weights_of(self.catalog) in self.shard.states_at_sets
+            self.check()
             self.world.seen["follower's delta"] += count > 0
             if is_over:
                 self.world.seen["follower at rest"] += 1
                 break
-            if self.world.chance(0.05):
+            if self.may_be_killed():
                 self.world.seen["follower killed"] += 1
                 self._start()
                 break

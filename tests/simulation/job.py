@@ -23,6 +23,8 @@ MAX_MEMORY = 1 << 20  # It has room for any batch but a greedy one.
 
 
 class Job:
+    REPLAY = ""  # The options that replay this kind of run.
+
     def __init__(self, seed):
         self.plan, self.world = draw(seed), World(seed)
         kind = {"sync": SyncRank, "raw": RawRank}.get(self.plan.mode, AsyncRank)
@@ -57,7 +59,7 @@ class Job:
                 self._check()
             except Exception as failure:
                 failure.add_note(
-                    f"{self.plan}\nReplay: python -m tests.simulation {self.plan.seed}"
+                    f"{self.plan}\nReplay: python -m tests.simulation {self.REPLAY}{self.plan.seed}"
                 )
                 raise
             finally:
@@ -94,7 +96,7 @@ class Job:
         faults, planned = Faults(self), list(self.plan.faults)
         self.restart()
         if self.plan.seed % 4 == 1:
-            Follower(self)
+            Follower(self, self.shards[-1])
         self.world.after(WATCH_TICKS, self._watch)
         for _ in range(EVENTS_MAX):
             if not self.world.advance():

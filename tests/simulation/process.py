@@ -115,7 +115,7 @@ def simulated(world, chunk_bytes):
 
     def say_hello(link, *_):
         wire = next(each for each in threads.current_thread().process.wires if each.link is link)
-        return Welcome(str(wire.shard.number), chunk_bytes, 1 << 20)
+        return Welcome(wire.shard.identity, chunk_bytes, 1 << 20)
 
     def sleep(seconds):
         threads.current_thread().block(seconds)

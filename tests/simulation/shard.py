@@ -3,10 +3,14 @@
 import itertools
 import os
 import select
+import shutil
 import socket
 from concurrent.futures import Executor, Future
+from unittest import mock
 
+from stepwire.log._records import records
 from stepwire.server._core import Core
+from stepwire.server.journal import _losses
 from stepwire.server.net._limits import Limits
 from stepwire.server.shard._journal import Journal
 from stepwire.store._native import NativeStorage
@@ -46,9 +50,15 @@ class Shard:
         self._channels = itertools.count(1)
         self.running = self.tears = False
         self.wires, self.states_at_sets = [], []
+        self.identity, self._boots, self._accepts_loss, self._synced = str(number), 0, False, None
         self.start()
 
     def start(self):
+        with mock.patch.object(_losses, "boot_id", lambda: str(self._boots)):
+            self._start()
+        self._accepts_loss = False
+
+    def _start(self):
         self._workers, self._poll = Workers(self), select.poll()
         self._core = core = Core(
             NativeStorage(self._max_memory),
@@ -56,6 +66,7 @@ class Shard:
             workers=self._workers,
             handlers={},
             data_dir=self.path,
+            accept_loss=self._accepts_loss,
         )
         self.catalog, self._loop, self._durability = core.shard.catalog, core.loop, core.durability
         self.running, self.steps_taken = True, 0
@@ -142,6 +153,25 @@ class Shard:
         for wire in wires:
             wire.cut()
         self.world.soon(self.start, slowness=5)
+
+    def wipe(self):
+        """The server comes back without its data."""
+        self.crash()
+        shutil.rmtree(self.path)
+        self.identity, self._synced = self.identity + "'", None
+
+    def note_synced(self):
+        self._synced = self._newest_log()
+
+    def lose_tail(self, accepts_loss):
+        """The machine stops, and some of the last records have not reached its disk."""
+        self.crash()
+        log, size = self._newest_log()
+        first = self._synced[1] if self._synced and self._synced[0] == log else 1
+        # A log gets its name only once it has its first record and the undo records.
+        ends = [r.start for r in records(log) if r.start >= first and b"UndoPart" not in r.body[:32]]
+        os.truncate(log, self.world.rng.choice([*ends[-12:], size]))
+        self._boots, self._accepts_loss = self._boots + 1, accepts_loss
 
     def stop(self):
         """Writes nothing more, as if it had been killed."""

@@ -28,6 +28,7 @@ class Wire:
     def __init__(self, process, shard):
         self.process, self.world, self.shard = process, process.world, shard
         self.is_cut = self.ended = False
+        self.is_late = False  # The next request will take as long as many steps.
         self._up, self._down = deque(), deque()
         self._requests, self._replies = bytearray(), bytearray()
         self._rising = self._falling = False
@@ -94,7 +95,8 @@ class Wire:
     def _rise(self):
         if self._up and not self._rising and not self.ended:
             self._rising = True
-            self.world.soon(self._arrive, self._slowness)
+            slowness, self.is_late = 150 if self.is_late else self._slowness, False
+            self.world.soon(self._arrive, slowness)
 
     def _arrive(self):
         self._rising = False

@@ -68,7 +68,10 @@ class AlterTransfer(LoadTransfer):
 
 def _described(context: ServerContext, table: ServedTable, wanted: Alter, tag: int) -> LiveTable:
     """The table as the alter will leave it. Raises if it cannot be altered."""
+    # A shard that has lost the end of its log may be several alters behind.
     before = replace(wanted.lineage, alters=wanted.lineage.alters - 1)
+    if wanted.is_decided and table.lineage.alters < before.alters:
+        before = replace(before, alters=table.lineage.alters)
     if not wanted.is_decided:
         check_no_session(context.catalog, table, "alter")
     if table.is_doubted:
