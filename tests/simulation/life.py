@@ -205,7 +205,9 @@ class Life(Job):
                 added = amount * tables[0].optimizer.lr
                 state = State(state.clock + 1, state.a + added, state.b + amount)
                 self.states.add(state), self.possible.add(state)
-                session.commit(dict.fromkeys(NAMES, (KEYS, np.full((len(KEYS), 1), -float(amount)))))
+                session.commit(
+                    dict.fromkeys(NAMES, (KEYS, np.full((len(KEYS), 1), -float(amount))))
+                )
                 self.possible = {state} if losses == self.losses else self.possible
         version = tables[0].version
         if losses == self.losses:
@@ -293,7 +295,9 @@ class LifeFollower(Follower):
         self.has_had_it |= all(name in shown and shown[name][1] for name in NAMES)
         if not self.has_had_it or self.job.has_dropped:
             return
-        values = [{np.frombuffer(row, "f")[0] for row in shown[n][1].values()} for n in sorted(shown)]
+        values = [
+            {np.frombuffer(row, "f")[0] for row in shown[n][1].values()} for n in sorted(shown)
+        ]
         found = {State(shown["a"][0], *each) for each in zip(*values, strict=False)}
         if len(shown) != 2 or set(map(len, values)) != {1} or not found <= self.job.states:
             raise WrongRows(f"a follower shows {shown}")

@@ -169,7 +169,9 @@ class Shard:
         log, size = self._newest_log()
         first = self._synced[1] if self._synced and self._synced[0] == log else 1
         # A log gets its name only once it has its first record and the undo records.
-        ends = [r.start for r in records(log) if r.start >= first and b"UndoPart" not in r.body[:32]]
+        ends = [
+            r.start for r in records(log) if r.start >= first and b"UndoPart" not in r.body[:32]
+        ]
         os.truncate(log, self.world.rng.choice([*ends[-12:], size]))
         self._boots, self._accepts_loss = self._boots + 1, accepts_loss
 

@@ -123,6 +123,9 @@ def read(directory: Path) -> Manifest:
         manifest = msgspec.json.decode(body, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
         raise damaged(path, f"is not a whole manifest ({cause})") from None
+    # The checksum does not cover the format's version.
+    if envelope.version < 3 and any(table.model for table in manifest.tables):
+        raise damaged(path, f"is not of its format version, {envelope.version}")
     for table in manifest.tables:
         table.model = table.model or hash_of(manifest.id, table.name)
     return manifest

@@ -71,7 +71,8 @@ def _at_rest(table: RemoteTable, deadline: Deadline) -> list[Report]:
     if any(shard.in_session for shard in shards):
         raise in_session(table.name, "alter")
     if len(shards) > 1:
-        Repair([table]).before_steps(deadline, levels=False)
+        if fault := Repair([table]).before_steps(deadline, levels=False).fault:
+            raise fault
         shards = table.reports(deadline)
     if any(shard.undone and shard.clock > common_clock(shards) for shard in shards):
         raise error(Code.INTERRUPTED, "the table was trained as the alter began; try again")

@@ -35,7 +35,7 @@ class _Goal(NamedTuple):
     is_met: Callable[[RepairPlan, list[Reports]], bool]
     levels: bool = False
     acknowledged: int = 0
-    is_strict: bool = True  # A table that cannot be repaired is an error.
+    is_strict: bool = True  # The repair ends at a table that cannot be repaired.
 
 
 class Repair:
@@ -49,7 +49,10 @@ class Repair:
         self._watched: tuple[int, float] | None = None
 
     def before_steps(self, deadline: Deadline, levels: bool) -> RepairPlan:
-        """Returns once no step is on only some shards. With `levels`, the tables have one clock."""
+        """Returns once no step is on only some shards. With `levels`, the tables have one clock.
+
+        If the tables cannot be repaired, the plan's `fault` says why.
+        """
         return self._run(_Goal(lambda plan, _: not (plan.changes or plan.fault), levels), deadline)
 
     def before_own_steps(self, deadline: Deadline) -> None:
@@ -58,7 +61,8 @@ class Repair:
 
     def before_resending(self, deadline: Deadline, acknowledged: int) -> None:
         """Returns once no repair is under way. Shards may be apart, as a step is in flight."""
-        self._run(_Goal(lambda *_: True, acknowledged=acknowledged), deadline)
+        if fault := self._run(_Goal(lambda *_: True, acknowledged=acknowledged), deadline).fault:
+            raise fault
 
     def after_session(self, deadline: Deadline) -> None:
         """Undoes a step that is on only some shards, if it can. Otherwise the next open does."""
@@ -77,9 +81,12 @@ class Repair:
             plan = make_plan(replies, self._names, goal.levels, goal.acknowledged)
             if _is_settled(replies) and goal.is_met(plan, replies):
                 self._patience, self._watched = _PATIENCE_SECONDS, None
+                plan.fault = None  # Shards that are not frozen answer at different moments.
                 return plan
             may_repair = not deadline.with_overtime().has_passed and self._is_our_turn(replies)
-            if may_repair and self._attempt(goal, replies, deadline):
+            if may_repair and (settled := self._attempt(goal, replies, deadline)):
+                if settled.fault is not None and goal.is_strict:
+                    return settled
                 continue
             if deadline.has_passed:
                 raise error(
@@ -100,8 +107,10 @@ class Repair:
             self._patience = min(2 * self._patience, _PATIENCE_SECONDS_MAX)
         return time.monotonic() >= self._watched[1]
 
-    def _attempt(self, goal: _Goal, replies: list[Reports], deadline: Deadline) -> bool:
-        """False if another repair has come in its way."""
+    def _attempt(
+        self, goal: _Goal, replies: list[Reports], deadline: Deadline
+    ) -> RepairPlan | None:
+        """None if another repair has come in its way."""
         names, asked = set(self._names), set[str]()
         # A shard also freezes the tables that belong with ours, which the others must then hear of.
         while names != asked:
@@ -111,18 +120,16 @@ class Repair:
             replies = self._freeze(sorted(asked), epoch, deadline)
             names = asked | by_table(replies).keys()
         if not all(reply.granted for reply in replies):
-            return False
+            return None
         plan = make_plan(replies, self._names, goal.levels, goal.acknowledged)
         call = self._cluster.call(Op.SETTLE, Settle(epoch, plan.targets, plan.changes))
         try:
             self._cluster.finish(call, "a repair", deadline.with_overtime())
         except StepwireError as refusal:
             if refusal.code == "send_again":
-                return False
+                return None
             raise
-        if plan.fault is not None and goal.is_strict:
-            raise plan.fault
-        return True
+        return plan
 
     def _freeze(self, names: list[str], epoch: int, deadline: Deadline) -> list[Reports]:
         cluster = self._cluster

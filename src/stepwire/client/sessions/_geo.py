@@ -30,8 +30,12 @@ class _LocalPull(PendingPull):
 class GeoSession(QueuedSession):
     def __init__(self, joining: Joining, mode: Geo) -> None:
         self._copies = {table.name: Copies(table.settings) for table in joining.tables}
-        self._trained = LocalSteps()
+        self._trained, earlier = LocalSteps(), [table.settings for table in joining.tables]
         super().__init__(joining)
+        # Settings that Geo cannot use are refused before the open, which may then find others.
+        for table, settings in zip(joining.tables, earlier, strict=True):
+            if table.settings is not settings:
+                self._copies[table.name] = Copies(table.settings)
         self._mode, self._world = mode, joining.terms.world
         # The copies expire when more steps are sent.
         self._fresh_since = self._membership.first_step

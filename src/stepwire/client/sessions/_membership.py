@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stepwire.client.checkpoints._altering import refresh
 from stepwire.client.repairs._repair import Holder, Repair
 from stepwire.client.rpc._call import Call, call_with_bytes
 from stepwire.client.rpc._deadline import Deadline, overtime
@@ -53,7 +54,7 @@ class Membership:
         request = messages.Open(terms, self._rank, self._cluster.id, step)
         deadline = Deadline.after(self._timeout)
         try:
-            opened = self._open(request, deadline)
+            opened = self._open_whole_tables(request, deadline)
             if terms.mode != "sync" and len({shard.series for shard in opened}) > 1:
                 opened = self._restart(request, deadline)
             # Outside Sync, a shard ignores whole submits, so none may span one of these steps.
@@ -70,6 +71,26 @@ class Membership:
             raise
         self._confirmed = self.first_step
         self._cluster.seats[self._ticket] = self
+
+    def _open_whole_tables(
+        self, request: messages.Open, deadline: Deadline
+    ) -> list[messages.Opened]:
+        """Brings the handles up to date. Raises if some table's shards do not belong together."""
+        while True:
+            opened = self._open(request, deadline)
+            for shard, each in enumerate(opened):
+                if len(each.lineages) != len(self._tables):
+                    raise self._cluster.bad_reply(shard, "an open has other tables")
+            found = zip(self._tables, *(shard.lineages for shard in opened), strict=True)
+            stale = {table: set(each) for table, *each in found if set(each) != {table.lineage}}
+            # An alter that was cut short can only be finished with no rank in its way.
+            if is_mixed := any(len(lineages) > 1 for lineages in stale.values()):
+                self.leave(deadline.at)
+            for table in stale:
+                refresh(table, deadline.with_overtime())
+            if not is_mixed:
+                return opened
+            self._ticket = 1 + secrets.randbits(62)
 
     def _open(self, request: messages.Open, deadline: Deadline) -> list[messages.Opened]:
         """Opens again while some shard still has a session that is over on another."""
@@ -98,9 +119,16 @@ class Membership:
 
     def _first_synchronous_step(self, step: int | None, deadline: Deadline) -> int:
         plan = self._repair.before_steps(deadline, levels=step is None)
+        if plan.fault is not None:
+            # No rank can train such tables, and their session would be in the way of a drop.
+            self._tell(Op.ABORT, self._aborts(plan.fault.message), deadline.at)
+            raise plan.fault
         name, clock = min(plan.clocks.items(), key=lambda each: each[1])
         if step is not None and clock - step not in (0, 1):
             raise step_mismatch(f"table {name!r} has committed {clock} steps", self._rank, step)
+        for name, clocks in plan.uneven.items():  # Without a `step`, they have been levelled.
+            where = f"the shards of table {name!r} have committed {clocks} steps"
+            raise step_mismatch(where, self._rank, step or 0)
         for name, clocks in plan.left_apart.items():
             log.warning(
                 "the shards of table %r have committed %s steps, and cannot undo the last, as with "
@@ -168,8 +196,7 @@ class Membership:
 
     def abort(self, reason: str, deadline: float, acknowledged: int) -> None:
         """Fails the session everywhere, and undoes a step that only some shards have."""
-        reason = reason.encode(errors="backslashreplace").decode()[: messages.REASON_CHARACTERS_MAX]
-        aborts = [messages.Abort(each, reason, self._rank) for each in self._sessions]
+        aborts = self._aborts(reason)
         if (confirmation := self._confirmation(acknowledged)) is not None:
             with contextlib.suppress(StepwireError):
                 self._cluster.driver.start(confirmation)
@@ -178,6 +205,10 @@ class Membership:
         if self._tell(Op.ABORT, aborts, deadline, is_patient) and self._can_be_apart:
             end = min(deadline, time.monotonic() + self._timeout)
             Repair(self._tables).after_session(Deadline(end, self._timeout))
+
+    def _aborts(self, reason: str) -> list[messages.Abort]:
+        reason = reason.encode(errors="backslashreplace").decode()[: messages.REASON_CHARACTERS_MAX]
+        return [messages.Abort(each, reason, self._rank) for each in self._sessions]
 
     def leave(self, deadline: float) -> None:
         """Gives the seat up as a lost connection would, without ending the session."""
