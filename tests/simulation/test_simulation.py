@@ -8,18 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stepwire.client.checkpoints import _common_snapshot
 from stepwire.client.sessions._local import LocalRows
 from stepwire.client.sessions._membership import Membership
 from stepwire.coordinator._events import Closed, Confirmed, Undid
 from stepwire.log._changes import Assigned, Frozen, Happened, LoadPart
-from stepwire.server.journal import _write_ahead_log
+from stepwire.server.journal import _losses, _write_ahead_log
 from stepwire.server.journal._step_journals import LogJournal
+from stepwire.server.requests._change_feed import ChangeFeed
 from stepwire.server.shard import _repairs
 from stepwire.server.shard._shard import Shard as RealShard
 from stepwire.wire import Kind
 from stepwire.wire._codes import Op
 from tests.simulation.history import KEY_COUNT, WrongRows
 from tests.simulation.job import Job
+from tests.simulation.life import Life
 from tests.simulation.plan import MODES
 from tests.simulation.shard import IncompleteJournal, Shard
 from tests.simulation.wire import FRAME
@@ -40,6 +43,31 @@ REACHED = {
 def test_every_run_ends_with_the_right_rows(first):
     seen = sum((Job(seed).run().seen for seed in range(first, first + 500)), Counter())
     assert not REACHED - set(seen)
+
+
+LIVED = {
+    *("late", "wipe", "lose_tail", "kill", "undo", "load", "alter", "dropped for a load"),
+    *("whole save", "delta", "listing", "digest", "a reader's state_lost"),
+    *("state_lost", "half_loaded", "went on after a loss", "follower kept its model"),
+}
+
+
+def test_every_life_shows_its_readers_whole_states_alone():
+    seen = sum((Life(seed).run().seen for seed in range(100)), Counter())
+    assert not LIVED - set(seen)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (_common_snapshot, "_check_agree", lambda *_: None),
+        (ChangeFeed, "_refusal", lambda _: None),
+        (_losses, "_cause_of_loss", lambda _: None),
+    ],
+)
+def test_a_life_notices_a_check_that_is_left_out(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    assert first_failure(WrongRows, range(300), Life)
 
 
 @pytest.mark.parametrize("seed", [12, 24])

@@ -54,10 +54,6 @@ class Table(BaseTable):
         """The client that the table came from."""
         return self._client
 
-    @property
-    def initializer(self) -> Initializer:
-        return self._remote.settings.initializer
-
 
 class Dense(BaseDense):
     """A float32 array on the servers, used as a `Table` is. Get one from `Client.dense()`."""

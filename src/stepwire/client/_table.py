@@ -49,6 +49,10 @@ class BaseTable:
         return self._remote.settings.optimizer
 
     @property
+    def initializer(self) -> Initializer:
+        return self._remote.settings.initializer
+
+    @property
     def step(self) -> int:
         """How many steps every shard has committed."""
         return min(status.clock for status in self._remote.status())

@@ -35,7 +35,6 @@ class _Goal(NamedTuple):
     is_met: Callable[[RepairPlan, list[Reports]], bool]
     levels: bool = False
     acknowledged: int = 0
-    is_strict: bool = True  # The repair ends at a table that cannot be repaired.
 
 
 class Repair:
@@ -55,9 +54,15 @@ class Repair:
         """
         return self._run(_Goal(lambda plan, _: not (plan.changes or plan.fault), levels), deadline)
 
-    def before_own_steps(self, deadline: Deadline) -> None:
+    def before_own_steps(self, deadline: Deadline) -> StepwireError | None:
         """As before_steps(), for an asynchronous rank, which can train on shards that are apart."""
-        self._run(_Goal(lambda plan, _: not plan.changes, is_strict=False), deadline)
+
+        def fault_of(plan: RepairPlan) -> StepwireError | None:
+            return plan.fault if plan.fault and plan.fault.code != "step_mismatch" else None
+
+        return fault_of(
+            self._run(_Goal(lambda plan, _: not (plan.changes or fault_of(plan))), deadline)
+        )
 
     def before_resending(self, deadline: Deadline, acknowledged: int) -> None:
         """Returns once no repair is under way. Shards may be apart, as a step is in flight."""
@@ -85,7 +90,7 @@ class Repair:
                 return plan
             may_repair = not deadline.with_overtime().has_passed and self._is_our_turn(replies)
             if may_repair and (settled := self._attempt(goal, replies, deadline)):
-                if settled.fault is not None and goal.is_strict:
+                if settled.fault is not None:
                     return settled
                 continue
             if deadline.has_passed:

@@ -13,6 +13,7 @@ ctypedef struct Shard:
 ctypedef struct Layout:
     uint32_t dim
     bint by_hash
+    uint64_t mark  # The mark of the table's lineage.
 
 
 @cython.final

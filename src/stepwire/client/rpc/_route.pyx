@@ -50,7 +50,9 @@ cdef class Route:
             self.keys_max = max(self.keys_max, keys_that_fit(welcome.frame_bytes, 1))
         for position, table in enumerate(tables):
             self.positions[table.name], settings = position, table.settings
-            self.layouts.data()[position] = Layout(settings.dim, settings.partition == "hash")
+            self.layouts.data()[position] = Layout(
+                settings.dim, settings.partition == "hash", table.lineage.mark
+            )
             for shard in range(self.count):
                 self.ids.data()[position * self.count + shard] = table.ids[shard]
 
@@ -80,7 +82,7 @@ cdef class Route:
         cdef Call call = self.list_pull(keys, out, by_name)
         cdef Op op = Op.PULL_SESSION if self.ticket else Op.PULL
         cdef ShardRequest* request
-        cdef size_t shard, rows, keys_max
+        cdef size_t n, shard, rows, keys_max
         self.address(call, Shape.PULL, <uint16_t>op, step, own_keys)
         for shard in range(self.count):
             request = &call.requests[shard]
@@ -94,6 +96,9 @@ cdef class Route:
                 raise too_many_keys(rows, keys_max)
             if not rows and self.count > 1:
                 request.shape, request.stage = Shape.UNASKED, Stage.ANSWERED
+            if not self.ticket and self.count > 1:  # Other shards may have had a load or an alter.
+                for n in range(count_pieces(request)):
+                    request.frame.tag += self.layouts.data()[request.pieces[n].table].mark
             if not self.ticket:
                 name_by_id(request, self.ids.data() + shard, self.count)
         return call

@@ -119,10 +119,7 @@ class Membership:
 
     def _first_synchronous_step(self, step: int | None, deadline: Deadline) -> int:
         plan = self._repair.before_steps(deadline, levels=step is None)
-        if plan.fault is not None:
-            # No rank can train such tables, and their session would be in the way of a drop.
-            self._tell(Op.ABORT, self._aborts(plan.fault.message), deadline.at)
-            raise plan.fault
+        self._raise_if_broken(plan.fault, deadline)
         name, clock = min(plan.clocks.items(), key=lambda each: each[1])
         if step is not None and clock - step not in (0, 1):
             raise step_mismatch(f"table {name!r} has committed {clock} steps", self._rank, step)
@@ -142,7 +139,7 @@ class Membership:
 
     def _first_own_step(self, step: int | None, deadline: Deadline) -> int:
         if len(self._ids) > 1:
-            self._repair.before_own_steps(deadline)
+            self._raise_if_broken(self._repair.before_own_steps(deadline), deadline)
         self.partial_steps = range(min(self.shard_steps), max(self.shard_steps))
         if self.partial_steps:
             log.warning(
@@ -154,6 +151,12 @@ class Membership:
                 self.partial_steps[-1],
             )
         return min(self.shard_steps) if step is None else step
+
+    def _raise_if_broken(self, fault: StepwireError | None, deadline: Deadline) -> None:
+        """No rank can train such tables, and their session would be in the way of a drop."""
+        if fault is not None:
+            self._tell(Op.ABORT, self._aborts(fault.message), deadline.at)
+            raise fault
 
     def await_repair(self, deadline: Deadline, acknowledged: int) -> None:
         """Returns once a step that has met a repair can be sent again."""
