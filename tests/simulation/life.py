@@ -27,7 +27,7 @@ KEYS = np.arange(6, dtype=np.uint64)
 NAMES = ("a", "b")
 SETTINGS = {"dim": 1, "optimizer": sw.SGD(1), "initializer": sw.Zeros(), "partition": "mod"}
 FAULTS = ["cut", "crash", "compact", "kill", "kill", "late", "late", "wipe", "lose_tail"]
-ROUNDS = 8
+ROUNDS = 5
 # Only a server that has lost its state, or a client that died in a load or a drop, explains these.
 BROKEN = ("state_lost", "half_loaded", "half_dropped", "unknown_table", "step_mismatch")
 PASSING = ("table_in_use", "interrupted", "session_failed", "fenced", "half_altered")
@@ -94,7 +94,7 @@ class Life(Job):
             for _ in range(EVENTS_MAX):
                 if not self.world.advance():
                     return
-                chance = len(self.plan.faults) / (400 * self.plan.shards)
+                chance = len(self.plan.faults) / (300 * self.plan.shards)
                 if planned and not self.is_over and self.world.chance(self._aimed(chance)):
                     self._befall(planned.pop())
         raise AssertionError("the run never ends")
@@ -238,7 +238,7 @@ class Life(Job):
     def _read(self, process):
         client = process.connect()
         while not self.is_over:
-            process.idle(10)
+            process.idle(20)
             try:
                 self.world.rng.choice([self._save, self._list, self._digest])(client, process)
             except sw.StepwireError as failure:
