@@ -22,7 +22,9 @@ class Servers(contextlib.ExitStack):
         """The URLs of that many new servers."""
         urls = []
         for directory in itertools.islice(self._directories, shards):
-            server = sw.Server(fresh_url("shm"), threads=1, data_dir=directory, **options)
+            server = sw.Server(
+                fresh_url("shm"), threads=1, data_dir=directory, fsync=False, **options
+            )
             urls.append(self.enter_context(server).urls[0] + "?ring_bytes=65536")
             self.data_dirs[urls[-1]] = directory
         return urls

@@ -193,10 +193,10 @@ def test_savers_on_several_hosts_leave_a_whole_checkpoint(tmp_path, nfs_locks, r
 def test_a_saver_that_finds_the_target_made_meanwhile_replaces_it(tmp_path, monkeypatch):
     make = _files.make_directory
 
-    def another_saver_first(path):
+    def another_saver_first(path, is_private):
         monkeypatch.setattr(_files, "make_directory", make)
         write_share(tmp_path / "share", [stored(5)])
-        make(path)
+        make(path, is_private)
 
     monkeypatch.setattr(_files, "make_directory", another_saver_first)
     write_share(tmp_path / "share", [stored(6)])

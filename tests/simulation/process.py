@@ -120,6 +120,9 @@ def simulated(world, chunk_bytes):
     def sleep(seconds):
         threads.current_thread().block(seconds)
 
+    def ignore(*_):
+        pass
+
     swaps = {
         "time": SimpleNamespace(monotonic=world.seconds, sleep=sleep),
         "monotonic": world.seconds,
@@ -129,6 +132,8 @@ def simulated(world, chunk_bytes):
         "Driver": Driver,
         "find_endpoint": find_endpoint,
         "say_hello": say_hello,
+        # A process that has died sends nothing as it is freed.
+        "_unfinished": SimpleNamespace(add=ignore, discard=ignore, finish_client=ignore),
     }
     real = [(m, name, vars(m)[name]) for m in _MODULES for name in swaps if name in vars(m)]
     for module, name, _ in real:
