@@ -262,6 +262,8 @@ def test_a_forked_child_raises_and_leaves_the_parents_queue_alone(shards, mode):
                     with raises("forked"):
                         call()
                 session.close()
+                with pytest.raises(KeyError), table.client, session:
+                    raise KeyError
                 os._exit(0)
             finally:
                 os._exit(1)
