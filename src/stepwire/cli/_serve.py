@@ -91,7 +91,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--advertise", metavar="HOST", help="the host that clients should dial")
     parser.add_argument(
-        "--insecure", action="store_true", help="let other machines connect without a token"
+        "--insecure", action="store_true", help="with no token, admit every user and machine"
     )
     parser.add_argument(
         "--limit",
