@@ -241,7 +241,7 @@ def test_no_two_modules_of_the_client_and_the_server_share_a_name():
         ("src/stepwire/client/rpc/new.py", "from stepwire.client.sessions._modes import Sync"),
         ("src/stepwire/client/rpc/new.py", "from stepwire.client import _contents"),
         ("src/stepwire/client/rpc/new.pyx", "from stepwire.checkpoint._columns cimport take"),
-        ("src/stepwire/client/sessions/new.pyi", "from stepwire.client import checkpoints"),
+        ("src/stepwire/client/checkpoints/new.pyi", "from stepwire.client import sessions"),
         ("src/stepwire/store/new.py", "from stepwire.client.rpc._deadline import Deadline"),
     ],
 )

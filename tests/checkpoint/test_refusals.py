@@ -57,9 +57,9 @@ def test_harm_to_the_last_part_changes_no_table(servers, tmp_path, job, kind, ha
 
 def test_a_newer_format(servers, tmp_path, job):
     for folder in (tmp_path / "saved", servers.shares(job[0], "saved")[1]):
-        later = {"format": "stepwire-checkpoint", "version": 3, "anything": []}
+        later = {"format": "stepwire-checkpoint", "version": 4, "anything": []}
         (folder / "manifest.json").write_text(json.dumps(later))
-    with raises("newer_format", "version 3.*upgrade"):
+    with raises("newer_format", "version 4.*upgrade"):
         job[0].load(tmp_path / "saved")
     with raises("newer_format", "shard 1"):
         job[0].restore("saved")

@@ -13,7 +13,7 @@ class Tables(dict):
         workspace, self.heard = Workspace(1 << 20), []
         super().__init__({name: Steps(name, 2, workspace, StepSink()) for name in names})
         for steps in self.values():
-            steps.take(Replaced(clock, 0))
+            steps.take(Replaced(clock, 0, 0, 1, False))
         self.lead = self[names[0]]
         self._opens = Opens(self.lead)
 

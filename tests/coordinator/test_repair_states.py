@@ -14,7 +14,8 @@ from stepwire.coordinator._events import (
 from stepwire.wire._messages import Open, Terms
 from tests.coordinator.tables import Tables
 
-MOVES = Confirmed(1), Kept(), Froze(9), Undid(), Levelled(4, 0), Thawed(True), Replaced(4, 0)
+LOADED = Replaced(4, 0, 0, 1, False)
+MOVES = Confirmed(1), Kept(), Froze(9), Undid(), Levelled(4, 0), Thawed(True), LOADED
 # What each move leaves: Final, Undoable or uNeven, in lower case when frozen. A dash is a refusal.
 NEXT = {
     "F": "FFf---F",
@@ -36,8 +37,8 @@ def in_state(state):
 
 
 def state_of(steps):
-    report = steps.report()
-    letter = "U" if report.undoable else "N" if report.uneven else "F"
+    report = steps.repair_state
+    letter = "U" if report.undo_session else "N" if report.uneven else "F"
     return letter.lower() if report.frozen else letter
 
 

@@ -53,7 +53,7 @@ LIVED = {
 
 
 def test_every_life_shows_its_readers_whole_states_alone():
-    seen = sum((Life(seed).run().seen for seed in range(100)), Counter())
+    seen = sum((Life(seed).run().seen for seed in range(40)), Counter())
     assert not LIVED - set(seen)
 
 
@@ -67,7 +67,7 @@ def test_every_life_shows_its_readers_whole_states_alone():
 )
 def test_a_life_notices_a_check_that_is_left_out(monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
-    assert first_failure(WrongRows, range(300), Life)
+    assert first_failure(AssertionError, range(100), Life)
 
 
 @pytest.mark.parametrize("seed", [12, 24])

@@ -42,7 +42,7 @@ def write_share(directory, tables, shard=0, shards=1):
     manifest = Manifest(new_id(), [], shard, shards)
     with Draft(directory, manifest.id) as draft:
         for table in tables:
-            entry = TableEntry(table.name, table.settings, table.clock, table.store.rows)
+            entry = TableEntry(table.name, table.settings, table.clock, table.store.rows, model=1)
             manifest.tables.append(entry)
             for part in parts_of(table.store):
                 draft.add(entry, part)

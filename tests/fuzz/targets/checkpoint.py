@@ -34,7 +34,7 @@ def _lay_out(data, folder):
         part = len(header).to_bytes(8, "little") + header + tensors
         (folder / _PARTS / f"{number}.safetensors").write_bytes(part)
         body = body.replace(b'"size %d"' % number, b"%d" % len(part))
-    envelope = b'{"format":"stepwire-checkpoint","version":1,"xxh3":"","checkpoint":%s}'
+    envelope = b'{"format":"stepwire-checkpoint","version":3,"xxh3":"","checkpoint":%s}'
     (folder / _manifest.FILE_NAME).write_bytes(envelope % body)
 
 

@@ -183,7 +183,7 @@ def conversations(settings):
         [
             *_transfer(1, save, (Op.NEXT_PART, b"{}"), (Op.DIGEST, b""), end),
             *_transfer(
-                2, (Op.FOLLOW, pieces.json(is_first=True, wait_seconds=0)), (Op.NEXT_PART, b"{}")
+                2, (Op.FOLLOW, pieces.json(tables=[], wait_seconds=0)), (Op.NEXT_PART, b"{}")
             ),
             *_transfer(3, load, (Op.DISCARD, b""), swap, end),
         ],

@@ -108,7 +108,7 @@ def test_a_drop_that_is_cut_short_is_never_taken_for_a_table(monkeypatch, tmp_pa
         for use in (shards.table, lambda: client.table("items")):
             with raises("half_dropped", "drop it again"):
                 use()
-        with raises("unknown_table", "dropping"):
+        with raises("unknown_table", r"client\.drop"):
             client.save(tmp_path / "saved")
         assert client.drop("items")
         assert len(shards.table()) == 0
