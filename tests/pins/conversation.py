@@ -42,7 +42,8 @@ SPANS = {
 }
 # The values of that kind in JSON.
 IDENTITY = re.compile(
-    rb'(?<=")(table":|id":|client":|session":|series":|stamp":|others":\[)([1-9][0-9]*)'
+    rb'(?<=")(table":|id":|client":|session":|series":|stamp":|model":|history":|others":\[)'
+    rb"([1-9][0-9]*)"
 )
 
 
