@@ -91,8 +91,9 @@ class BaseTable:
     ) -> Session:
         """Joins the training job on this table as `rank` of `world`, or starts it.
 
-        Only ranks that give the same `job` share a session. `step` says where this rank is; by
-        default it starts where the table is. `timeout` bounds each wait; by default the client's.
+        Only ranks that give the same `job`, by default `STEPWIRE_JOB`, share a session. `step` says
+        where this rank is; by default it starts where the table is. `timeout` bounds each wait; by
+        default the client's.
         `mode` says how the ranks wait for each other; by default `Sync()`. With `rank_timeout`, the
         session fails once a rank's connection has been gone for so many seconds.
         """

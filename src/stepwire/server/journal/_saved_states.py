@@ -34,7 +34,7 @@ from stepwire.wire._messages import encode
 
 log = logging.getLogger("stepwire")
 
-_FORMAT = 1
+_FORMAT = 2
 _NextStep = tuple[int, int, int]  # A step's session, its rank, and that rank's number for it.
 
 
