@@ -14,6 +14,7 @@ from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.sessions._local import Merger
 from stepwire.client.sessions._membership import Membership
+from stepwire.transports._forks import close_in_children
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
@@ -59,6 +60,11 @@ class Outbox:
         self._call: Call | None = None  # The call has the steps that are taken and not applied.
         self._late: StepwireError | None = None  # The thread gave up that call's wait with this.
         self._stopped = False
+        close_in_children(self)
+
+    def abandon(self) -> None:
+        """A forked child has no sender, which may have held the lock at the fork."""
+        self._changed, self._thread, self._stopped = threading.Condition(), None, True
 
     @property
     def next_step(self) -> int:

@@ -96,8 +96,7 @@ class QueuedSession(Session):
 
     def _settle(self) -> None:
         """Lets a session that has nothing left to send or to report be collected."""
-        # A forked child has no part in this, and the sender may have held its lock at the fork.
-        if not self._cluster.driver.forked and self._turn.acquire(blocking=False):
+        if self._turn.acquire(blocking=False):
             try:
                 is_sent = not self._holds_back() and self._outbox.applied == self.step
                 if self._unreported is None and (is_sent or self._end is not None):
