@@ -67,13 +67,14 @@ cpdef enum class Op(int):
     PULL = 33
     PULL_SESSION = 34
     SHARE_AREA = 39
-    # Tables and their rows have the next seven.
+    # Tables and their rows have the next eight.
     TABLE = 8
     STATUS = 12
     CALL = 14
     ASSIGN = 15
     DELETE = 16
     STATS = 30
+    FIND_TO_DROP = 45
     DROP = 31
     # Sessions and repairs have the next six.
     OPEN = 9

@@ -56,7 +56,6 @@ class TableRequest(Struct):
     group: Annotated[str, Meta(max_length=64)] = ""
     settings: dict[str, Any] | None = None
     model: Count = 0  # With 0, the server draws the id of a table that it creates.
-    to_drop: bool = False  # The table is found even if it belongs with other servers.
 
 
 class TableReply(Struct):
@@ -64,8 +63,6 @@ class TableReply(Struct):
     settings: dict[str, Any]
     lineage: Lineage
     is_untouched: bool  # The shard is as its creation left it.
-    group: str  # This field and the next differ from the request's only if that is `to_drop`.
-    place: tuple[Count, Id]
 
 
 class Terms(Struct, frozen=True):
@@ -191,6 +188,14 @@ class Status(Struct):
     unclosed: list[int] = []
     disconnected: list[int] = []
     report: Report | None = None
+
+
+class Holding(Struct):
+    """What a shard has under a name, whichever servers that belongs with."""
+
+    table: TableReply | None
+    group: str | None  # The table's group or, if there is no such table, that of any other.
+    shards: Id
 
 
 class Drop(Struct):

@@ -28,6 +28,7 @@ class TableStats(Struct):
     clock: int
     session: SessionStats | None
     latency: Latency
+    doubted: bool = False
 
 
 class Stoppage(Struct):

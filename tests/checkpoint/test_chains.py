@@ -10,7 +10,7 @@ from stepwire.checkpoint._checkpoint import Checkpoint
 from tests.checkpoint.support import files
 from tests.support.sites import raises
 
-LENGTH = 3 * _chain.LINKS_CHECKED
+LENGTH = 12
 
 
 class Chain:
@@ -52,7 +52,7 @@ def manifests_read(monkeypatch):
 
 
 def test_a_delta_reads_no_more_manifests_as_its_chain_grows(servers, chain, manifests_read):
-    client, most = chain.client, _chain.LINKS_CHECKED + 5
+    client, most = chain.client, 3
     for number in range(4):
         client.table(f"new {number}", 1)  # It is saved whole, which needs no chain either.
         assert manifests_read(chain.extend) <= most < LENGTH
@@ -96,21 +96,22 @@ def test_no_link_can_be_replaced_but_a_branch_can(chain):
 
 @pytest.mark.parametrize("is_saved_over", [False, True])
 @pytest.mark.parametrize("lost", [0, 2, LENGTH - 2])
-def test_a_gap_ends_the_chain_within_a_round_and_at_its_root_at_once(chain, lost, is_saved_over):
+def test_a_gap_ends_the_chain_at_once(chain, lost, is_saved_over):
     shutil.rmtree(chain[lost])
     if is_saved_over:
         chain.client.save(chain[lost])
     with raises("bad_checkpoint", "cannot follow" if is_saved_over else "is missing"):
-        chain.extend(LENGTH // _chain.LINKS_CHECKED + 2 if lost else 1)
+        chain.extend()
 
 
-def test_a_chain_whose_deltas_name_no_root_goes_on(chain, manifests_read):
-    """Formats 1 and 2 wrote them so."""
-    for number in range(1, LENGTH):
-        old = _manifest.read(chain[number])
-        old.base = _manifest.Base(old.base.id, old.base.paths)
-        (chain[number] / _manifest.FILE_NAME).write_bytes(_manifest.encode(old))
+def test_another_process_reads_the_chain_once(chain, manifests_read):
+    _chain._chains.clear()
     assert manifests_read(chain.extend) > LENGTH > manifests_read(chain.extend)
-    for number in range(LENGTH):
-        with pytest.raises(ValueError, match="needs as a base"):
-            chain.client.save(chain[number], base=chain[chain.last])
+
+
+def test_a_base_that_was_copied_without_its_chain_is_refused(chain, tmp_path):
+    chain.client.save(chain["next"], base=chain[chain.last])
+    for name in (chain.last, "next"):
+        shutil.copytree(chain[name], copy := tmp_path / "elsewhere" / str(name))
+        with raises("bad_checkpoint", "is missing"):
+            chain.client.save(chain["other"], base=copy)

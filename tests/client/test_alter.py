@@ -42,6 +42,15 @@ def test_the_same_rule_keeps_its_slots_and_every_handle_takes_on_the_new_rate(sh
         shards.connect().table("t", 2, optimizer=sw.Adam(0.1))
 
 
+def test_another_setting_leaves_each_handles_own_rate_alone(shards):
+    shards.table()
+    options = {"optimizer": sw.SGD(0.25), "initializer": sw.Zeros()}
+    own, other = (shards.connect().table("items", 2, **options) for _ in range(2))
+    own.alter(evict_after=100)
+    step(own), step(other)
+    assert totals(own) == {0.5}
+
+
 def test_an_old_handle_trains_its_geo_copies_by_the_new_rule(shards):
     table, other = shards.table(), shards.table()
     table.alter(optimizer=sw.Adagrad(0.5))
@@ -122,7 +131,7 @@ def test_a_shard_without_room_leaves_all_as_they_were():
 
 
 @pytest.mark.parametrize("reached", [0, 1])
-@pytest.mark.parametrize("use", ["table", "session", "pull", "save", "alter"])
+@pytest.mark.parametrize("use", ["table", "session", "pull", "save", "alter", "version"])
 def test_whoever_meets_an_alter_that_was_cut_short_finishes_it(tmp_path, monkeypatch, use, reached):
     def expected(client):
         train(client, 0, 1)
@@ -141,6 +150,7 @@ def test_whoever_meets_an_alter_that_was_cut_short_finishes_it(tmp_path, monkeyp
         {
             "table": lambda: client.table("b", 3, optimizer=sw.Adam(), admission=sw.MinCount(2)),
             "session": lambda: table.session().close(),
+            "version": lambda: table.version,
             "pull": lambda: table.pull(KEYS),
             "save": lambda: client.save(tmp_path / "saved"),
             "alter": lambda: table.alter(optimizer=sw.Adam()),
@@ -214,6 +224,8 @@ def test_a_dense_parameter_changes_its_optimizer(client):
     dense = client.dense("w", np.zeros((3, 4)))
     with pytest.raises(ValueError, match="other rows"):
         dense.alter(optimizer=sw.RowwiseAdagrad(1))
+    with pytest.raises(ValueError, match="only its optimizer"):
+        client.table("w").alter(evict_after=1)
     version = dense.version
     dense.alter(optimizer=sw.Adagrad(0.5))
     assert dense.version != version

@@ -87,14 +87,32 @@ def test_shards_that_were_claimed_in_two_orders_are_freed_by_a_drop():
         shards.table(right).assign(KEYS, grads(-1))
 
 
-def test_a_drop_through_the_wrong_urls_loses_nothing():
+def test_a_drop_through_the_wrong_urls_loses_nothing(tmp_path):
     with Shards(2) as ours, Shards(2) as theirs, Shards(1) as spare:
         whole = [ours.table(), theirs.table()]
         for table in whole:
             table.assign(KEYS, grads(-1))
+        whole[0].client.save(tmp_path / "saved")
+        whole[1].client.load(tmp_path / "saved")  # Both jobs have one model now.
+        with Shards(2) as busy:  # This job has no table of that name.
+            busy.table(name="other")
+            with raises("shard_mismatch", "different jobs"):
+                ours.connect([ours.urls[0], busy.urls[1]]).drop("items")
         for urls in (ours.urls[:1], ours.urls + spare.urls, [ours.urls[0], theirs.urls[1]]):
             with raises("shard_mismatch", "nothing was dropped"):
                 ours.connect(urls).drop("items")
         with whole[0].session(), raises("table_in_use", "ranks are connected"):
             ours.connect([ours.urls[0], *spare.urls]).drop("items")
         assert [totals(table) for table in whole] == [{1}, {1}]
+
+
+def test_a_job_that_restarts_on_empty_servers_does_not_save_over_its_model(tmp_path):
+    with Shards(1) as first, Shards(1) as restarted:
+        with (table := first.table()).session() as session:
+            session.commit(KEYS, grads(1))
+        table.client.save(tmp_path / "latest")
+        anew = restarted.table()
+        with raises("file_error", "trained table 'items'"):
+            anew.client.save(tmp_path / "latest")
+        anew.client.load(tmp_path / "latest")
+        assert totals(anew) == {1}

@@ -61,7 +61,7 @@ def test_replayed_steps_count_for_the_table_and_the_seat():
     tables.step(7, 1, 4)
     opened = (copy := from_summary(tables)).open(Open(ASYNC, 1, 11), 101, 1, 8)
     assert (copy.lead.clock, opened.steps, opened.series) == (2, 5, 100)
-    assert copy.lead.report().uneven
+    assert copy.lead.repair_state.uneven
 
 
 @pytest.mark.parametrize("terms", [None, Terms(2), ASYNC], ids=["raw", "old sync", "old async"])

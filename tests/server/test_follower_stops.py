@@ -68,12 +68,18 @@ def test_it_keeps_its_model_until_a_leader_that_restarted_empty_has_loaded_one(t
         with leading(url) as client:
             until(lambda: "no longer has table 'items'" in stoppage(copy)["message"])
             make(client, "unrelated")
+            with following(follower.urls[0]) as second:
+                assert (totals(second.table("items")), stoppage(second)["code"]) == (
+                    {2},
+                    "state_lost",
+                )
             step(make(client), 7)
             until(lambda: "created another model" in stoppage(copy)["message"])
             metrics = urllib.request.urlopen(follower.metrics_url).read()
             assert b'stepwire_following_stopped{code="state_lost"} 1' in metrics
             assert "has stopped following" in caplog.text
             assert "Load a checkpoint" in caplog.text
+            assert "given up" not in caplog.text
             assert (totals(handle), len(copy.stats()[0]["tables"])) == ({2}, 1)
             client.load(tmp_path / "saved")
             until(lambda: totals(handle) == {1})
@@ -134,6 +140,35 @@ def test_one_that_outgrows_its_memory_serves_its_last_state_and_catches_up_later
             table.delete(np.arange(10, 200_000))
             await_copy(copy, table)
             assert (len(own), stoppage(copy)["code"]) == (10, None)
+
+
+def test_one_that_has_filled_its_memory_bit_by_bit_goes_on_once_its_leader_shrinks():
+    with leading(url := fresh_url("shm")) as client, following(url, max_memory=4 << 20) as copy:
+        table, rows = client.table("t", 256), 0
+        while stoppage(copy)["code"] is None:
+            table.assign(np.arange(rows, rows := rows + 300), np.ones((300, 256)))
+            until(lambda: stoppage(copy)["code"] or copy.stats()[0]["bytes"] > rows * 1024)
+        table.delete(np.arange(2000, rows))
+        await_copy(copy, table)
+
+
+def test_followers_at_different_steps_give_no_listing_of_both(monkeypatch):
+    def begin(replica, changes, real=Replica.begin):
+        if changes.shard == 0:
+            raise MemoryError
+        real(replica, changes)
+
+    with Shards(2) as shards, following(*shards.urls) as copy:
+        step(table := shards.table())
+        await_copy(copy, table)
+        monkeypatch.setattr(Replica, "begin", begin)
+        until(lambda: stoppage(copy)["code"])
+        step(table), step(table)
+        until(lambda: totals(copy.table("items")) == {1, 3})
+        own = copy.table("items")
+        for read in (own.digest, lambda: next(own.batches()), lambda: own.version):
+            with raises("step_mismatch", "ask their leaders"):
+                read()
 
 
 def test_followers_of_two_jobs_do_not_pass_for_one_table(monkeypatch):

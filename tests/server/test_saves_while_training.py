@@ -5,18 +5,22 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.checkpoint import _part
 from stepwire.checkpoint._checkpoint import Checkpoint
 from stepwire.checkpoint._transfer_messages import NextPart, Save
-from stepwire.client.checkpoints import _loading
+from stepwire.client.checkpoints import _loading, _saving
 from stepwire.client.checkpoints._common_snapshot import take_snapshots
 from stepwire.client.checkpoints._transfer import Transfer
+from stepwire.server.following._replica import Replica
 from stepwire.server.requests._waiting_opens import WaitingOpens
 from stepwire.server.snapshots import _pre_images
+from stepwire.store._store import PRE_IMAGE_BYTES_MAX
 from stepwire.testing._peers import RawPeer, frame
 from stepwire.wire._codes import Op
 from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, until
@@ -128,16 +132,17 @@ def test_without_waiting_it_has_the_step_at_which_it_returned(tmp_path, call):
             client.save(tmp_path / "other", tables=["absent"], wait=False)
 
 
-@pytest.mark.parametrize("ending", ["", "client.close()"])
+@pytest.mark.parametrize("ending", ["", "client.close()", "atexit.register(client.save, 'saved')"])
 def test_a_program_that_ends_finishes_its_save(tmp_path, ending):
     program = f"""
-import numpy as np, stepwire as sw
+import atexit, numpy as np, stepwire as sw
 client = sw.connect("local://")
 client.table("t", 128).assign(np.arange(40_000), np.zeros((40_000, 128)))
 client.save("saved", wait=False)
 {ending}
 """
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (0, b"")
     assert saved_steps(tmp_path / "saved") == {0}
 
 
@@ -159,6 +164,91 @@ def test_at_the_bound_writers_wait_for_a_reader_and_one_that_has_stopped_is_give
                     pending.wait()
                     with raises("interrupted", "gave") if stops else contextlib.nullcontext():
                         transfer.ask(Op.NEXT_PART, NextPart())
+
+
+@pytest.mark.parametrize("reader", ["listing", "reading token", "follower"])
+def test_past_the_bound_a_listing_or_follower_neither_holds_training_up_nor_is_given_up(
+    reader, monkeypatch
+):
+    def add(replica, *arguments, real=Replica.add):
+        if not table.step:
+            train()
+        real(replica, *arguments)
+
+    def train():
+        with table.session() as session:
+            for some in np.array_split(keys, 8):
+                session.commit(some, np.ones((len(some), 1024), "f"))
+        assert client.stats()[0]["snapshot_bytes"] > PRE_IMAGE_BYTES_MAX
+
+    keys = np.arange(72_000)
+    with sw.Server(fresh_url("shm"), token="w", read_token="r") as server:
+        client = sw.connect(server.urls, PATIENCE, token="w")
+        table = client.table("t", 1024, initializer=sw.Zeros())
+        for some in np.array_split(keys, 8):
+            table.assign(some, np.zeros((len(some), 1024), "f"))
+        if reader == "follower":
+            monkeypatch.setattr(Replica, "add", add)
+            monkeypatch.setattr(Replica, "stop", lambda *why: stops.append(why))
+            stops = []
+            with sw.Server(fresh_url("shm"), follow=server.urls[0], token="r") as follower:
+                assert follower.wait_ready(PATIENCE)
+                assert (table.step, stops) == (8, [])
+        else:
+            with sw.connect(server.urls, token="w" if reader == "listing" else "r") as own:
+                first = next(listing := own.table("t").batches())
+                train()
+                counts = [len(rows) * (not rows.any()) for _, rows in [first, *listing]]
+                assert sum(counts) == len(keys)
+        client.close()
+
+
+def test_a_slow_comparison_counts_as_progress(tmp_path, monkeypatch):
+    def fingerprints(part, real=_saving.fingerprints):
+        if not steps:
+            steps.append(session.commit(KEYS, np.ones((len(KEYS), 128), "f")))
+        time.sleep(0.4)
+        return real(part)
+
+    monkeypatch.setattr(_pre_images, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(_part, "PART_BYTES", 4 << 20)
+    with servers(1, max_memory=45 << 20) as connect:
+        table, steps = counting(client := connect()), []
+        client.save(tmp_path / "base")
+        client.load(tmp_path / "base", discard_old=True)  # The server forgets what has changed.
+        counting(client, "ballast")
+        monkeypatch.setattr(_saving, "fingerprints", fingerprints)
+        with table.session() as session:
+            connect().save(tmp_path / "delta", base=tmp_path / "base", tables=["t"])
+    assert saved_steps(tmp_path / "delta") == {0}
+
+
+def test_idle_listings_with_the_reading_token_keep_no_save_or_load_from_the_job(tmp_path):
+    options = {"token": "w", "read_token": "r", "limits": sw.Limits(transfers=2)}
+    with (
+        sw.Server(fresh_url("shm"), max_memory=25 << 20, **options) as server,
+        sw.connect(server.urls, token="w") as client,
+        sw.connect(server.urls, token="r") as reader,
+    ):
+        digest = counting(client).digest()
+        listings = [reader.table("t").batches(10) for _ in range(3)]
+        next(listings[0]), next(listings[1])
+        with raises("limit_exceeded"):
+            next(listings[2])
+        client.save(tmp_path / "saved")
+        client.load(tmp_path / "saved", discard_old=True)
+        assert client.table("t").digest() == digest
+        with raises("interrupted", "discard_old"):
+            list(listings[0])
+
+
+def test_an_idle_listing_lets_the_rows_of_a_dropped_table_go():
+    with servers(1, max_memory=25 << 20, limits=sw.Limits(stall_seconds=1)) as connect:
+        next(listing := counting(client := connect()).batches(10))
+        client.drop("t")
+        until(lambda: not client.stats()[0]["snapshot_bytes"])
+        assert len(counting(client)) == len(KEYS)
+        listing.close()
 
 
 def test_changes_that_wait_for_a_reader_are_bounded_too():

@@ -54,7 +54,7 @@ class Shard:
         self.start()
 
     def start(self):
-        with mock.patch.object(_losses, "boot_id", lambda: str(self._boots)):
+        with mock.patch.object(_losses, "boot_id", return_value=str(self._boots)):
             self._start()
         self._accepts_loss = False
 

@@ -187,7 +187,7 @@ def test_a_store_that_lists_nothing_gets_advice_that_it_can_follow():
 def test_states_that_make_no_sense_stop_the_start(shards, connect):
     items(connect())
     ours, theirs = (shard.store.states["items"] for shard in shards)
-    newer = json.dumps({"format": 2}).encode()
+    newer = json.dumps({"format": 3}).encode()
     other = theirs.replace(b'"items"', b'"other"')
     for states, code, says in [
         ({"items": ours[:-1]}, "store_failed", "no server saved"),

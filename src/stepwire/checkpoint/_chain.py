@@ -1,6 +1,5 @@
-"""Opens the base of a new delta, at a cost that does not grow with the base's chain."""
+"""Opens the base of a new delta. A chain that this process has read is not read again."""
 
-import contextlib
 import os
 from functools import cached_property
 from pathlib import Path
@@ -8,36 +7,42 @@ from pathlib import Path
 from stepwire._disk._files import as_path
 from stepwire.checkpoint._checkpoint import Checkpoint, entries_in, open_layers
 from stepwire.checkpoint._description import TableDescription
-from stepwire.checkpoint._manifest import Base, Link
-from stepwire.checkpoint._share import Share, open_share
+from stepwire.checkpoint._manifest import FILE_NAME, Base
+from stepwire.checkpoint._share import Share
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 
-# Each delta checks so many earlier ones, from where the last stopped, so that a gap in a chain
-# ends its deltas: at once in a short chain, and after a round at most in a long one.
-LINKS_CHECKED = 8
+_CHAINS_MAX = 16
 
-Layer = list[Share]
+Signature = tuple[int, int, int] | None
+Chain = dict[str, Signature]
+"""Each manifest of a chain by its path, from the full checkpoint's on."""
+
+# The chains that were whole when they were last read, by the id of the checkpoint that ends each.
+_chains: dict[str, Chain] = {}
 
 
 class DeltaBase:
     """The base of a delta that will be saved to `target`, which its chain must not need."""
 
     def __init__(self, paths: list[Path], target: Path) -> None:
-        self._paths, self._target = paths, target
-        given = open_layers(paths)
+        self._paths, given = paths, open_layers(paths)
         self.shares, self.id = given[-1], given[-1][0].manifest.id
         self.tables = {
             name: TableDescription.of(entries) for name, entries in entries_in(self.shares).items()
         }
-        found = None
-        # Whatever is amiss, the walk down the whole chain says it best, or finds it harmless.
-        with contextlib.suppress(StepwireError):
-            found = self._check_part() if len(given) == 1 else None
-        self.link, opened = found or self._check_all()
-        self.directories = [share.directory for layer in opened for share in layer]
-        if target in self.directories:
+        chain = self._known_chain() if len(given) == 1 else None
+        if chain is None:
+            chain = _signed([share for layer in self.whole.layers for share in layer])
+        if str(target / FILE_NAME) in chain:
             raise ValueError(f"a delta cannot replace {str(target)!r}, which it needs as a base")
+        _chains.pop(self.id, None)
+        _chains[self.id] = chain
+        for oldest in list(_chains)[:-_CHAINS_MAX]:
+            _chains.pop(oldest, None)
+        self.link = Base(self.id, [os.path.relpath(s.directory, target) for s in self.shares])
+        self.directories = [Path(next(iter(chain))).parent, *(s.directory for s in self.shares)]
+        """The directories that jobs save over: the full checkpoint's, and the base's own."""
 
     @cached_property
     def whole(self) -> Checkpoint:
@@ -45,45 +50,30 @@ class DeltaBase:
             raise saved_over()
         return checkpoint
 
-    def _check_all(self) -> tuple[Base, list[Layer]]:
-        layers = self.whole.layers
-        return self._base(layers[0], len(layers), None), layers
-
-    def _check_part(self) -> tuple[Base, list[Layer]] | None:
-        below = self.shares[0].manifest.base
-        if below is None or below.root is None or self._may_need_target(below.root, below.depth):
+    def _known_chain(self) -> Chain | None:
+        """Asking the file system whether a manifest has changed costs far less than reading it."""
+        own, below = _signed(self.shares), self.shares[0].manifest.base
+        chain, needed = _chains.get(self.id), list(own)
+        if chain is None and below is not None:
+            chain, directory = _chains.get(below.id), self.shares[0].directory
+            needed = [str(as_path(directory / path) / FILE_NAME) for path in below.paths]
+        if chain is None or not all(path in chain for path in needed):
             return None
-        root = _follow(self.shares, below.root)
-        opened = [_follow(self.shares, below.unchecked or below)]
-        while (link := opened[-1][0].manifest.base) and len(opened) < LINKS_CHECKED:
-            opened.append(_follow(opened[-1], link))
-        unchecked = self._link(_follow(opened[-1], link)) if link else None
-        return self._base(root, below.depth + 1, unchecked), [self.shares, root, *opened]
-
-    def _may_need_target(self, root: Link, depth: int) -> bool:
-        """False unless the target holds a checkpoint that grew from this root before the base."""
-        try:
-            old = open_share(self._target).manifest
-        except StepwireError as failure:
-            return failure.code != "no_checkpoint"
-        if old.base is None:
-            return old.id == root.id
-        return old.base.root is None or (old.base.root.id == root.id and old.base.depth < depth)
-
-    def _base(self, root: Layer, depth: int, unchecked: Link | None) -> Base:
-        return Base(self.id, self._link(self.shares).paths, self._link(root), depth, unchecked)
-
-    def _link(self, layer: Layer) -> Link:
-        paths = [os.path.relpath(share.directory, self._target) for share in layer]
-        return Link(layer[0].manifest.id, paths)
+        is_intact = all(_signature(path) == known for path, known in chain.items())
+        return chain | own if is_intact else None
 
 
 def saved_over() -> StepwireError:
     return error(Code.INTERRUPTED, "the base was being saved over, so nothing was saved")
 
 
-def _follow(delta: Layer, link: Link) -> Layer:
-    found = open_layers([as_path(delta[0].directory / path) for path in link.paths])[-1]
-    if found[0].manifest.id != link.id:
-        raise saved_over()
-    return found
+def _signed(shares: list[Share]) -> Chain:
+    return {path: _signature(path) for path in (str(s.directory / FILE_NAME) for s in shares)}
+
+
+def _signature(path: str) -> Signature:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size

@@ -97,12 +97,11 @@ def catch_up(NativeStore store not None, int64_t steps, list parts):
     The table cannot be left half-way, so it may pass the server's limits. Check them first.
     """
     cdef Budget* budget = &store.storage.shared.budget
-    limits = budget.stored_limit, budget.total_limit
-    budget.stored_limit = budget.total_limit = SIZE_MAX
+    total_limit, budget.total_limit = budget.total_limit, SIZE_MAX
     try:
         take_delta(store, steps, parts)
     finally:
-        budget.stored_limit, budget.total_limit = limits
+        budget.total_limit = total_limit
 
 
 cdef take_delta(NativeStore store, int64_t steps, list parts):

@@ -15,7 +15,7 @@ from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._manifest import FILE_NAME, Manifest, PartEntry, TableEntry
 from stepwire.checkpoint._part import Part
 from stepwire.wire._codes import Code
-from stepwire.wire._errors import error
+from stepwire.wire._errors import StepwireError, error
 
 # Each writer holds one part in memory, and mostly waits for the disk.
 _WRITERS = 4
@@ -68,12 +68,17 @@ class Draft:
     def add(self, table: TableEntry, part: Part) -> None:
         """Writes a part in the background, and lists it in `table` by the end of seal()."""
         self._wait_for_writers(_WRITERS - 1)
-        self._writing.append((table, self._writers.submit(self._write, self._count, part)))
+        try:
+            written = self._writers.submit(self._write, self._count, part)
+        except RuntimeError:  # An exiting interpreter starts no threads, and may still save.
+            (written := Future[PartEntry]()).set_result(self._write(self._count, part))
+        self._writing.append((table, written))
         self._count += 1
 
     def seal(self, manifest: Manifest) -> None:
         """Makes everything last, short of taking the old checkpoint's place."""
         self._wait_for_writers(0)
+        self._check_not_emptied(manifest)
         with self._explained():
             _files.write_file(self._parts / FILE_NAME, _manifest.encode(manifest), self._is_private)
             _files.sync_directory(self._parts)
@@ -142,6 +147,22 @@ class Draft:
                 Code.FILE_ERROR,
                 f"{str(path)!r} is not a checkpoint's, and a save would replace it; choose another "
                 "directory, or remove it",
+            )
+
+    def _check_not_emptied(self, manifest: Manifest) -> None:
+        """A job that restarts on empty servers creates its tables anew, and may then save them."""
+        if self._root != self._target or any(each.clock or each.rows for each in manifest.tables):
+            return
+        try:
+            old = _manifest.read(self._target).tables
+        except StepwireError:
+            return  # Nothing is there that could be loaded.
+        models = {table.model for table in manifest.tables}
+        if lost := [each.name for each in old if each.clock and each.model not in models]:
+            raise error(
+                Code.FILE_ERROR,
+                f"{str(self._target)!r} has the trained table {lost[0]!r}, and the servers have "
+                "only new, empty ones, so nothing was saved; load it, remove it, or save elsewhere",
             )
 
     def _remove_leftovers(self) -> None:

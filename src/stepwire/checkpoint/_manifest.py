@@ -33,19 +33,9 @@ class TableEntry(TableDescription):
     parts: list[PartEntry] = msgspec.field(default_factory=list)
 
 
-class Link(Struct):
-    """Where an earlier checkpoint of a delta's chain is."""
-
+class Base(Struct):
     id: CheckpointId
     paths: Annotated[list[str], Meta(min_length=1)]  # Each is relative to the delta's directory.
-
-
-class Base(Link):
-    """A delta's base, and what spares the next delta a walk down the whole chain."""
-
-    root: Link | None = None  # The chain's full checkpoint. Formats 1 and 2 do not say.
-    depth: Count = 0  # How many deltas the chain has, with this one.
-    unchecked: Link | None = None  # Where the next delta goes on checking, if not at the base.
 
 
 class Manifest(Struct):

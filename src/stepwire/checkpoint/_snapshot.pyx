@@ -89,6 +89,10 @@ cdef class Snapshot:
     def is_finished(self):
         return not self.snapshot
 
+    @property
+    def keeps_old_rows(self):
+        return self.snapshot != NULL and self.store.is_discarded
+
     def rewind(self):
         """Has the table as it was before its last step, which must be undoable."""
         if self.store.table.version() != self.version:

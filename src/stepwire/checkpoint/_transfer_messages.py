@@ -10,6 +10,7 @@ from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Count, Id, Lineage, Name
+from stepwire.wire._stats_messages import Stoppage
 
 # A frame's tag is the transfer's id, and in so many low bits the position of a table in its list.
 TABLE_BITS = 16
@@ -84,6 +85,7 @@ class ChangeSet(Struct):
     tables: list[LiveTable]
     dropped: list[Name]
     refusal: str | None = None  # Why the follower must keep its state, and is given no changes.
+    stoppage: Stoppage | None = None  # The leader is a follower itself, and has stopped.
 
 
 class Rewind(Struct):

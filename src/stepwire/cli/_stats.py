@@ -69,7 +69,9 @@ def _show(server: dict[str, Any]) -> None:
             "-" if table["bytes"] is None else in_units(table["bytes"]),
             f"{table['clock']:,}",
             *_latency(table["latency"], server["latency_bounds"]),
-            _session(table["session"]),
+            "doubted: needs a load or --accept-loss"
+            if table["doubted"]
+            else _session(table["session"]),
         ]
         for table in server["tables"]
     ]

@@ -27,7 +27,8 @@ from stepwire.client.checkpoints._pending import PendingSave
 from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.client.rpc._cluster import Cluster
-from stepwire.client.rpc._remote_table import RemoteTable, drop
+from stepwire.client.rpc._dropping import drop
+from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.sessions._modes import Mode
 from stepwire.client.sessions._opening import open_session
 from stepwire.store._settings import Admission, Initializer, Optimizer, Partition, TableSettings

@@ -60,6 +60,12 @@ class BaseTable:
     @property
     def version(self) -> str:
         """An opaque string that every change replaces. A load takes on its checkpoint's."""
+        try:
+            return _common_clock.version(self._remote, self._cluster.deadline())
+        except StepwireError as failure:
+            if failure.code not in ("half_loaded", "half_altered"):
+                raise
+        _altering.refresh(self._remote, self._cluster.deadline())  # The swap may be under way.
         return _common_clock.version(self._remote, self._cluster.deadline())
 
     def __eq__(self, other: object) -> bool:
@@ -165,6 +171,8 @@ class BaseTable:
             "initializer": initializer,
         }
         changes = {name: value for name, value in given.items() if value is not _UNCHANGED}
+        if self._remote.settings.shape is not None and changes.keys() - {"optimizer"}:
+            raise ValueError(f"{self.name!r} is dense, so only its optimizer can be altered")
         _altering.alter(self._remote, changes)
 
     def batches(

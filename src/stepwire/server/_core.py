@@ -69,7 +69,14 @@ class Core:
 
         self.handlers = Handlers(handlers, scheduler, limits)
         context = ServerContext(
-            shard, self.barrier, pre_images, scheduler, self.tasks, limits, data_dir
+            shard,
+            self.barrier,
+            pre_images,
+            scheduler,
+            self.tasks,
+            limits,
+            data_dir,
+            lambda: self.replica.stopped,
         )
         self._operations = Operations(context, self.handlers, self.stats)
         self.loop = Loop(

@@ -98,6 +98,10 @@ cdef class Storage:
         """Whether the tables may grow by so much."""
         return self.shared.budget.allows(more_bytes)
 
+    def lift_stored_limit(self):
+        """From now on, whoever installs tables checks that they fit `max_memory`."""
+        self.shared.budget.stored_limit = <size_t>-1
+
     def has_scratch_for(self, size_t more_bytes):
         return not more_bytes or self.shared.budget.has_room(more_bytes)
 

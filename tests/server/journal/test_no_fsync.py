@@ -17,6 +17,7 @@ from stepwire._disk import _files
 from stepwire.log._records import records
 from stepwire.log._writer import Kind
 from stepwire.server.journal import _losses, _write_ahead_log
+from stepwire.wire import Header, pack
 from tests.support.sites import PATIENCE, ServerProcess, in_thread, raises, until
 
 PAGE = 4096
@@ -139,6 +140,10 @@ def test_each_way_out_of_doubt_lasts(running, killed, reboot, seldom, tmp_path, 
     reboot()
     with killed(fsync=False) as client:
         client.save(tmp_path / "doubted")
+        assert client.stats()[0]["tables"][0]["doubted"]
+        raw = Header(session=9, dim=(table := client.table("items")).dim, learning_rate=1.0)
+        with raises("state_lost", "accept-loss"):
+            client.exchange("items", pack(raw, [1], np.ones((1, table.dim))))
         assert is_doubted(client)
     with killed(fsync=False, accept_loss=way == "consent") as client:
         assert is_doubted(client) == (way != "consent")

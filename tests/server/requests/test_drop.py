@@ -98,9 +98,10 @@ def test_a_drop_that_is_cut_short_is_never_taken_for_a_table(monkeypatch, tmp_pa
         finish = dying._cluster.finish
 
         def die_once_a_shard_has_dropped_it(*arguments):
-            finish(*arguments)
+            call = finish(*arguments)
             if [] in names(client):
                 raise KeyboardInterrupt
+            return call
 
         monkeypatch.setattr(dying._cluster, "finish", die_once_a_shard_has_dropped_it)
         with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """`Table.alter`. Once any shard has swapped, whoever finds the table has the others follow."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -53,7 +54,9 @@ def alter(table: RemoteTable, changes: dict[str, Any]) -> None:
         if settings != now.settings:
             lineage = replace(lineage, alters=lineage.alters + 1)
             _alter(transfer, table, _at_rest(table, deadline), settings, lineage, False)
-        table.settings, table.lineage = settings, lineage
+        table.update(dataclasses.replace(now, settings=settings, lineage=lineage))
+        if "optimizer" in changes:
+            table.settings, table.stored_rate = settings, settings.optimizer.lr
 
     replace(table.settings, **changes)  # A bad setting is refused before any request.
     transfer = Transfer(table.cluster, "an alter")
@@ -84,7 +87,7 @@ def _finish(name: str, transfer: Transfer) -> None:
     found = look_up(cluster, name, None, deadline)
     shard, newest = max(enumerate(found), key=lambda each: each[1].lineage.alters)
     settings, ids = cluster.settings(shard, newest.settings), [each.table for each in found]
-    table = RemoteTable(cluster, name, settings, ids, newest.lineage)
+    table = RemoteTable(cluster, name, settings, ids, newest.lineage, settings.optimizer.lr)
     if any(each.lineage != newest.lineage for each in found):
         _alter(transfer, table, table.reports(deadline), settings, newest.lineage, True)
 

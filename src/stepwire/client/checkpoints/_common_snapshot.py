@@ -15,7 +15,7 @@ from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._transfer_messages import NextPart, Rewind, Save, SnapshotTables
 from stepwire.client.checkpoints._altering import find_table
 from stepwire.client.checkpoints._transfer import Transfer
-from stepwire.client.repairs._common_clock import common_clock, have_same_batches
+from stepwire.client.repairs._common_clock import apart, common_clock, have_same_batches
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._remote_table import RemoteTable, mixture
 from stepwire.wire._codes import Code, Op
@@ -73,13 +73,7 @@ def _check_agree(cluster: Cluster, shards: Sequence[LiveTable]) -> None:
         raise fault
     is_apart = len(set(clocks)) > 1 and not any(shard.uneven for shard in shards)
     if is_apart or not have_same_batches(shards):
-        raise error(
-            Code.STEP_MISMATCH,
-            f"the shards of table {name!r} have committed {clocks} steps"
-            f"{'' if is_apart else ', of different batches'}, so they make no whole state, and "
-            "nothing was read or saved; try again from a rank, between two of its commits. If no "
-            "session opens on the table either, load a checkpoint of it, or drop it",
-        )
+        raise apart(name, clocks)
 
 
 def _rewound(transfer: Transfer, held: list[SnapshotTables]) -> list[SnapshotTables]:

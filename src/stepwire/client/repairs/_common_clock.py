@@ -32,8 +32,20 @@ def have_same_batches(shards: Iterable[Hashes | LiveTable]) -> bool:
 def lost_steps(name: str, how: str) -> StepwireError:
     return error(
         Code.STATE_LOST,
-        f"the shards of table {name!r} {how}, as when a data directory is put back from a copy. "
-        f"Nothing has been undone; load a checkpoint, or remove it with client.drop({name!r})",
+        f"the shards of table {name!r} {how}, as when a machine stops under --no-fsync, or its "
+        "data directory is put back from a copy. Nothing has been undone; "
+        f"load a checkpoint, or remove it with client.drop({name!r})",
+    )
+
+
+def apart(name: str, clocks: list[int]) -> StepwireError:
+    return error(
+        Code.STEP_MISMATCH,
+        f"the shards of table {name!r} have committed {clocks} steps"
+        f"{'' if len(set(clocks)) > 1 else ', of different batches'}, so they make no whole state, "
+        "and nothing was read or saved. Followers are apart while training runs, so ask their "
+        "leaders. Otherwise try again from a rank, between two of its commits, and if no session "
+        "opens either, load a checkpoint of the table, or drop it",
     )
 
 
@@ -46,4 +58,4 @@ def version(table: RemoteTable, deadline: Deadline) -> str:
             return version_of(lineages[0].model, (each.history for each in hashes))
         earlier = shards
         time.sleep(_POLL_SECONDS)
-    raise mixture(table.name, lineages) or lost_steps(table.name, "have had different batches")
+    raise mixture(table.name, lineages) or apart(table.name, [shard.clock for shard in shards])

@@ -112,8 +112,9 @@ def _find_rollback(clocks: dict[str, int], tables: dict[str, list[Report]]) -> S
                 Code.STEP_MISMATCH,
                 f"table {name!r} was loaded, and is at step {clock}, but {ahead!r} was not loaded "
                 f"with it, and is at step {clocks[ahead]}. Going on would skip batches. "
-                f"To go on from step {clock}, remove {ahead!r} with client.drop({ahead!r}), and "
-                "create it again. To skip, save both tables and load that checkpoint",
+                f"If {name!r} is meant to join the model at that step, save both tables and load "
+                f"that checkpoint. To roll back to step {clock}, remove the newer table with "
+                f"client.drop({ahead!r}), and create it again",
             )
     return None
 

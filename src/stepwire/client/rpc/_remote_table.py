@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from msgspec.structs import replace
+
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import (
-    Drop,
     Lineage,
     Report,
     Status,
@@ -34,7 +35,8 @@ def mixture(name: str, lineages: Iterable[Lineage]) -> StepwireError | None:
         return error(
             Code.STATE_LOST,
             f"the shards of table {name!r} belong to different models; check that the URLs, and "
-            f"what followers follow, are one job's. If so, load a checkpoint of it, or {drop}",
+            "what followers follow, are one job's. If so, restart any follower that has stopped, "
+            f"load a checkpoint of the table, or {drop}",
         )
     if len(found) > 1:
         return error(
@@ -68,6 +70,8 @@ class RemoteTable:
     settings: TableSettings
     ids: list[int]
     lineage: Lineage
+    stored_rate: float
+    """The table's own learning rate. `settings` have the one that the handle was asked for."""
 
     @classmethod
     def find(
@@ -81,21 +85,22 @@ class RemoteTable:
                 raise fault
             time.sleep(_SWAP_POLL_SECONDS)
             found = look_up(cluster, name, settings, deadline.with_overtime())
-        settings = settings or cluster.settings(0, found[0].settings)
-        return cls(cluster, name, settings, [reply.table for reply in found], found[0].lineage)
+        stored, ids = cluster.settings(0, found[0].settings), [reply.table for reply in found]
+        return cls(cluster, name, settings or stored, ids, found[0].lineage, stored.optimizer.lr)
 
     def update(self, found: Self) -> None:
-        """Takes on what the table is now. A load leaves the handle's own learning rate alone."""
+        """Takes on what the table is now. The handle's rate stays unless the optimizer is new."""
         if found.ids != self.ids:
             raise error(
                 Code.STATE_LOST,
                 f"table {self.name!r} has been dropped and created again; ask for the new one with "
                 "client.table()",
             )
-        is_altered = found.lineage.alters and found.lineage != self.lineage
-        if is_altered or self.settings.differences(found.settings):
-            self.settings = found.settings
-        self.lineage = found.lineage
+        own = replace(found.settings.optimizer, lr=self.settings.optimizer.lr)
+        has_new_rate = found.lineage.alters and found.stored_rate != self.stored_rate
+        keeps_rate = own == self.settings.optimizer and not has_new_rate
+        self.settings = replace(found.settings, optimizer=own) if keeps_rate else found.settings
+        self.lineage, self.stored_rate = found.lineage, found.stored_rate
 
     def status(self, deadline: Deadline | None = None, report: bool = False) -> list[Status]:
         call = self.cluster.call(Op.STATUS, StatusRequest(report=report), self.ids)
@@ -107,45 +112,6 @@ class RemoteTable:
         if None in found:
             raise self.cluster.bad_reply(found.index(None), "a status lacks its report")
         return [each for each in found if each]
-
-
-def drop(cluster: Cluster, name: str) -> bool:
-    """Returns False if no shard has the table. One that can no longer be used is dropped too."""
-    deadline = cluster.deadline()
-    found = _ask(cluster, name, deadline, range(len(cluster.urls)), to_drop=True)
-    first, *others = found
-    is_broken = _is_broken(cluster, name, found)
-    # Shard 0 goes first, as in a creation, so that a drop that is cut short can be told from one.
-    for replies, check in ((found, True), ([first], False), ([None, *others], False)):
-        drops = [Drop(reply.table, check, is_broken) if reply else None for reply in replies]
-        drops += [None] * (len(found) - len(drops))
-        if any(drops):
-            cluster.finish(cluster.call(Op.DROP, drops), f"a request to drop {name!r}", deadline)
-    return any(found)
-
-
-def _is_broken(cluster: Cluster, name: str, found: list[TableReply | None]) -> bool:
-    """Raises if a drop could cripple a table that is whole on other servers than these."""
-    used = {shard: each for shard, each in enumerate(found) if each and not each.is_untouched}
-    for shard, each in used.items():
-        if each.place[1] != len(found):
-            raise error(
-                Code.SHARD_MISMATCH,
-                f"{cluster.name(shard)} has table {name!r} as one of {each.place[1]} shards, so "
-                "nothing was dropped; give a URL for each, and an empty server's for a lost one",
-            )
-    strangers = [each for each in used.values() if each.group != cluster.group]
-    if (
-        len({each.group for each in strangers}) > 1
-        and len({each.lineage.model for each in strangers}) > 1
-    ):
-        raise error(
-            Code.SHARD_MISMATCH,
-            f"these servers have shards of different jobs' tables {name!r}, so nothing was "
-            "dropped; give one job's URLs",
-        )
-    kinds = {each and (each.lineage, each.group) for each in found}
-    return len(kinds) > 1 or any(each and each.group != cluster.group for each in found)
 
 
 def look_up(
@@ -214,15 +180,12 @@ def _ask(
     shards: Sequence[int],
     settings: TableSettings | None = None,
     model: int = 0,
-    to_drop: bool = False,
 ) -> list[TableReply | None]:
     """Asks these shards at once. Each has its own call, as one `unknown_table` could hide worse."""
     count, group = len(cluster.urls), cluster.group
     fields = None if settings is None else settings.to_json()
     calls = [
-        cluster.call_one(
-            shard, Op.TABLE, TableRequest(name, shard, count, group, fields, model, to_drop)
-        )
+        cluster.call_one(shard, Op.TABLE, TableRequest(name, shard, count, group, fields, model))
         for shard in shards
     ]
     found: list[TableReply | None] = []

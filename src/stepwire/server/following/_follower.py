@@ -38,7 +38,7 @@ class Subscription:
         self._is_first = True
 
     def take_changes(self, wait_seconds: float) -> Stoppage | None:
-        """Returns why the leader's state is not to be taken, if it is not."""
+        """Returns why the copy is not up to date, if it is not."""
         replica = self._replica
         has, self._is_first = self._on_loop(replica.tables) if self._is_first else None, False
         changes = self._cluster.reply(self._ask(Op.FOLLOW, Follow(has, wait_seconds)), 0, ChangeSet)
@@ -47,8 +47,8 @@ class Subscription:
         self._on_loop(partial(replica.begin, changes))
         while changes.tables and (data := (call := self._ask(Op.NEXT_PART, NextPart())).reply(0)):
             self._on_loop(partial(replica.add, call.tag(0), data))
-        self._on_loop(replica.commit)
-        return None
+        self._on_loop(partial(replica.commit, changes.stoppage))
+        return changes.stoppage
 
     def _ask(self, op: Op, message: Follow | NextPart) -> Call:
         cluster, deadline = self._cluster, self._cluster.deadline()
@@ -100,15 +100,17 @@ class Follower:
             self._cluster, cluster.timeout = cluster, _ANSWER_SECONDS
         subscription = Subscription(cluster, self._replica, self._on_loop)
         while not self._stopped.done():
-            if why := subscription.take_changes(0 if self._on_ready else _HEARTBEAT_SECONDS):
-                self._stop_following(why)
-                continue
-            if self._trouble is not None:
-                log.warning("following %s now", self._url)
-            self._trouble, self._pause = None, _PAUSE_SECONDS_MIN
+            why = subscription.take_changes(0 if self._on_ready else _HEARTBEAT_SECONDS)
+            # Only a follower that has tables is refused, so a first answer is a whole state.
             if (on_ready := self._on_ready) is not None:
                 self._on_ready = None
                 on_ready()
+            if why is not None:
+                self._stop_following(why)
+            elif self._trouble is not None:
+                log.warning("following %s now", self._url)
+                self._trouble = None
+            self._pause = _PAUSE_SECONDS_MIN
 
     def _stop_following(self, why: Stoppage) -> None:
         self._scheduler.post(partial(self._replica.stop, why))

@@ -32,13 +32,11 @@ class Replica:
         self._installer: Installer | None = None
         self._dropped: list[int] = []
         self._delta_bytes = 0
-        self._stopped: Stoppage | None = None
+        self.stopped: Stoppage | None = None
         self._lag_steps, self._began_at, self._current_at = 0, 0.0, time.monotonic()
 
     def lag(self, leader: str) -> Following:
-        return Following(
-            leader, self._lag_steps, time.monotonic() - self._current_at, self._stopped
-        )
+        return Following(leader, self._lag_steps, time.monotonic() - self._current_at, self.stopped)
 
     def tables(self) -> list[LiveTable]:
         return [table.describe() for table in self._shard.catalog.tables]
@@ -61,13 +59,19 @@ class Replica:
             )
         load = Load(changes.shard, changes.shards, "", changes.tables)
         self._installer = Installer(self._shard, 0, load)
-        wanted = sum(
-            (staged if isinstance(staged, Store) else served[table.name].store).bytes_for(
-                table.rows
-            )
-            for table, staged in zip(changes.tables, catalog.loads[0].contents, strict=True)
-        )
-        if not catalog.storage.allows(wanted):
+        self._check_room(changes.tables, gone)
+
+    def _check_room(self, tables: list[LiveTable], gone: set[str]) -> None:
+        """`max_memory` is for what is served. A copy may pass it until the old rows have gone."""
+        catalog, wanted = self._shard.catalog, 0
+        catalog.storage.lift_stored_limit()
+        for table, staged in zip(tables, catalog.loads[0].contents, strict=True):
+            store = staged if isinstance(staged, Store) else catalog.by_name[table.name].store
+            wanted += store.bytes_for(table.rows)
+        replaced = gone | {table.name for table in tables if not table.delta}
+        freed = sum(catalog.by_name[name].store.bytes for name in replaced & catalog.by_name.keys())
+        fits = catalog.storage.allows(max(wanted - freed, 0))
+        if not (fits and catalog.storage.has_scratch_for(wanted)):
             raise _no_room(f"its leader's tables need at least {wanted:,} more bytes")
 
     def add(self, position: int, data: bytes) -> None:
@@ -77,16 +81,18 @@ class Replica:
         if not self._shard.catalog.storage.has_scratch_for(self._delta_bytes):
             raise _no_room(f"one set of changes takes over {self._delta_bytes:,} bytes")
 
-    def commit(self) -> None:
+    def commit(self, leaders_stoppage: Stoppage | None) -> None:
         assert self._installer is not None
         for table_id in self._dropped:
             self._shard.apply(Dropped(table_id))
         self._installer.swap()
-        self._current_at, self._stopped = self._began_at, None
+        self.stopped = leaders_stoppage
+        if leaders_stoppage is None:
+            self._current_at = self._began_at
 
     def stop(self, why: Stoppage) -> None:
         """Gives up the set that is staged, if there is one."""
-        self._stopped = why
+        self.stopped = why
         if self._installer is not None:
             self._installer.close()
 

@@ -33,7 +33,9 @@ def _of_table(table: ServedTable, session: SessionStats | None, measures: bool) 
     store, steps = table.store, table.steps
     rows, size = (store.rows, store.bytes) if measures else (None, None)
     latency = Latency(table.stopwatch.counts, table.stopwatch.total_seconds)
-    return TableStats(steps.name, table.settings.dim, rows, size, steps.clock, session, latency)
+    return TableStats(
+        steps.name, table.settings.dim, rows, size, steps.clock, session, latency, table.is_doubted
+    )
 
 
 def _of_session(table: ServedTable) -> SessionStats:

@@ -64,7 +64,6 @@ class ChangeFeed(ServedTransfer):
         if wait_seconds and (self._refusal() or not (self._due() or self._dropped())):
             await self._next_change(wait_seconds)
         self._reader.check_open()
-        self._reader.close()
         self._is_asked = False
         for table in [each for each in self._sent if catalog.by_id.get(each.id) is not each]:
             self._sent.pop(table).changed.close()
@@ -72,9 +71,12 @@ class ChangeFeed(ServedTransfer):
             return ChangeSet(*catalog.place, [], [], refusal)
         for name in (dropped := self._dropped()):
             del self._models[name]
+        self._reader.close()
         self._reader = self._read(self._due())
         self._models |= {table.name: table.model for table in self._reader.tables}
-        return ChangeSet(*catalog.place, self._reader.tables, dropped)
+        return ChangeSet(
+            *catalog.place, self._reader.tables, dropped, None, self.context.stoppage()
+        )
 
     def _dropped(self) -> list[str]:
         """The follower's tables that a user has dropped here."""
@@ -97,7 +99,7 @@ class ChangeFeed(ServedTransfer):
             return (
                 f"the leader {how} table {name!r}, which nobody has dropped: it has been restarted "
                 "without its rows, or a load with discard_old is unfinished. Load a checkpoint "
-                "there, or restart this follower to take the leader's state as it is"
+                "that has it there, or restart this follower to take the leader's state as it is"
             )
         return None
 

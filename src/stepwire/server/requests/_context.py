@@ -16,6 +16,7 @@ from stepwire.server.shard._write_barrier import WriteBarrier
 from stepwire.server.snapshots._pre_images import PreImageBound
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
+from stepwire.wire._stats_messages import Stoppage
 
 Item = TypeVar("Item")
 
@@ -29,6 +30,8 @@ class ServerContext:
     tasks: Tasks
     limits: Limits
     data_dir: Path | None
+    stoppage: Callable[[], Stoppage | None]
+    """Why this server has stopped following, if it has."""
 
     @property
     def catalog(self) -> Catalog:

@@ -15,6 +15,8 @@ from stepwire.wire.native cimport (
     decode_header, decode_payload,
 )
 
+from stepwire.server.shard._table_changes import DOUBTED
+
 
 def data_operations(catalog):
     return {
@@ -55,6 +57,9 @@ cdef class Payloads(DataOperation):
         cdef Directory* sections = NULL
         cdef ErrorText text
         if not lead:
+            return
+        if (<ServedTable>lead).is_doubted and frame.op == <uint16_t>Op.EXCHANGE:  # It has no open.
+            refuse_as_doubted(connection, frame)
             return
         cdef int status = decode_header(data, size, &header, &text)
         if not status and frame.op == <uint16_t>Op.STEP and header.kind == SUBMIT:
@@ -126,6 +131,10 @@ cdef PendingRequest* read_pull(
     else:
         return keep_pull(connection, frame, body, directory)
     return NULL
+
+
+cdef void refuse_as_doubted(ClientConnection connection, const Frame* frame) noexcept with gil:
+    connection.refuse(frame[0], Code.STATE_LOST, f"the table cannot be trained: {DOUBTED}")
 
 
 cdef void refuse_extra_bytes(

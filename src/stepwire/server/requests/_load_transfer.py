@@ -50,6 +50,7 @@ class LoadTransfer(ServedTransfer):
 
     def discard_old(self, request: Request) -> Reply:
         self._check_ready()
+        self.context.pre_images.give_up_listings_of(self._names)
         self._installer.discard_old()
         return b""
 

@@ -31,6 +31,7 @@ class Operations:
         # A read-only connection has these too. TABLE itself refuses to create a table for one.
         reading: Answers = {
             Op.TABLE: tables.find,
+            Op.FIND_TO_DROP: tables.find_to_drop,
             Op.STATUS: tables.status,
             Op.STATS: lambda _: stats(),
             Op.SHARE_AREA: tables.share_area,

@@ -76,6 +76,11 @@ class SaveTransfer(ServedTransfer):
     def tables(self) -> SnapshotTables:
         return SnapshotTables(self._reader.tables)
 
+    @property
+    def lists_old_rows(self) -> bool:
+        """A listing of a table that has gone keeps its memory, so it must not be idle for long."""
+        return self.wanted.is_listing and self._reader.keeps_old_rows
+
     def rewind(self, request: Request) -> Reply:
         """Has the save read some tables as they were before their last step, which others lack."""
         tables = self._reader.tables

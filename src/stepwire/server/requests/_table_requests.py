@@ -30,20 +30,12 @@ class TableRequests:
     def find(self, request: Request) -> Reply:
         """Creates the table if it is missing and the request has settings."""
         wanted, catalog = decode(request.body, messages.TableRequest), self._catalog
-        if not wanted.to_drop:
-            catalog.check_place(wanted.shard, wanted.shards)
+        catalog.check_place(wanted.shard, wanted.shards)
         settings = None if wanted.settings is None else _read_settings(wanted.settings)
-        table, place = catalog.by_name.get(wanted.name), catalog.place
-        if table is None and (load := catalog.load_of(wanted.name)):
-            table = load.discarded.get(wanted.name)  # Its id will come back, so a handle can wait.
-            place = load.request.shard, load.request.shards
-        if table is None:
-            table = self._create(wanted, settings, request.connection.read_only)
-            place = catalog.place
-        if wanted.to_drop:
-            catalog.storage.require(Capability.SNAPSHOT, table.name)
-        else:
-            catalog.check_group(table, wanted.group)
+        table = self._named(wanted.name) or self._create(
+            wanted, settings, request.connection.read_only
+        )
+        catalog.check_group(table, wanted.group)
         if settings is not None and (differences := table.settings.differences(settings)):
             can_alter = Capability.SNAPSHOT in catalog.storage.capabilities and not catalog.is_copy
             can_alter = can_alter and has_same_layout(table.settings, settings)
@@ -53,16 +45,20 @@ class TableRequests:
                 f"alone to use it as it is{' or to change it with alter()' if can_alter else ''}, "
                 "or choose another name",
             )
+        return _reply_for(table)
+
+    def find_to_drop(self, request: Request) -> Reply:
+        name, catalog = decode(request.body, messages.TableRequest).name, self._catalog
+        load = catalog.load_of(name)
+        shards = load.request.shards if load else catalog.place[1]
+        if (table := self._named(name)) is None:
+            other = next(iter(catalog.by_name.values()), None)
+            return messages.Holding(None, other.group if other else None, shards)
+        catalog.storage.require(Capability.SNAPSHOT, name)
+        found = _reply_for(table)
         # A table from a log of format 1 or 2 may have rows, and no history yet.
-        is_touched = table.steps.history or table.lineage.load
-        return messages.TableReply(
-            table.id,
-            table.settings.to_json(),
-            table.shown_lineage,
-            not (is_touched or (wanted.to_drop and table.store.rows)),
-            table.group,
-            place,
-        )
+        found.is_untouched &= not table.store.rows
+        return messages.Holding(found, table.group, shards)
 
     def drop(self, request: Request) -> Reply:
         wanted, catalog = decode(request.body, messages.Drop), self._catalog
@@ -131,6 +127,14 @@ class TableRequests:
             return b""
         raise error(Code.UNSUPPORTED, "this server cannot use the client's area; send copies")
 
+    def _named(self, name: str) -> ServedTable | None:
+        """A table that a load has discarded is found too, since its id will come back."""
+        if (table := self._catalog.by_name.get(name)) is None and (
+            load := self._catalog.load_of(name)
+        ):
+            return load.discarded.get(name)
+        return table
+
     def _change_rows(self, request: Request, change: Assigned | Deleted, data: bytes) -> Reply:
         if change.request in self._catalog.applied:
             return b""
@@ -167,6 +171,13 @@ class TableRequests:
         )
         log.info("created table %r, of dim %d", name, settings.dim)
         return catalog.by_name[name]
+
+
+def _reply_for(table: ServedTable) -> messages.TableReply:
+    is_untouched = not (table.steps.history or table.lineage.load)
+    return messages.TableReply(
+        table.id, table.settings.to_json(), table.shown_lineage, is_untouched
+    )
 
 
 def _id_of(request: Request) -> tuple[int, int] | None:

@@ -187,7 +187,8 @@ class TransferRequests:
         """A client that is stopped keeps its connection, and must not hold tables for ever."""
         if (transfer := self._running.get(transfer_id)) is None or transfer.ended:
             return
-        if transfer.is_patient and not transfer.connection.dropped:
+        is_a_burden = isinstance(transfer, SaveTransfer) and transfer.lists_old_rows
+        if transfer.is_patient and not (transfer.connection.dropped or is_a_burden):
             transfer.heard = time.monotonic()
         left = transfer.heard + self._silence_seconds_max - time.monotonic()
         if left > 0:

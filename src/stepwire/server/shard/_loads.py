@@ -46,6 +46,8 @@ def add_part(catalog: Catalog, change: LoadPart, data: bytes) -> Plan:
             except StepwireError as failure:
                 if failure.code == "out_of_memory" and could_discard:
                     failure.message += ". A load with discard_old needs no room for the old rows"
+                elif failure.code == "out_of_memory" and table.alters and not catalog.is_copy:
+                    failure.message += ". An alter needs room for the table beside its old rows"
                 raise
             return lambda: None
         return partial(contents.append, part)
@@ -138,7 +140,7 @@ def check_settings(catalog: Catalog, tables: list[LiveTable]) -> None:
         if not has_same_layout(table.settings, loaded.settings):
             advice = "drop it first"
         elif not (catalog.is_copy or loaded.alters):
-            advice = "give it those settings with table.alter(), or drop it first"
+            advice = "drop it first, or give it those settings with table.alter()"
         else:
             continue
         if differences := table.settings.differences(loaded.settings):

@@ -57,8 +57,9 @@ cdef class ServedTable:
         # Followers of different shards take each change at different times, and must go on serving.
         self.shown_lineage = Lineage(table.model) if is_copy else self.lineage
         self.mark = self.shown_lineage.mark
-        stamp, uneven = (0, True) if is_copy else (table.stamp, table.uneven)
-        self.steps.take(Replaced(table.clock, table.skipped, table.history, stamp, uneven))
+        self.steps.take(
+            Replaced(table.clock, table.skipped, table.history, table.stamp, table.uneven)
+        )
 
     @property
     def name(self):

@@ -32,7 +32,8 @@ from stepwire.wire._messages import hash_of
 
 DOUBTED = (
     "its server's machine has stopped uncleanly under --no-fsync, so it may have lost acknowledged "
-    "changes; load a checkpoint, or start that server with --accept-loss to go on from what it has"
+    "changes; load a checkpoint, or start that server with --accept-loss to go on from what it "
+    "has. In Sync, shards that have lost different steps need the load"
 )
 
 

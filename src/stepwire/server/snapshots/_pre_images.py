@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -65,6 +66,13 @@ class PreImageBound:
         self._readings.pop(reading, None)
         if self.is_reached:
             self._scheduler.post(self.review)
+
+    def give_up_listings_of(self, names: Set[str]) -> None:
+        """Ends the readers that could keep these tables' old rows in memory for ever."""
+        for reading in list(self._readings):
+            is_unpaced = reading.is_listing or not reading.holds_writers
+            if is_unpaced and any(table.name in names for table in reading.snapshots):
+                self.end(reading, "a load with discard_old has taken its rows' memory; try again")
 
     def review(self) -> None:
         """Gives up the readers that have to go, and has the writers wait while they must."""

@@ -72,6 +72,11 @@ class Reader:
     def is_read(self) -> bool:
         return not self._unread
 
+    @property
+    def keeps_old_rows(self) -> bool:
+        """Whether a table that it has yet to read has been dropped or replaced."""
+        return any(self._snapshots[position].keeps_old_rows for position in self._unread)
+
     def check_open(self) -> None:
         if self._reading.why_ended is not None:
             raise error(Code.INTERRUPTED, self._reading.why_ended)
