@@ -1,9 +1,9 @@
-"""The batches that each rank of an interrupted job has had applied, for that job's restart."""
+"""The batches that each rank of a job has had applied, for that job's next session."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from stepwire.coordinator._events import Interrupted, SeatState
+from stepwire.coordinator._events import Interrupted, SeatState, Started
 from stepwire.wire._messages import Terms, encode
 
 _JOBS_MAX = 16
@@ -19,27 +19,47 @@ def counts_id(terms: Terms, origins: Sequence[object]) -> int:
 
 
 class Counts:
-    """A job is kept, by its `counts_id`, until one of its sessions is closed by every rank."""
+    """The jobs that one table has led, by `counts_id`. One with no name goes when it finishes."""
 
-    def __init__(self) -> None:
-        self._jobs: dict[int, dict[int, tuple[int, int]]] = {}  # The oldest job comes first.
+    def __init__(self, lead: str) -> None:
+        self._lead = lead
+        self._jobs: dict[int, Interrupted] = {}  # The oldest job comes first.
 
     def of(self, job: int, rank: int) -> tuple[int, int] | None:
         """The rank's steps, and the series that they belong to."""
-        return self._jobs.get(job, {}).get(rank)
+        return self._jobs[job].counts.get(rank) if job in self._jobs else None
 
-    def keep(self, job: int, seats: Iterable[SeatState]) -> None:
+    def after(self, session: Started, seats: Sequence[SeatState]) -> Interrupted:
         """A seat that nobody took in this session keeps its count from an earlier one."""
+        assert session.terms is not None
+        earlier = self._jobs.get(session.counts_id)
         counts = {rank: (seat.steps, seat.series) for rank, seat in enumerate(seats) if seat.ticket}
-        self.restore(Interrupted(job, self._jobs.pop(job, {}) | counts))
+        return Interrupted(
+            session.counts_id,
+            earlier.counts | counts if earlier else counts,
+            session.terms,
+            session.others or [],
+            all(seat.closed for seat in seats),
+        )
 
-    def forget(self, job: int) -> None:
-        self._jobs.pop(job, None)
+    def keep(self, job: Interrupted) -> None:
+        self._jobs.pop(job.counts_id, None)
+        if job.is_finished and job.terms.job is None:
+            return
+        if len(self._jobs) >= _JOBS_MAX:  # A finished job is the least likely to come again.
+            del self._jobs[max(self._jobs.values(), key=lambda each: each.is_finished).counts_id]
+        self._jobs[job.counts_id] = job
 
-    def restore(self, event: Interrupted) -> None:
-        self._jobs[event.counts_id] = event.counts
-        if len(self._jobs) > _JOBS_MAX:
-            self.forget(next(iter(self._jobs)))
+    def unnamed_on(self, table: str) -> list[int]:
+        return [
+            job.counts_id
+            for job in self._jobs.values()
+            if job.terms.job is None and table in (self._lead, *job.others)
+        ]
+
+    def forget_unnamed_on(self, table: str) -> None:
+        for job in self.unnamed_on(table):
+            del self._jobs[job]
 
     def summarize(self) -> list[Interrupted]:
-        return [Interrupted(job, counts) for job, counts in self._jobs.items()]
+        return list(self._jobs.values())

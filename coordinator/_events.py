@@ -28,7 +28,7 @@ class Started(_Event, frozen=True, tag="started"):
     # The session's other tables. A raw session has None, and so has one of release 0.1.0.
     others: list[str] | None = None
     generation: int = 0
-    counts_id: int = 0  # If the session is interrupted, its counts are kept under this, unless 0.
+    counts_id: int = 0  # When the session is over, its counts are kept under this, unless 0.
 
 
 class Seated(_Event, frozen=True, tag="seated"):
@@ -79,10 +79,19 @@ class Fenced(_Event, frozen=True, tag="fenced"):
 
 
 class Interrupted(_Event, frozen=True, tag="interrupted"):
-    """A job has not finished. `Failed` and `Ended` imply it, so only a summary has this event."""
+    """A job may go on. The end of its session implies that, so only a summary has this event."""
 
     counts_id: int
     counts: dict[Rank, tuple[Count, int]]  # Each rank has its seat's steps and series.
+    terms: Terms
+    others: list[str]
+    is_finished: bool  # Every rank closed the job's last session.
+
+
+class Forgot(_Event, frozen=True, tag="forgot"):
+    """The jobs with no name that trained this table, the lead or another, will not go on."""
+
+    table: str
 
 
 class Uneven(_Event, frozen=True, tag="uneven"):
@@ -114,6 +123,7 @@ Event = (
     | Remembered
     | Fenced
     | Interrupted
+    | Forgot
     | Uneven
     | RepairState
 )

@@ -8,7 +8,7 @@ from stepwire.coordinator._events import Ended, Event, Failed, Seated, Started
 from stepwire.coordinator._steps import Steps
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Open, Opened
+from stepwire.wire._messages import Open, Opened, Terms
 
 # A table remembers the connections of this many clients, beside one for each rank.
 _CLIENTS_BESIDE_RANKS = 1024
@@ -62,6 +62,8 @@ class Opens:
         _check_step(request, tables, count)
 
         if not joins:
+            if job and terms.job is not None:
+                _check_world(steps, terms, origins)
             _replace_sessions(request, tables, unused_id, job, apply)
         if not earlier or earlier.ticket != ticket:
             apply(steps, Seated(rank, ticket, request.client, count, series))
@@ -151,6 +153,20 @@ def _waits_for_session(table: Steps, request: Open, others: tuple[Steps, ...], j
         f"table {table.name!r} is in use by {holder}; close that session, or end it with "
         "table.abort()",
     )
+
+
+def _check_world(lead: Steps, terms: Terms, origins: Sequence[object]) -> None:
+    """Other ranks would start from 0, and so send again what the job has had applied."""
+    for job in lead.jobs():
+        is_resized = job.terms.job == terms.job and job.terms.world != terms.world
+        is_half_done = not job.is_finished and any(steps for steps, _ in job.counts.values())
+        if is_resized and is_half_done and job.counts_id == counts_id(job.terms, origins):
+            raise error(
+                Code.CONFIG_MISMATCH,
+                f"table {lead.name!r}: job {terms.job!r} has not finished, and has counted its "
+                f"batches for world={job.terms.world}, not {terms.world}; go on with that world, "
+                "or give a new job to start from 0",
+            )
 
 
 def _check_step(request: Open, tables: tuple[Steps, ...], seat_steps: int) -> None:

@@ -29,6 +29,7 @@ cdef class Steps:
     cdef dict fenced
     cdef object counts
     cdef uint64_t counts_id  # The id is that of the live session, or 0.
+    cdef object counted  # The event that started the session with that id.
 
     cdef str explain(self, int status, const WireHeader& header)
     cdef native.Seat* find_seat(self, uint32_t rank) except NULL
@@ -37,6 +38,7 @@ cdef class Steps:
     cdef move(self, native.RepairMove move)
     cdef start(self, started, tuple others)
     cdef settle_counts(self)
+    cdef present_job(self)
     cdef take_seat(self, seated)
     cdef fence(self, uint64_t ticket)
     cdef remember(self, remembered)

@@ -117,7 +117,7 @@ cdef class Steps:
     ):
         self.name, self.workspace, self.sink = name, workspace, sink
         self.fenced = {}  # The tickets that have lost a seat, oldest first.
-        self.counts = Counts()
+        self.counts = Counts(name)
         self.core = new native.Steps(
             encoded(name), dim, &workspace.shared, native.Sink(to_sink, <void*>self)
         )
@@ -222,11 +222,21 @@ cdef class Steps:
         return events.Presence(seat.connection, seat.connected)
 
     def count_of(self, uint64_t counts_id, uint32_t rank):
-        """The steps and series that a rank has reached in a job that has not finished, or None."""
+        """The steps and series that a rank has reached in a job, or None."""
         if counts_id and counts_id == self.counts_id and rank < self.world:
             if (seat := self.seat(rank)).ticket:
                 return seat.steps, seat.series
         return self.counts.of(counts_id, rank)
+
+    def jobs(self):
+        """The jobs that have counts here, with the live session's as it would be kept now."""
+        jobs = {job.counts_id: job for job in self.counts.summarize()}
+        if self.counts_id:
+            jobs[self.counts_id] = self.present_job()
+        return list(jobs.values())
+
+    def has_unnamed_job_on(self, str table):
+        return bool(self.counts.unnamed_on(table))
 
     def is_fenced(self, ticket):
         return ticket in self.fenced
@@ -370,7 +380,9 @@ cdef class Steps:
         elif isinstance(event, events.Fenced):
             self.fence(event.ticket)
         elif isinstance(event, events.Interrupted):
-            self.counts.restore(event)
+            self.counts.keep(event)
+        elif isinstance(event, events.Forgot):
+            self.counts.forget_unnamed_on(event.table)
         elif isinstance(event, events.Uneven):
             self.restore(events.RepairState(uneven=True))
         else:
@@ -435,6 +447,7 @@ cdef class Steps:
             raise MemoryError
         self.opened_terms, self.names_others = terms, started.others is not None
         self.has_others, self.counts_id = count > 0, counts_id
+        self.counted = started if counts_id else None
         for n in range(count + 1):
             self.core.members()[n].generation = generation
         if not self.names_others:  # A session of release 0.1.0 began as a raw one does.
@@ -442,15 +455,14 @@ cdef class Steps:
             self.core.own.repair.now.stamp = 0
 
     cdef settle_counts(self):
-        """Once a session is over, keeps its counts for a restart, unless its job has finished."""
-        if not self.counts_id or self.core.session.is_live():
-            return
+        """Once a session is over, keeps its counts for the job's next."""
+        if self.counts_id and not self.core.session.is_live():
+            self.counts.keep(self.present_job())
+            self.counts_id, self.counted = 0, None
+
+    cdef present_job(self):
         seats = [self.seat(rank) for rank in range(self.core.session.config.world)]
-        if all([seat.closed for seat in seats]):
-            self.counts.forget(self.counts_id)
-        else:
-            self.counts.keep(self.counts_id, seats)
-        self.counts_id = 0
+        return self.counts.after(self.counted, seats)
 
     cdef take_seat(self, seated):
         """Fences the seat's last holder. The new one is not connected yet."""

@@ -9,7 +9,7 @@ import stepwire as sw
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Abort
 from tests.client.sessions.test_modes import every_mode, scale
-from tests.client.shards import KEYS, Shards, die, grads, seat, status, totals
+from tests.client.shards import KEYS, Shards, die, grads, seat, status, times_out, totals
 from tests.support.sites import PATIENCE, fresh_url, raises, until
 from tests.support.stores import DurableStore
 
@@ -60,13 +60,71 @@ def test_a_count_belongs_to_its_job_and_outlasts_other_jobs(shards):
         other.commit([], [])
     table.alter(optimizer=sw.SGD(0.5))
     assert [first_step(table, job=job) for job in ("b", "a", None)] == [0, 3, 5]
-    assert first_step(table, world=3, job="a") == first_step(table, mode=sw.Geo()) == 0
+    assert first_step(table, mode=sw.Geo()) == 0
     assert first_step(table, mode=sw.Geo(), job="a", rank_timeout=9) == 3
     with raises("step_mismatch", "has had 3 steps"):
         first_step(table, job="a", step=4)
     for number in range(16):
         first_step(table, job=f"later {number}")
     assert first_step(table, job="a") == 0
+
+
+@every_mode
+def test_a_named_job_counts_on_after_every_rank_has_closed(shards, mode):
+    table, factor = shards.table(), scale(mode, 2)
+    for stop in (3, 7, 7):
+        for rank in (0, 1):
+            with seat(table, rank, mode=mode, job="a") as session:
+                train(session, rank, stop, factor)
+    assert totals(table) == {2**14 - 1}
+    assert [first_step(table, mode=mode, job=job) for job in "ab"] == [7, 0]
+
+
+def test_a_close_that_one_shard_missed_doubles_nothing(tmp_path):
+    urls = [fresh_url("shm") for _ in "01"]
+    with sw.Server(urls[0], threads=1):
+        with sw.Server(urls[1], threads=1, data_dir=tmp_path):
+            client = sw.connect(urls, PATIENCE)
+            table = client.table("items", 2, optimizer=sw.SGD(1), initializer=sw.Zeros())
+            train(session := seat(table, 0, 1, mode=ASYNC, job="a"), 0, 7)
+            session.flush()
+        with times_out(session, code="unreachable", seconds=0.2):
+            session.close()
+        with client, sw.Server(urls[1], threads=1, data_dir=tmp_path):
+            assert first_step(table, world=1, job="a") == 7
+
+
+def test_finished_jobs_do_not_push_out_an_interrupted_one(shards):
+    interrupt(table := shards.table(), 0, 3, job="a")
+    for number in range(20):
+        with seat(table, 0, 1, mode=ASYNC, job=f"later {number}") as session:
+            train(session, 0, 1)
+    assert [first_step(table, job="a"), first_step(table, world=1, job="later 19")] == [3, 1]
+
+
+@pytest.mark.parametrize("end", ["exception", "death"])
+def test_a_job_cannot_change_its_world_until_it_has_finished(shards, end):
+    client, table = shards.connect(), shards.table()
+    if end == "exception":
+        interrupt(table, 0, 3, job="a")
+    else:
+        seat(shards.table(client), 0, mode=ASYNC, job="a").submit(KEYS, grads(1)).wait()
+        die(client)
+        until(lambda: all(s["tables"][0]["session"]["disconnected"] for s in table.client.stats()))
+    with raises("config_mismatch", "world=2, not 3; go on with that world, or give a new job"):
+        first_step(table, world=3, job="a")
+    assert first_step(table, world=3, job="b") == 0
+    for rank in (0, 1):
+        seat(table, rank, mode=ASYNC, job="a").close()
+    assert first_step(table, world=3, job="a") == 0
+
+
+@pytest.mark.parametrize("job", [None, "a"])
+def test_only_a_job_with_no_name_warns_that_it_goes_on(shards, job, caplog):
+    interrupt(table := shards.table(), 0, 3, job=job)
+    assert "goes on at" not in caplog.text
+    assert first_step(table, job=job) == 3
+    assert ("rank 0 goes on at step 3" in caplog.text) == (job is None)
 
 
 def test_a_dead_job_that_is_tuned_differently_goes_on(shards):

@@ -69,6 +69,15 @@ class Membership:
         except BaseException:
             self.leave(deadline.at)
             raise
+        if terms.mode != "sync" and terms.job is None and step is None and self.first_step:
+            log.warning(
+                "%s: rank %d goes on at step %d of an earlier session that had no job's name "
+                "either; if that was another run, give each its own job, or call table.abort() "
+                "before you open",
+                self.title,
+                self._rank,
+                self.first_step,
+            )
         self._confirmed = self.first_step
         self._cluster.seats[self._ticket] = self
 
