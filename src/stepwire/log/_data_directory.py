@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stepwire._disk import _files
+from stepwire.checkpoint._share import open_share
 from stepwire.log._changes import Start
 from stepwire.log._records import damaged, follows_sync, read_start, records
 from stepwire.wire._codes import Code
-from stepwire.wire._errors import error
+from stepwire.wire._errors import StepwireError, error
 
 log = logging.getLogger("stepwire")
 
@@ -105,9 +106,12 @@ class DataDirectory:
     def _make_private(self) -> None:
         """A directory may have been made by its operator, by a copy, or by an earlier release."""
         is_shared = bool(self.path.stat().st_mode & stat.S_ISVTX)
+        is_used = bool(self.numbers("log"))
         for path in self.path.iterdir():
-            if _OURS.fullmatch(path.name) or path.name in ("lock", "checkpoints"):
+            if _OURS.fullmatch(path.name) or path.name == "lock":
                 _make_tree_private(path)
+            elif path.name == "checkpoints" and path.is_dir() and not path.is_symlink():
+                is_shared |= not (is_used and _make_checkpoints_private(path))
             elif path.is_dir() and path.name != "lost+found":
                 is_shared = True
         # Closing a directory such as /tmp or /var/lib would shut other programs out of theirs.
@@ -120,6 +124,28 @@ class DataDirectory:
                 str(self.path),
                 mode,
             )
+
+
+def _make_checkpoints_private(folder: Path) -> bool:
+    """Returns whether the folder is ours alone. Other programs have folders of this name too."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return False
+    # The draft of a checkpoint has a hidden name.
+    found = [each for each in folder.iterdir() if not (each.is_symlink() or each.name[0] == ".")]
+    ours = [each for each in found if _is_checkpoint(each)]
+    for each in ours:
+        _make_tree_private(each)
+    if is_ours_alone := ours == found:
+        _files.make_private(folder)
+    return is_ours_alone
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        open_share(path)
+    except StepwireError:
+        return False
+    return True
 
 
 def _make_tree_private(path: Path) -> None:

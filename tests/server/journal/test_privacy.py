@@ -57,6 +57,18 @@ def test_a_directory_that_is_open_to_others_is_closed(running, data, tmp_path):
     assert modes(outside) == {(True, 0o777), (False, 0o666)}
 
 
+def test_another_programs_checkpoints_keep_their_modes(running, data):
+    (theirs := data / "checkpoints" / "theirs").mkdir(parents=True)
+    (theirs / "manifest.json").write_text("{}")
+    for _ in range(2):
+        with running() as client:
+            jobs.train(client, 1)
+            client.checkpoint("ours")
+        assert modes(theirs) == {(True, 0o777), (False, 0o666)}
+        assert mode(data) == mode(theirs.parent) == 0o777
+        assert modes(theirs.parent / "ours") == PRIVATE
+
+
 @pytest.mark.parametrize("kind", ["sticky", "has other folders", "another user's"])
 def test_a_shared_directory_stays_open_and_the_files_in_it_do_not(running, data, kind, caplog):
     data.mkdir()
