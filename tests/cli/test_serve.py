@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from tests.client.shards import die
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises
 
 COMMAND = Path(sys.executable).with_name("stepwire")
@@ -35,8 +36,8 @@ def test_it_prints_each_url_and_stops_cleanly_in_mid_step(stop):
         assert lines[0] == f"listening on {shm}\n"
         assert lines[1].startswith("listening on tcp://127.0.0.1:")
         for rank, line in enumerate(lines):
-            table = stack.enter_context(sw.connect(line.split()[-1])).table("items", 1)
-            table.session(rank, 3).submit([7], [[1.0]])
+            stack.callback(die, client := sw.connect(line.split()[-1]))
+            client.table("items", 1).session(rank, 3).submit([7], [[1.0]])
         server.send_signal(stop)
         assert server.communicate(timeout=PATIENCE) == ("", "")
     assert server.returncode == 0

@@ -15,6 +15,7 @@ import pytest
 import stepwire as sw
 from stepwire.client.rpc._call import call_with_bytes
 from stepwire.wire._codes import Op
+from tests.client.shards import times_out
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises
 
 KEYS = np.arange(2000)
@@ -146,7 +147,8 @@ def test_a_step_that_was_given_up_keeps_the_gradients_that_it_was_sent_with():
         grads, session = shared(client, rows), table.session()
         with server.frozen():
             session.submit(KEYS, grads)
-            client.close()
+            with times_out(session):
+                client.close()
             grads[:] = 7
         while not other.table("t").step:
             pass
@@ -185,10 +187,12 @@ def test_scribbling_spoils_no_row_and_the_log_has_what_was_applied(optimizer, is
 def test_a_sum_that_scribbling_has_spoilt_refuses_the_step(client):
     table = client.table("t", 16)
     grads, ours = shared(client, np.ones((1000, 16))), table.session(0, 2)
-    ours.submit(np.zeros(1000, int), grads)
+    pending = ours.submit(np.zeros(1000, int), grads)
     grads[5] = np.nan
     with raises("not_finite"):
         table.session(1, 2).commit([], np.empty((0, 16)))
+    with raises("not_finite"):
+        pending.wait()
     assert not len(table)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._reference import batch
-from tests.client.shards import KEYS, Shards, grads, totals
+from tests.client.shards import KEYS, Shards, die, grads, totals
 from tests.support.sites import in_thread, raises, until
 from tests.support.stores import DurableStore
 
@@ -271,7 +271,7 @@ def test_rank_timeout_fails_the_session_of_a_rank_that_stays_away(shards, mode):
     (client, tables), (lost, theirs) = counters(shards), counters(shards)
     session = client.session(tables, 0, 2, mode=mode, rank_timeout=0.05)
     lost.session(theirs, 1, 2, mode=mode, rank_timeout=0.05)
-    lost.close()
+    die(lost)
     with raises("session_failed", "rank 1 has been gone for 0.05 s"):
         session.commit(GOOD)
         session.pull({"a": KEYS})

@@ -133,7 +133,9 @@ def simulated(world, chunk_bytes):
         "find_endpoint": find_endpoint,
         "say_hello": say_hello,
         # A process that has died sends nothing as it is freed.
-        "_unfinished": SimpleNamespace(add=ignore, discard=ignore, finish_client=ignore),
+        "_unfinished": SimpleNamespace(
+            add=ignore, add_closer=ignore, discard=ignore, finish_client=ignore
+        ),
     }
     real = [(m, name, vars(m)[name]) for m in _MODULES for name in swaps if name in vars(m)]
     for module, name, _ in real:

@@ -7,7 +7,7 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits
-from tests.support.sites import until
+from tests.support.sites import raises, until
 
 DIM, ROWS = 3, 30_000  # Two chunks.
 
@@ -78,10 +78,11 @@ def submit_early(client, session, batches):
 
 def test_keys_that_were_pulled_are_not_looked_up_again_while_their_step_waits(client):
     table, keys = client.table("items", DIM), np.arange(ROWS)
-    first, _ = table.session(0, 2), table.session(1, 2)
+    first, second = table.session(0, 2), table.session(1, 2)
     first.submit(keys, first.pull(keys))
     time.sleep(0.1)
     assert seconds_finding(client) == 0
+    second.close()
 
 
 @pytest.mark.parametrize("between", [*BETWEEN, "another holder"])
@@ -97,7 +98,9 @@ def test_a_change_after_an_early_chunk_is_seen_by_its_step(client, between):
     for _ in range(3):
         submit_early(client, first, early := draw())
         if between == "another holder":
-            first = client.session(tables, 0, 2, "sum")
+            fenced, first = first, client.session(tables, 0, 2, "sum")
+            with raises("fenced"):
+                fenced.flush()
             submit_early(client, first, early := draw())
         else:
             BETWEEN[between](tables[0], early["a"][0])

@@ -70,7 +70,7 @@ class StepCollector:
         with self._lock:
             if self._session is None and not self._is_expected and not self._applied:
                 return
-            if cause is None:
+            if cause is None or (isinstance(cause, SystemExit) and cause.code in (None, 0)):
                 self._commit()
                 self._opened().close()
             else:

@@ -66,8 +66,9 @@ class Reporter:
                 except sw.StepwireError as failure:
                     self.orders = Orders(stop=f"the driver does not answer: {failure}")
             if self.orders.stop is not None and self.client is not None:
-                with contextlib.suppress(sw.StepwireError):  # The run has failed already.
-                    self.client.close()  # Every call that waits raises.
+                # Every call that waits raises. A close() would count the rank as finished.
+                stop = sw.SessionFailed("session_failed", self.orders.stop)
+                self.client.__exit__(type(stop), stop, None)
 
         thread = threading.Thread(target=keep_up, name="stepwire-spark", daemon=True)
         thread.start()

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import queue
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -34,7 +36,89 @@ def test_leaving_the_client_sends_what_a_dropped_session_holds(mode, cause):
         with pytest.raises(type(cause)) if cause else contextlib.nullcontext():
             leave(client, cause)
         assert totals(shards.table()) == {31}
-        assert seat(shards.table(), 0, 1, mode=mode).step == 5
+        assert seat(shards.table(), 0, 1, mode=mode).step == 5 * isinstance(cause, KeyError)
+
+
+@pytest.mark.parametrize("way", ["cleanly", "with a name", "in a finally block", "displaced"])
+def test_leaving_cleanly_closes_an_idle_session_that_has_no_name(way):
+    with Shards(2) as shards:
+        client, options = (
+            shards.connect(),
+            {"mode": sw.Async(), "job": way * ("name" in way) or None},
+        )
+        session = seat(shards.table(client), 0, 1, **options)
+        client.before_close(lambda: session.submit(KEYS, grads(1)).wait())
+        if way == "displaced":
+            client.before_close(lambda: seat(shards.table(), 0, 1, **options))
+        with contextlib.suppress(KeyError):
+            try:
+                if "finally" in way:
+                    raise KeyError
+            finally:
+                client.close()
+        assert seat(shards.table(), 0, 1, **options).step == (way != "cleanly")
+
+
+def test_leaving_waits_for_a_synchronous_submit_and_raises_its_refusal():
+    with Shards(2) as shards:
+        client = shards.connect()
+        refused = client.table("tiny", 1, optimizer=sw.Adagrad(1)).session()
+        applied = seat(shards.table(client), 0, 1)
+        refused.submit([9], [[3e19]])
+        applied.submit(KEYS, grads(1))
+        with raises("not_finite"):
+            client.close()
+        assert totals(shards.table()) == {1}
+
+
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async(), sw.Geo()], ids=repr)
+@pytest.mark.parametrize("status", [0, 3])
+def test_only_an_exit_that_fails_aborts_the_other_ranks(mode, status):
+    with Shards(1) as shards:
+        other = seat(shards.table(), 1, mode=mode)
+        with pytest.raises(SystemExit), seat(shards.table(), 0, mode=mode):
+            sys.exit(status)
+        with raises("session_failed") if status else contextlib.nullcontext():
+            other.submit(KEYS, grads(1)).wait()
+            other.flush()
+
+
+@pytest.mark.parametrize("cause", [KeyError, StopIteration, queue.Empty])
+def test_a_thread_that_finishes_by_a_failure_does_not_let_the_count_run_on(cause):
+    with Shards(1) as shards:
+        session = seat(shards.table(), 0, 1, mode=sw.HalfAsync(2))
+
+        def work():
+            with contextlib.suppress(cause):
+                try:
+                    raise cause
+                finally:
+                    session.finish_thread()
+
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        fails = cause is KeyError
+        with raises("session_failed", "during KeyError") if fails else contextlib.nullcontext():
+            session.commit(KEYS, grads(1))
+        assert shards.table().step == (not fails)
+
+
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async(staleness=0)], ids=repr)
+def test_a_batch_may_not_overlap_another_sessions_prefetch(mode):
+    with Shards(1) as shards:
+        client, out = shards.connect(), grads(0)
+        fetching, late = (
+            seat(shards.table(client), 0, mode=mode),
+            seat(shards.table(), 1, mode=mode),
+        )
+        stepping = seat(shards.table(client, "other"), 0, 1)
+        fetching.submit(KEYS, grads(1))
+        prefetch = fetching.prefetch(KEYS, out=out)
+        with pytest.raises(ValueError, match="overlaps the out of a prefetch"):
+            stepping.commit(KEYS, out)
+        late.commit(KEYS, grads(1))
+        prefetch.wait()
+        assert stepping.commit(KEYS, out) == 0
 
 
 @pytest.mark.parametrize(("cause", "total"), [(None, 1), (KeyError(), 0)])
@@ -137,4 +221,6 @@ def test_a_program_that_ends_with_status_0_has_lost_nothing(program, status, tot
         command = [sys.executable, "-c", START + program, *server.urls, data]
         ended = subprocess.run(command, capture_output=True, text=True)
         assert (ended.returncode, totals(client.table("items"))) == (status, {total}), ended.stderr
+        if program.startswith("train()"):
+            assert client.table("items").session(mode=sw.Geo()).step == status
         assert told in ended.stderr if told else not ended.stderr

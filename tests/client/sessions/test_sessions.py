@@ -8,6 +8,7 @@ from stepwire.wire import Header, Kind, pack
 from tests.client.shards import (
     KEYS,
     Shards,
+    die,
     grads,
     seat,
     times_out,
@@ -81,7 +82,7 @@ def test_other_terms_replace_only_a_session_with_no_connected_rank(shards, other
     until_awaited(table, [1])
     with raises("config_mismatch", r"in use by .*world=2, reduce='sum', job='a'.*table.abort\(\)"):
         table.session(1, **terms | other)
-    client.close()
+    die(client)
     until_awaited(table, [0, 1])  # Its chunks went with its connection.
     sessions = [table.session(rank, **terms | other) for rank in range((terms | other)["world"])]
     for pending in [session.submit(KEYS, grads(0)) for session in sessions]:
@@ -287,6 +288,7 @@ def test_a_timeout_keeps_the_step(shards):
     assert caught.value.pending.wait() == 0
     assert first.submit(KEYS, grads(8)).step == 1
     assert totals(table) == {7}
+    die(table.client)  # A close would wait for step 1.
 
 
 def test_a_timeout_before_a_batch_is_sent_says_so(shards):
@@ -320,6 +322,7 @@ def test_a_pull_that_timed_out_can_be_asked_again(shards):
     assert totals(first) == {3}
     assert totals(out) == {-1}  # The late reply is not written to an array that we gave back.
     assert first.submit(KEYS, grads(4)).step == 1
+    second.close()
 
 
 def test_leaving_by_an_exception_tells_the_others_who_and_why(shards):

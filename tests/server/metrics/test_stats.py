@@ -10,7 +10,7 @@ import pytest
 import stepwire as sw
 from stepwire.cli._stats import _duration, _latency
 from stepwire.wire import Header, pack
-from tests.client.shards import KEYS, grads, seat, until_awaited
+from tests.client.shards import KEYS, die, grads, seat, until_awaited
 from tests.support.sites import fresh_url, raises, until
 
 
@@ -61,6 +61,7 @@ def test_it_says_whom_a_session_waits_for(shards):
     session = share(client, -1)["session"]
     assert session["awaited"] == [1, 2, 3]
     assert 0 < session["waiting_seconds"] < share(client, -1)["session"]["waiting_seconds"]
+    die(client)  # A close would wait for the step.
 
 
 def test_a_step_is_timed_from_its_first_chunk_until_it_is_applied(client):
@@ -86,8 +87,10 @@ def test_aborted_and_repeated_steps_and_loads_are_not_timed(client, tmp_path):
     timed = share(client)["latency"]
     with table.session(step=0) as session:
         session.commit(KEYS, grads(1))
-    seat(table, 0).submit(KEYS, grads(1))
+    pending = seat(table, 0).submit(KEYS, grads(1))
     table.abort()
+    with raises("session_failed"):
+        pending.wait()
     client.load(tmp_path / "saved")
     assert share(client)["latency"] == timed
 

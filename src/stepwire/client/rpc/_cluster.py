@@ -40,6 +40,8 @@ class Cluster:
         self.seats: weakref.WeakValueDictionary[int, Resumable] = weakref.WeakValueDictionary()
         self.loans: dict[int, Call] = {}
         """Each seat's pending step that has borrowed its caller's arrays, by the seat's ticket."""
+        self.prefetches: list[Call] = []
+        """The prefetches of all seats, which may yet write to their callers' arrays."""
         self._welcomes: dict[int, Welcome] = {}
         self._troubles: dict[int, str] = {}  # Each broken shard has its cause here.
         self._silent_at: dict[int, float] = {}

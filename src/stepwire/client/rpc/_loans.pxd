@@ -2,4 +2,5 @@ from stepwire.client.rpc._call cimport Call
 
 
 cdef check_not_lent(dict loans, rows)
-cdef bint overlaps(rows, Call step) except -1
+cpdef note_prefetch(list prefetches, Call call)
+cdef check_not_overwritten(list prefetches, Call step)

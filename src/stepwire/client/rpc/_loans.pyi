@@ -1,0 +1,3 @@
+from stepwire.client.rpc._call import Call
+
+def note_prefetch(prefetches: list[Call], call: Call) -> None: ...

@@ -23,6 +23,26 @@ cdef check_not_lent(dict loans, rows):
             )
 
 
+cpdef note_prefetch(list prefetches, Call call):
+    drop_done(prefetches)
+    prefetches.append(call)
+
+
+cdef check_not_overwritten(list prefetches, Call step):
+    """`prefetches` has the calls of all of a client's sessions."""
+    drop_done(prefetches)
+    for call in prefetches:
+        if overlaps((<Call>call).rows, step):
+            raise ValueError(
+                "the batch overlaps the out of a prefetch, whose rows would overwrite it; use "
+                "another array, or wait() for that prefetch first"
+            )
+
+
+cdef drop_done(list calls):
+    calls[:] = [call for call in calls if not (<Call>call).done]
+
+
 cdef bint overlaps(rows, Call step) except -1:
     """Whether a pull's rows, an array or a dict of them, share a byte with a step's arrays."""
     cdef Array[Extent] extents

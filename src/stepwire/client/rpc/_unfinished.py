@@ -14,6 +14,9 @@ from stepwire.client.rpc._exit_status import fail_on_exit
 
 log = logging.getLogger("stepwire")
 
+# An exception on its way up waits so long for a session's steps. A restart sends the rest.
+_COURTESY_SECONDS = 1.0
+
 
 class Leaving(enum.Enum):
     CLEANLY = enum.auto()
@@ -26,29 +29,39 @@ class Leaving(enum.Enum):
         is_clean = cause is None or (isinstance(cause, SystemExit) and cause.code in (None, 0))
         return cls.CLEANLY if is_clean else cls.BY_EXCEPTION
 
+    def patience(self, timeout: float) -> float:
+        return min(timeout, _COURTESY_SECONDS) if self is Leaving.BY_EXCEPTION else timeout
+
 
 Finish = Callable[[Leaving], object]
 """Does the work, or raises a failure that the program has not seen yet."""
 
 # Each has its cluster's id. The references are strong, since the program may have dropped its own.
 _owners: dict[Finish, int] = {}
+# These come after all other work, and only if the program is leaving with nothing amiss.
+_closers: dict[Finish, int] = {}
 
 
 def add(cluster: Cluster, finish: Finish) -> None:
     _owners[finish] = cluster.id
 
 
+def add_closer(cluster: Cluster, close: Finish) -> None:
+    _closers[close] = cluster.id
+
+
 def discard(finish: Finish) -> None:
     _owners.pop(finish, None)
+    _closers.pop(finish, None)
 
 
 def finish_client(cluster: Cluster, cause: BaseException | None) -> None:
     """Raises the first failure, with the others as notes. `cause` is on its way up already."""
     leaving = Leaving.by(cause)
     try:
-        failures = _finish(_of(cluster.id), leaving)
+        failures = _finish(cluster.id, leaving)
     finally:
-        for finish in _of(cluster.id):
+        for finish in _of(_owners | _closers, cluster.id):
             discard(finish)
     report(failures, cause)
 
@@ -66,11 +79,19 @@ def report(failures: list[Exception], cause: BaseException | None) -> None:
         raise failures[0]
 
 
-def _of(cluster: int) -> list[Finish]:
-    return [finish for finish, owner in _owners.copy().items() if owner == cluster]
+def _of(work: dict[Finish, int], cluster: int | None) -> list[Finish]:
+    return [finish for finish, owner in work.copy().items() if cluster in (owner, None)]
 
 
-def _finish(work: list[Finish], leaving: Leaving) -> list[Exception]:
+def _finish(cluster: int | None, leaving: Leaving) -> list[Exception]:
+    failures = _run(_of(_owners, cluster), leaving)
+    # A close() in a `finally` block is not told of the exception that is on its way up.
+    if failures or {leaving, Leaving.by(sys.exception())} != {Leaving.CLEANLY}:
+        return failures
+    return _run(_of(_closers, cluster), leaving)
+
+
+def _run(work: list[Finish], leaving: Leaving) -> list[Exception]:
     failures = []
     for finish in work:
         try:
@@ -85,7 +106,7 @@ def _finish_program(has_other_threads: bool = False) -> list[Exception]:
     leaving = Leaving.BEFORE_OTHER_THREADS if has_other_threads else Leaving.CLEANLY
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # An exception was not caught.
         leaving = Leaving.BY_EXCEPTION
-    failures = _finish(list(_owners), leaving)
+    failures = _finish(None, leaving)
     if failures:
         fail_on_exit()
     for failure in failures:  # Like an uncaught exception, this must show with no logging set up.
@@ -108,3 +129,4 @@ def _after_main_thread() -> None:
 # the pools' module, imported above, has them refuse new work. A hook of atexit comes too late.
 threading._register_atexit(_after_main_thread)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_owners.clear)
+os.register_at_fork(after_in_child=_closers.clear)

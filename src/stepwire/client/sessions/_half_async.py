@@ -1,6 +1,8 @@
 """HalfAsync: a rank's threads meet at each step, and their sum is applied when it arrives."""
 
 import os
+import queue
+import sys
 import threading
 import weakref
 from time import monotonic
@@ -15,7 +17,10 @@ from stepwire.client.sessions._modes import HalfAsync
 from stepwire.client.sessions._outbox import Batch, OutgoingStep
 from stepwire.client.sessions._queued import QueuedSession, QueuedStep
 from stepwire.client.sessions._session import PendingStep
-from stepwire.wire._errors import StepTimeout, StepwireError
+from stepwire.wire._codes import Code
+from stepwire.wire._errors import StepTimeout, StepwireError, error
+
+_ENDS_OF_DATA = StopIteration, StopAsyncIteration, GeneratorExit, EOFError, queue.Empty
 
 
 class _Member:
@@ -62,7 +67,20 @@ class HalfAsyncSession(QueuedSession):
         return self._arrive(keys, grads, lr, monotonic() + self._timeout, False)
 
     def finish_thread(self) -> None:
-        if not self._cluster.driver.forked:
+        if self._cluster.driver.forked:
+            return
+        cause = sys.exception()
+        if Leaving.by(cause) is Leaving.BY_EXCEPTION and not isinstance(cause, _ENDS_OF_DATA):
+            # The count would run on without this thread's batches, and a restart would skip them.
+            message = (
+                f"{self._title}: the session has failed, because a thread of rank {self._rank} "
+                f"called finish_thread() during {cause!r}; if that only ends the thread's data, "
+                "call it after the except block. Start a new session to go on"
+            )
+            with self._turn:
+                self._note_unfinished()
+                self._sender_failed(error(Code.SESSION_FAILED, message))
+        else:
             self._finish(self._member())
 
     def _member(self) -> _Member:

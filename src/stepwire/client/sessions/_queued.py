@@ -1,5 +1,6 @@
 """What the asynchronous modes share: steps leave through an outbox, and pulls pass it."""
 
+import logging
 from time import monotonic
 from types import TracebackType
 from typing import Any
@@ -10,14 +11,17 @@ from numpy.typing import ArrayLike, NDArray
 from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import overtime
+from stepwire.client.rpc._loans import note_prefetch
 from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._outbox import Outbox
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
 
-# An exception on its way up waits so long for the queue. A restart sends the rest.
-_COURTESY_SECONDS = 1.0
+log = logging.getLogger("stepwire")
+
+# A close that no batch depends on waits so long, since the servers may have been stopped first.
+_CLOSE_SECONDS = 1.0
 
 
 class QueuedStep(PendingStep):
@@ -41,6 +45,8 @@ class QueuedSession(Session):
         self._outbox = Outbox(
             self._cluster, self._membership, merge, self._timeout, self._sender_failed, self._settle
         )
+        if joining.terms.job is None:
+            _unfinished.add_closer(self._cluster, self._close_unnamed)
 
     @property
     def step(self) -> int:
@@ -57,16 +63,15 @@ class QueuedSession(Session):
         deadline = monotonic() + self._timeout
         self._drop_received()
         self._prefetches.append(pending)
+        note_prefetch(self._cluster.prefetches, call)
         self._await(call, pending, deadline, self._timeout, until_sent=True)
         return pending
 
     def commit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> int:
         return self.submit(keys, grads, lr).step
 
-    def close(self) -> None:
-        super().close()
-        if self._cluster.driver.forked:
-            return
+    def _close(self, timeout: float) -> None:
+        super()._close(timeout)
         self._outbox.stop()
         if self._unreported is not None:
             raise self._ended()
@@ -80,8 +85,9 @@ class QueuedSession(Session):
     ) -> None:
         try:
             # After a timeout the program knows that its steps are late, and has waited enough.
-            if kind and not (self._cluster.driver.closed or isinstance(cause, StepTimeout)):
-                self._finish_steps(Leaving.by(cause))
+            is_hopeless = self._cluster.driver.closed or isinstance(cause, StepTimeout)
+            if Leaving.by(cause) is Leaving.BY_EXCEPTION and not is_hopeless:
+                self._finish_steps(Leaving.BY_EXCEPTION)
         except StepwireError as failure:
             _unfinished.report([failure], cause)
         finally:
@@ -96,6 +102,8 @@ class QueuedSession(Session):
 
     def _settle(self) -> None:
         """Lets a session that has nothing left to send or to report be collected."""
+        if self._end is not None:
+            _unfinished.discard(self._close_unnamed)
         if self._turn.acquire(blocking=False):
             try:
                 is_sent = not self._holds_back() and self._outbox.applied == self.step
@@ -107,9 +115,7 @@ class QueuedSession(Session):
 
     def _finish_steps(self, leaving: Leaving) -> None:
         """Has the batches applied that were taken. Other threads' pulls are not waited for."""
-        timeout = self._timeout
-        if leaving is Leaving.BY_EXCEPTION:
-            timeout = min(timeout, _COURTESY_SECONDS)
+        timeout = leaving.patience(self._timeout)
         deadline = monotonic() + timeout
         if self._end is None:
             try:
@@ -126,6 +132,16 @@ class QueuedSession(Session):
                 raise
         if self._unreported is not None:
             raise self._ended()
+
+    def _close_unnamed(self, leaving: Leaving) -> None:
+        """The next run without a name would otherwise take this one's count for its own."""
+        self._finish_steps(leaving)
+        try:
+            self._close(min(self._timeout, _CLOSE_SECONDS))
+        except SessionFailed:
+            pass  # The seat is no longer ours to close, and all its batches have been applied.
+        except StepwireError as failure:
+            log.warning("the next session with no job may go on from this one: %s", failure)
 
     def _fetch(self, keys: ArrayLike, out: Any, deadline: float) -> Call:
         return self._received(self._route.pull(keys, out, self._by_name, self.step), deadline)

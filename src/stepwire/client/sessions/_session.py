@@ -17,6 +17,7 @@ from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import Deadline, seconds_until
 from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
+from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining, Membership
 from stepwire.wire import _checks
 from stepwire.wire._codes import Code
@@ -116,10 +117,12 @@ class Session(ABC):
 
     def close(self) -> None:
         """Waits for the pending steps. From then on the other ranks go on without this one."""
-        if self._cluster.driver.forked:
-            return
-        deadline = monotonic() + self._timeout
-        with self._in_turn(deadline):
+        if not self._cluster.driver.forked:
+            self._close(self._timeout)
+
+    def _close(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        with self._in_turn(deadline, timeout):
             if self._end is not None and not self._closing:
                 return
             self._receive_all(deadline)
@@ -129,7 +132,7 @@ class Session(ABC):
                 Code.CLOSED, f"the session is closed; {opener}.session() opens another"
             )
             try:
-                self._membership.close(self.step, Deadline(deadline, self._timeout))
+                self._membership.close(self.step, Deadline(deadline, timeout))
             except StepwireError as failure:
                 self._closing = isinstance(failure, StepTimeout)
                 raise
@@ -144,7 +147,7 @@ class Session(ABC):
         cause: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if kind is None:
+        if kind is None or (cause is not None and Leaving.by(cause) is Leaving.CLEANLY):
             self.close()
         elif self._end is None:
             reason = f"{kind.__name__}: {cause}".removesuffix(": ")

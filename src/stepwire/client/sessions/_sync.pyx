@@ -7,15 +7,18 @@ Whatever goes wrong in a wait is left to `Session`.
 from libc.stdint cimport int64_t
 
 from stepwire.client.rpc._call cimport Call
-from stepwire.client.rpc._loans cimport overlaps
+from stepwire.client.rpc._loans cimport check_not_overwritten, note_prefetch
 from stepwire.client.rpc._route cimport Route
 from stepwire.wire._codes cimport Code
 
 import threading
 import weakref
+from functools import partial
 from time import monotonic
 
+from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._deadline import Deadline, seconds_until
+from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
@@ -87,6 +90,7 @@ cdef class SyncCalls:
     cdef StepState last
     cdef object driver, driver_wait, resending
     cdef dict loans
+    cdef list all_prefetches
     cdef object ticket
 
     # A pull that met the next step on some shards would show two steps. So a step waits for the
@@ -102,7 +106,11 @@ cdef class SyncCalls:
         self.driver_wait = self.driver.wait
         self.resending, self.gate = threading.Lock(), threading.Lock()
         self.loans, self.ticket = self._cluster.loans, self._route.ticket
+        self.all_prefetches = self._cluster.prefetches
         weakref.finalize(self, self.loans.pop, self.ticket, None)
+        finish = partial(_finish_step, weakref.ref(self))
+        _unfinished.add(self._cluster, finish)
+        weakref.finalize(self, _unfinished.discard, finish)
 
     def pull(self, keys, out=None):
         cdef double deadline = after(self._timeout)
@@ -139,6 +147,7 @@ cdef class SyncCalls:
         cdef Call call = self.begin_pull(keys, out, True, deadline)
         pending._session, pending._follows, pending._call = self, self.last, call
         self._prefetches.append(pending)
+        note_prefetch(self.all_prefetches, call)
         self.start_step(self.last)
         if not is_in_flight(pending._follows):
             self.await_call(call, pending, deadline, self._timeout, True)
@@ -227,24 +236,20 @@ cdef class SyncCalls:
         try:
             if is_in_flight(self.last):
                 self.await_step(self.last, deadline, self._timeout, OWN, False)
+            if self.all_prefetches:
+                check_not_overwritten(self.all_prefetches, step)
             if self._prefetches or self.pulling:
-                self.await_pulls(step, deadline)
+                self.await_pulls(deadline)
         except StepwireError as failure:
             failure.message += f". The batch for step {self.step} has not been sent"
             raise
         if self._end is not None:  # Another thread gave up meanwhile.
             raise self._ended()
 
-    cdef await_pulls(self, Call step, double deadline):
+    cdef await_pulls(self, double deadline):
         self.acquire(self.gate, deadline, "another thread's pull")
         self.is_gate_shut = True
         try:
-            for prefetch in self._prefetches:
-                if not (<Call>prefetch._call).done and overlaps(prefetch._call.rows, step):
-                    raise ValueError(
-                        "the batch overlaps the out of a prefetch, whose rows would overwrite it; "
-                        "use another array, or wait() for that prefetch first"
-                    )
             Session._receive_all(self, deadline)
             if self.pulling:
                 self.pulls_ended = ended = threading.Lock()
@@ -304,6 +309,7 @@ cdef class SyncCalls:
                 if prefetch._follows is pending:
                     self.driver.cancel(prefetch._call)
                     prefetch._call = prefetch._call.again()
+                    note_prefetch(self.all_prefetches, prefetch._call)
                     self.driver.start(prefetch._call)
             pending.call = call
         finally:
@@ -313,6 +319,15 @@ cdef class SyncCalls:
         troubled = not call.done and self.driver_wait(call, deadline, until_sent, True)
         if troubled or call.refused_by >= 0 or self._end is not None:
             self._await(call, pending, deadline, timeout, until_sent)
+
+
+def _finish_step(reference, leaving):
+    """Waits for a pending submit. After a wait that was cut short, the program knows of it."""
+    cdef SyncCalls session = reference()
+    if session is None or session._end is not None or not is_in_flight(session.last):
+        return
+    if session.last.interrupted == NONE and leaving is not Leaving.BEFORE_OTHER_THREADS:
+        session.last.wait(leaving.patience(session._timeout))
 
 
 class SyncSession(SyncCalls, Session):
