@@ -134,3 +134,24 @@ def test_threads_need_copies_of_their_own_and_one_failing_frees_the_rest(client)
         with raises("session_failed", "copy.deepcopy"):
             other.submit(train, *second, [()]).result()
     assert totals(client) == (2, 2)
+
+
+def test_a_restart_skips_the_batches_that_were_applied():
+    with sw.connect("local://") as client:
+        for stop in (3, 10, 10):
+            model, optimizer = counter(client, mode=sw.Async(), job="counting")
+            with optimizer:
+                train(model, optimizer, ([()] * stop)[optimizer.session_step :])
+                assert optimizer.session_step == stop
+        assert model.rows.table.pull(1).item() == 10
+
+
+def test_an_exit_with_status_0_closes_the_session():
+    with sw.connect("local://") as client:
+        leaving, staying = (counter(client, mode=sw.Async(), rank=n, world=2) for n in (0, 1))
+        with staying[1]:
+            train(*staying, [()])
+            with pytest.raises(SystemExit), leaving[1]:
+                sys.exit(0)
+            train(*staying, [()])
+        assert staying[0].rows.table.pull(1).item() == 2

@@ -3,7 +3,8 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 
 import stepwire as sw
-from stepwire.torch import distribute
+from stepwire.torch import Checkpoints, Embedding, Optimizer, distribute
+from tests.support.sites import raises
 from tests.torch.models import batch, make, train
 
 
@@ -35,3 +36,40 @@ def test_a_job_stopped_and_resumed_ends_with_the_same_digest(tmp_path, rule, den
     undisturbed = job(tmp_path, range(10), **options)
     assert job(tmp_path, range(4), **options) != undisturbed
     assert job(tmp_path, range(4, 10), resume=True, **options) == undisturbed
+
+
+def test_an_optimizer_from_before_an_alter_does_not_train_at_the_old_rate():
+    with sw.connect("local://") as client:
+        model = Embedding(client.table("items", 1, optimizer=sw.SGD(1), initializer=sw.Zeros()))
+        optimizer = Optimizer(model)
+        client.table("items").alter(optimizer=sw.SGD(0.25))
+        with raises("config_mismatch", "make a new one"), optimizer:
+            model(torch.tensor([1]))
+        with Optimizer(model) as optimizer:
+            model(torch.tensor([1])).sum().backward()
+            optimizer.step()
+        assert model.table.pull(1).item() == -0.25
+
+
+def test_a_job_is_resumed_with_a_changed_setting(tmp_path):
+    evicting = {"table_options": {"users*": {"evict_after": 100}}}
+    with sw.connect("local://") as client:
+
+        def started(**options):
+            model, optimizer = distribute(*make("Adagrad"), client, **options)
+            checkpoints = Checkpoints(tmp_path, model, optimizer)
+            return model, optimizer, checkpoints, checkpoints.restore()
+
+        model, optimizer, checkpoints, _ = started()
+        with optimizer:
+            train(model, optimizer, [batch(0)])
+            checkpoints.save(1)
+        with raises("config_mismatch", r"table.alter"):
+            started(**evicting)
+        model, _, checkpoints, step = started()
+        model.users.table.alter(evict_after=100)
+        checkpoints.save(step)
+        model, optimizer, _, step = started(**evicting)
+        with optimizer:
+            train(model, optimizer, [batch(step)])
+        assert (step, model.users.table.step) == (1, 2)

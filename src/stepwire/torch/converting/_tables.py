@@ -67,7 +67,8 @@ def create_table(
             raise sw.StepwireError(
                 refusal.code,
                 f"{refusal.message.partition('. Give')[0]}. Give distribute() the optimizer and "
-                "table_options that the table was made with, or another prefix",
+                "table_options that the table has, or another prefix. To change the table, call "
+                "table.alter(), after any restore()",
             ) from None
         raise
 

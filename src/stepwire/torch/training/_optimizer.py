@@ -204,6 +204,11 @@ class Optimizer(torch.optim.Optimizer):
     def post_load_state_dict(self) -> None:
         """Does nothing. TorchRec's wrappers call this method."""
 
+    @property
+    def session_step(self) -> int:
+        """`session.step`, at which a restart goes on. Reading it opens the session."""
+        return self._trainer.session_step()
+
     def flush(self) -> None:
         """Returns once the servers have applied all that this rank has stepped."""
         self._trainer.flush()
@@ -223,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
         cause: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if cause is None:
+        if cause is None or (isinstance(cause, SystemExit) and cause.code in (None, 0)):
             self.close()
         else:
             self._trainer.abort(cause)

@@ -60,6 +60,7 @@ class Seats:
             self._options["job"] = _ranks.job_of_group(world)
             self._follows_a_dead_job = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         self.has_one_client = len({table.client for table in tables}) == 1
+        self._rules = [table.optimizer for table in tables]
         self._shared = _Shared()
         self._stepping_thread: int | None = None
         self.expect()
@@ -87,8 +88,24 @@ class Seats:
                     "trains again",
                 )
             if not shared.sessions:
-                shared.sessions = self._open()
+                shared.sessions = self._unless_altered(self._open())
             return shared.sessions[table.client]
+
+    def _unless_altered(
+        self, sessions: dict[sw.Client, sw.ModelSession]
+    ) -> dict[sw.Client, sw.ModelSession]:
+        """The groups and their schedulers have the old rule's rate. An open shows the new rule."""
+        for table, old in zip(self._tables, self._rules, strict=True):
+            if (type(table.optimizer), table.optimizer.lr) != (type(old), old.lr):
+                failure = sw.StepwireError(
+                    "config_mismatch",
+                    f"table {table.name!r} has been altered from {old!r} to {table.optimizer!r}, "
+                    "and this optimizer still has the old learning rate; make a new one",
+                )
+                for session in sessions.values():
+                    session.__exit__(type(failure), failure, None)
+                raise failure
+        return sessions
 
     def _open(self, **changes: Any) -> dict[sw.Client, sw.ModelSession]:
         options: dict[str, Any] = self._options | changes

@@ -69,6 +69,16 @@ class Trainer:
             self.claim()
         return self._seats.session(table)
 
+    def session_step(self) -> int:
+        steps = sorted({self.session(table).step for table in self.tables})
+        if len(steps) > 1:
+            raise sw.StepwireError(
+                "step_mismatch",
+                f"the sessions of the model's clients are at steps {steps}; give the optimizer "
+                f"step={steps[0]}, and the tables that are ahead ignore the repeats",
+            )
+        return steps[0]
+
     def step_in_backward(self, weight: Weight) -> None:
         """The weight's gradient goes with the next step, or sooner if the table is used again."""
         self._in_backward.append(weight)
