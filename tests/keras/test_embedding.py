@@ -305,3 +305,12 @@ def test_weights_from_another_step_than_the_table_are_noticed(client, recwarn):
     model.set_weights(best)
     with pytest.warns(UserWarning, match="another step than table 't', which is at step 40"):
         model(IDS)
+
+
+def test_an_exit_with_status_0_closes_the_session():
+    with sw.connect("local://") as client:
+        table = client.table("items", 1)
+        other = table.session(1, 2, mode=sw.Async())
+        with pytest.raises(SystemExit), Embedding(table, rank=0, world=2, mode=sw.Async()):
+            raise SystemExit(0)
+        assert other.submit([1], [[1.0]]).wait() == 0

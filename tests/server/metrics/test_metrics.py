@@ -40,7 +40,7 @@ def test_the_metrics_are_the_stats_and_are_all_documented(server):
         with table.session() as session:
             for _ in range(3):
                 session.commit(KEYS, grads(1))
-        seat(table, 0, 3).submit(KEYS, grads(1))
+        pending = seat(table, 0, 3).submit(KEYS, grads(1))
         until_awaited(table, [1, 2])
         found, (stats,) = scrape(server.metrics_url), client.stats()[0]["tables"]
         want = {
@@ -68,7 +68,10 @@ def test_the_metrics_are_the_stats_and_are_all_documented(server):
         names = {key[0] for key in found | copied if key[0].startswith("stepwire")}
         ours = {re.sub("_(bucket|count|sum)$", "", name) for name in names}
         assert ours == set(re.findall(r"^\| `(stepwire_\w+)`", page, re.M))
-        table.abort(), client.drop("items")
+        table.abort()
+        with raises("session_failed"):
+            pending.wait()
+        client.drop("items")
         assert not [key for key in scrape(server.metrics_url) if "items" in key]
     assert get(server.metrics_url, "/ready") == (200, "ready\n")
     assert get(server.metrics_url, "/")[0] == 404
