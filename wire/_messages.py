@@ -168,9 +168,10 @@ class Leave(Struct):
 
 
 class Abort(Struct):
-    session: Annotated[int, Meta(ge=1)]
+    session: Annotated[int, Meta(ge=1)] | None  # With None, the table must have no session.
     reason: Annotated[str, Meta(max_length=REASON_CHARACTERS_MAX)]
     rank: Rank | None = None
+    forget: bool = False  # The table's jobs that have no name lose their counts.
 
 
 class StatusRequest(Struct):

@@ -9,7 +9,7 @@ from stepwire.cli._terminal import say
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Ends a table's session, whoever opened it. Its ranks get session_failed, and the steps "
-        "that were committed stay."
+        "that were committed stay. An asynchronous job with no name then starts from 0."
     )
     _servers.add_shards_and_table(parser)
 

@@ -303,7 +303,8 @@ class Client:
         """Sends the batches that its sessions hold, waits for its saves, and hangs up.
 
         It raises if that fails, or for a failure in the background that no call has raised yet,
-        and is closed all the same. An open session's rank is then absent, as if dead.
+        and is closed all the same. A session outside `Sync` that has no `job` is closed too. Any
+        other's rank is then absent, as if dead.
         """
         self._close(None)
 

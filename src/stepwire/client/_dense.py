@@ -116,8 +116,8 @@ class BaseDense:
     def digest(self) -> str:
         return self._table.digest()
 
-    def abort(self) -> None:
-        self._table.abort()
+    def abort(self, *, keep_counts: bool = False) -> None:
+        self._table.abort(keep_counts=keep_counts)
 
     def __repr__(self) -> str:
         return f"<Dense {self.name!r}: shape {self.shape}>"

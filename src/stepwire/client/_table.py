@@ -189,12 +189,15 @@ class BaseTable:
         """A hash of every key, row, slot and admission count, whatever their order or sharding."""
         return _common_snapshot.digest(self._remote)
 
-    def abort(self) -> None:
-        """Ends the table's session, whoever opened it. Steps that every shard has stay."""
+    def abort(self, *, keep_counts: bool = False) -> None:
+        """Ends the table's session, whoever opened it. Steps that every shard has stay.
+
+        Outside `Sync`, the next job with no name then starts from 0, unless `keep_counts`.
+        """
         # The session is named by id, so that a request sent twice cannot end the next one too.
         deadline = self._cluster.deadline()
         aborts = [
-            Abort(status.session, "table.abort() was called") if status.session else None
+            Abort(status.session, "table.abort() was called", forget=not keep_counts)
             for status in self._remote.status(deadline)
         ]
         call = self._cluster.call(Op.ABORT, aborts, self._remote.ids)

@@ -27,7 +27,7 @@ class Tries:
         names = {name for report in self.trackers[-1].reports() for name in report.first_steps}
         with contextlib.suppress(sw.StepwireError):  # A server that is gone has no sessions.
             for name in sorted(names):
-                client.table(name).abort()
+                client.table(name).abort(keep_counts=True)
 
     def steps_done(self, client: sw.Client) -> dict[str, int]:
         """How many of the run's steps each of its tables has. Abort the sessions first."""

@@ -30,7 +30,7 @@ def interrupt(table, rank, stop, world=2, mode=ASYNC, **options):
 
 def first_step(table, rank=0, world=2, mode=ASYNC, **options):
     step = seat(table, rank, world, mode=mode, **options).step
-    table.abort()
+    table.abort(keep_counts=True)
     return step
 
 
@@ -127,6 +127,21 @@ def test_only_a_job_with_no_name_warns_that_it_goes_on(shards, job, caplog):
     assert ("rank 0 goes on at step 3" in caplog.text) == (job is None)
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+@pytest.mark.parametrize("aborted", [0, 1])
+@pytest.mark.parametrize("job", [None, "a"])
+def test_an_abort_forgets_only_a_job_with_no_name(shards, job, aborted, has_failed):
+    client = shards.connect()
+    *tables, unrelated = [shards.table(client, name) for name in "abc"]
+    client.session(tables, mode=ASYNC, job=job).submit({"b": (KEYS, grads(1))}).wait()
+    interrupt(unrelated, 0, 3)
+    if has_failed:
+        tables[0].abort(keep_counts=True)
+    tables[aborted].abort()
+    assert client.session(tables, mode=ASYNC, job=job).step == (job is not None)
+    assert first_step(unrelated) == 3
+
+
 def test_a_dead_job_that_is_tuned_differently_goes_on(shards):
     client, table = shards.connect(), shards.table()
     train(session := seat(shards.table(client), 0, mode=ASYNC, job="a"), 0, 3)
@@ -164,10 +179,10 @@ def test_a_load_of_any_of_the_tables_starts_the_job_afresh(shards, loaded, data)
     tables = [shards.table(client, name) for name in "ab"]
     client.save(data, tables=[loaded])
     client.session(tables, mode=ASYNC).submit({"b": (KEYS, grads(1))}).wait()
-    tables[1].abort()
+    tables[1].abort(keep_counts=True)
     assert first_step(tables[0], world=1) == 0
     assert client.session(tables, mode=ASYNC).step == 1
-    tables[0].abort()
+    tables[0].abort(keep_counts=True)
     client.load(data)
     assert client.session(tables, mode=ASYNC).step == 0
 
@@ -207,3 +222,8 @@ def test_counts_outlast_restarts_of_the_servers(keeper, tmp_path):
         train(session, 0, 7)
     with restarted() as table:
         assert (totals(table), first_step(table)) == ({2**14 - 1}, 0)
+        interrupt(table, 0, 3)
+        interrupt(table, 0, 2, job="a")
+        table.abort()
+    with restarted() as table:
+        assert [first_step(table, job=job) for job in (None, "a")] == [0, 2]

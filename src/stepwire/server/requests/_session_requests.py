@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable
 from functools import partial
 
-from stepwire.coordinator._events import Confirmed, Event, Failed
+from stepwire.coordinator._events import Confirmed, Event, Failed, Forgot
 from stepwire.coordinator._steps import Steps
 from stepwire.log._changes import Happened
 from stepwire.server.net._connection import ClientConnection
@@ -77,8 +77,8 @@ class SessionRequests:
         return b""
 
     def abort(self, request: Request) -> Reply:
-        steps = self._catalog.with_id(request.table_id).lead.steps
-        abort = decode(request.body, Abort)
+        table, abort = self._catalog.with_id(request.table_id), decode(request.body, Abort)
+        steps = table.lead.steps
         if abort.session != steps.session:
             return b""
         if abort.rank is None:
@@ -87,8 +87,12 @@ class SessionRequests:
             cause = f"rank {abort.rank} aborted it: {abort.reason}"
         else:
             return b""
-        self._apply(steps, Failed(Code.SESSION_FAILED, cause))
-        log.info("table %r: its session was aborted: %r", steps.name, abort.reason)
+        if steps.session:
+            self._apply(steps, Failed(Code.SESSION_FAILED, cause))
+            log.info("table %r: its session was aborted: %r", steps.name, abort.reason)
+        for lead in self._catalog.tables if abort.forget else ():
+            if lead.steps.has_unnamed_job_on(table.name):
+                self._apply(lead.steps, Forgot(table.name))
         return b""
 
     def dropped(self, connection: ClientConnection) -> None:

@@ -207,7 +207,8 @@ class Checkpoints:
             # The link moves first, so that a job that dies from here on goes back to this folder.
             self._link(_LATEST, folder)
             for table in self._trainer.tables:
-                table.abort()  # The ranks of a job that has died may still seem connected.
+                # The ranks of a job that has died may still seem connected.
+                table.abort(keep_counts=True)
             for client, path, _ in self._clients(folder):
                 client.load(path)
         return files
