@@ -164,6 +164,16 @@ def test_a_damaged_sidecar_is_refused(stepwire, kind):
         assert "file.stepwire.json beside it is damaged" in stepwire.fails("import", "new", "file")
 
 
+@with_a_sidecar
+def test_a_sidecar_that_an_editor_saved_reads_the_same(stepwire, kind):
+    trained(stepwire.client)
+    stepwire("export", "items", "file", "--format", kind)
+    stated = json.loads((sidecar := Path("file.stepwire.json")).read_bytes())
+    sidecar.write_text(json.dumps(stated, indent=2), encoding="utf-8-sig", newline="\r\n")
+    stepwire("import", "new", "file")
+    assert reads(stepwire.client, "new") == reads(stepwire.client, "items")
+
+
 def test_parts_give_their_initializer_only_if_they_agree(stepwire):
     os.mkdir("parts")
     for key, (value, absent) in enumerate([(1, 1), (1, 1), (2, 0)]):

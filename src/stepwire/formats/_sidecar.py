@@ -64,7 +64,8 @@ def completed(path: Path, rows: Incoming) -> Incoming:
         return rows
     try:
         with sidecar.open("rb") as file:
-            stated = msgspec.json.decode(file.read(_SAMPLE_BYTES), type=_Sidecar)
+            text = file.read(_SAMPLE_BYTES).decode("utf-8-sig")
+        stated = msgspec.json.decode(text, type=_Sidecar)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
         raise BadFile(f"{sidecar.name} beside it is damaged ({fault}); copy that again") from None
     if stated.fingerprint != _fingerprint(path):
