@@ -119,7 +119,7 @@ def test_compaction_under_load(home: Path, report: Report) -> None:
 
     flag = f"--data-dir={home}"
     with (
-        serving(f"shm://compaction-{os.getpid()}", flag) as (_, url),
+        serving(f"shm://compaction-{os.getpid()}", flag, "--no-fsync") as (_, url),
         sw.connect(url, 120) as client,
     ):
         with (load := Load(url, fill(client, ROWS))).running():
