@@ -116,7 +116,7 @@ class Entries {
   }
   size_t revivable() const noexcept { return row_ages_.revivable() + counter_ages_.revivable(); }
   size_t revivable_rows() const noexcept { return row_ages_.revivable(); }
-  // Takes a copy of a table to that clock, by empty steps or back. Returns false when memory is short.
+  // Takes a copy of a table to that clock, by empty steps or back. False means no memory.
   [[nodiscard]] bool catch_up(int64_t clock, size_t arrivals) noexcept;
 
   // Entries of one kind from a checkpoint. Each replaces what its key had.

@@ -37,8 +37,10 @@ class Visit:
 
     def leave_in_mid_step(self):
         session = self.open(world=2)
-        session.submit(*self.batch())
+        pending = session.submit(*self.batch())
         session.prefetch(self.batch()[0])
+        with contextlib.suppress(sw.StepTimeout):  # The client's close would wait for it otherwise.
+            pending.wait(0.001)
 
     def abort(self):
         with contextlib.suppress(ZeroDivisionError), self.open(world=2) as session:

@@ -37,8 +37,6 @@ int accept4(int fd, __SOCKADDR_ARG address, socklen_t* size, int flags) {
   __typeof__(accept4)* real = dlsym(RTLD_NEXT, "accept4");
   if (accept_failures <= 0) return real(fd, address, size, flags);
   --accept_failures;
-// While this is set there is no netlink, as in some sandboxes.
-int no_netlink;
   errno = accept_error;
   return -1;
 }
