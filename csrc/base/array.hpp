@@ -9,6 +9,7 @@
 namespace stepwire {
 
 inline constexpr size_t kCacheLineBytes = 64;
+inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 constexpr size_t round_up(size_t n, size_t unit) noexcept { return (n + unit - 1) / unit * unit; }
 

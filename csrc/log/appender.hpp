@@ -8,7 +8,7 @@
 namespace stepwire {
 
 // Writes records to a file: a header, the body, and the body's checksum. docs/internals/formats.md
-// has the format. A record of any size passes through one buffer that stays in the cache.
+// has the format. A record of any size passes through one buffer.
 class Appender {
  public:
   // False when memory is short. `fd` stays the caller's. With `sync`, all that has been logged
@@ -33,21 +33,22 @@ class Appender {
   uint64_t size() const noexcept { return size_; }
 
  private:
-  static constexpr size_t kBufferBytes = 256 << 10;
-
-  void start_writeback() noexcept;
   void sum_buffered() noexcept;
   void flush() noexcept;
+  void write_directly_until(size_t end) noexcept;
+  void write_until(size_t end) noexcept;
 
   int fd_ = -1;
-  bool sync_ = false;
+  bool sync_ = false, can_write_directly_ = false;
   int failure_ = 0;
   uint64_t size_ = 0;
   std::optional<uint64_t> synced_;
-  uint64_t started_ = 0;  // The disk has been asked to take the bytes before this one.
-  Array<char> buffer_;
-  size_t buffered_ = 0;
-  size_t summed_ = 0;  // The buffered bytes that `crc_` covers, or need not.
+  Array<char> memory_;
+  // The buffer starts on a block, and a byte has the same place in its block as in the file.
+  char* buffer_ = nullptr;
+  size_t capacity_ = 0;
+  size_t written_ = 0, buffered_ = 0;  // The bytes between these two have yet to be written.
+  size_t summed_ = 0;                  // The buffered bytes that `crc_` covers, or need not.
   uint32_t crc_ = 0;
 };
 

@@ -8,7 +8,6 @@
 namespace stepwire {
 namespace {
 
-constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr size_t kPageBytesMax = size_t{64} << 10;  // The largest base page, on aarch64.
 // A slab is so large that the part after its last whole huge page hardly counts.
 constexpr size_t kSlabBytesMin = size_t{16} << 20;

@@ -76,9 +76,9 @@ class Disk:
         """Zeroes what only the cache had. Without a power cut, dirty bytes get written first."""
         dirty, lost = collections.defaultdict(set), collections.defaultdict(set)
         for event, inode, start, size, _ in self.events():
-            if event == "write":
+            if event in ("write", "direct"):
                 dirty[inode].update(range(start, start + size))
-            elif event != "writeback":
+            elif event != "refusal":
                 taken = dirty.pop(inode, set())
                 lost[inode] = lost[inode] | taken if event == "failure" else lost[inode] - taken
         for log in self.data.glob("log-*"):
@@ -169,7 +169,7 @@ def test_steps_of_several_sessions_share_a_sync_and_a_power_cut_may_tear_any(dis
 LARGE_STEP = np.arange(20_000), np.ones((20_000, 16), np.float32)
 
 
-def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
+def test_a_large_step_goes_to_the_disk_while_its_rows_are_written(disk):
     with disk.serve("--threads=2") as server, sw.connect(disk.url, PATIENCE) as client:
         session = client.table("items", 16).session()
         with disk.traced() as events:
@@ -180,7 +180,7 @@ def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
             with disk.traced() as events:
                 session.commit(*LARGE_STEP)
             kinds = [each.kind for each in events]
-            assert kinds[-3:] == ["writeback", "write", "sync"]
+            assert ("direct" in kinds, kinds[-1]) == (True, "sync")
             assert kinds.count("sync") == 1
             return events[-1].thread != loop
 
@@ -190,6 +190,26 @@ def test_a_large_step_goes_to_the_disk_while_it_is_written(disk):
         with raises("unreachable"):
             pending.wait(0.5)
         assert server.wait(PATIENCE) == 1
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_records_of_any_size_and_place_survive_direct_writes(disk, is_refused):
+    if is_refused:
+        (disk.home / "indirect").touch()
+    rng = np.random.default_rng(0)
+    with disk.serve() as server, sw.connect(disk.url, PATIENCE) as client:
+        session = (table := client.table("items", 13)).session()
+        with disk.traced() as events:
+            # A row has 60 bytes, so these lie around the least direct write and the buffer's size.
+            for rows in (17_400, 1, 17_500, 69_830, 69_906, 3, 160_000):
+                session.commit(np.arange(rows), rng.standard_normal((rows, 13)))
+                client.table("x" * rows.bit_length(), 1)  # This moves the next record's start.
+        digest = table.digest()
+        server.kill()
+    kinds = collections.Counter(each.kind for each in events)
+    assert (kinds["refusal"], kinds["direct"] > 4) == (is_refused, not is_refused)
+    with disk.serve(), sw.connect(disk.url, PATIENCE) as client:
+        assert (client.table("items").step, client.table("items").digest()) == (7, digest)
 
 
 def test_no_reply_goes_out_before_the_sync_that_it_shares(disk):

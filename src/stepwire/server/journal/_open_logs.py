@@ -1,5 +1,6 @@
 """The logs that a server has open: the newest, and any before it that still need a sync."""
 
+import mmap
 import os
 import threading
 from pathlib import Path
@@ -36,6 +37,7 @@ class OpenLogs:
             try:
                 for file in (*earlier, newest):
                     _files.sync(file)
+                    _release_cache(file)
                 if newest != self._named:
                     _files.sync_directory(self._directory)
             except OSError as cause:
@@ -48,3 +50,10 @@ class OpenLogs:
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())
+
+
+def _release_cache(file: int) -> None:
+    """Only a restart reads a log, and new records are quicker to write into reused pages."""
+    # The last page stays, or the next append would have to read it back.
+    if pages := os.fstat(file).st_size // mmap.PAGESIZE:
+        os.posix_fadvise(file, 0, pages * mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
