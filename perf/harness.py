@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import multiprocessing.connection
+import os
 import shlex
 import socket
 import subprocess
@@ -45,6 +46,11 @@ def serving(listen: str, *flags: str, program: str = "stepwire") -> Iterator[tup
 def resident_bytes(pid: int, field: str = "VmRSS") -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def processor_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def compile_native(folder: Path, source: Path) -> Path:

@@ -5,14 +5,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepwire as sw
 from perf import model
-from perf.harness import Report, resident_bytes, serving
+from perf.harness import Report, processor_seconds, resident_bytes, serving
 from stepwire.cli._workloads import BATCHES, WORKLOADS, scatter
 
 DIM, UNIVERSE = 16, 2_000_000
@@ -92,6 +91,25 @@ def test_ranks(served: Served, report: Report) -> None:
             report(line)
 
 
+@pytest.mark.timeout(600)
+def test_many_ranks(served: Served, report: Report) -> None:
+    """The server's processor time for a step in which each rank has a row."""
+    (pid, url), worlds, seconds = served, [50, 500], []
+    for world in worlds:
+        with contextlib.ExitStack() as stack:
+            connect = partial(sw.connect, url + "?ring_bytes=65536" * url.startswith("shm"))
+            tables = [stack.enter_context(connect()).table(f"{world}", DIM) for _ in range(world)]
+            step = overlapped(
+                [each.session(rank, world) for rank, each in enumerate(tables)], world
+            )
+            count, before = 200_000 // world, processor_seconds(pid)
+            for batch in range(count):
+                step(batch % BATCHES)
+            seconds.append((processor_seconds(pid) - before) / count)
+            assert tables[0].step == count
+    report(f"the server's time for a step of {worlds} ranks: {seconds[1] / seconds[0]:.1f} x")
+
+
 def spread(client: sw.Client, tables: int, keys_each: int) -> tuple[Step, Step]:
     """A step on so many tables, and one with the same keys on a single table."""
     count, universe = tables * keys_each, 100_000
@@ -142,20 +160,15 @@ def test_undo(report: Report) -> None:
 
 def test_long_run_then_idle(served: Served, report: Report) -> None:
     pid, url = served
-
-    def processor_seconds() -> float:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
     with sw.connect(url) as client, filled(client, "items").session() as session:
         step, memory = overlapped([session], 64), []
         for count in range(110_001):
             step(count % BATCHES)
             if count in (10_000, 110_000):
                 memory.append([resident_bytes(pid), resident_bytes(os.getpid())])
-        before = processor_seconds()
+        before = processor_seconds(pid)
         time.sleep(5)
-        idle = (processor_seconds() - before) / 5
+        idle = (processor_seconds(pid) - before) / 5
         assert session.step == 110_001
     server, rank = np.subtract(memory[1], memory[0]) >> 10
     report(f"over 100,000 steps the server grew by {server} KiB and the rank by {rank} KiB")

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ import pytest
 from numpy.typing import NDArray
 
 import stepwire as sw
-from perf.harness import Report, serving
+from perf.harness import Report, resident_bytes, serving
 from stepwire.cli._workloads import BATCHES, LR, WORKLOADS, scatter
 
 CTR, ROWS, CHUNK = WORKLOADS["ctr"], 20_000_000, 500_000
@@ -158,6 +158,48 @@ def test_follower_under_load(report: Report) -> None:
                     load.during("a follower", lambda: time.sleep(3))
                     lag = reader.stats()[0]["following"]["lag_seconds"]
         report(f"{load.compare('a follower')}; it lags by {lag * 1e3:.0f} ms")
+
+
+def test_follower_of_a_large_table(report: Report) -> None:
+    """One rank trains rows from all over 2 GB without a pause."""
+    rows, dim, random = 2_000_000, 256, np.random.default_rng(0)
+    grads = np.ones((CTR.rows, dim), "f")
+
+    def train_all_over(session: sw.Session) -> None:
+        with contextlib.suppress(sw.SessionFailed):
+            while True:
+                session.commit(random.integers(rows, size=len(grads)), grads)
+
+    with (
+        serving(f"shm://large-{os.getpid()}") as (pid, url),
+        sw.connect(url, 120) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        table = client.table("items", dim)
+        for keys in np.array_split(np.arange(rows), 100):
+            table.assign(keys, grads[: len(keys)])
+        training, at_rest = pool.submit(train_all_over, table.session()), resident_bytes(pid)
+        try:
+            wait_for(lambda: table.step > 10)
+            began, lags = time.monotonic(), []
+            with (
+                serving(f"{url}-follower", f"--follow={url}") as (_, copy),
+                sw.connect(copy, 120) as reader,
+            ):
+                ready = time.monotonic() - began
+                for _ in range(60):
+                    time.sleep(1)
+                    lags.append(reader.stats()[0]["following"]["lag_seconds"])
+                assert reader.table("items").step > table.step / 2
+                extra = resident_bytes(pid, "VmHWM") - at_rest
+        finally:
+            table.abort()
+        training.result()
+    first, second = np.max(np.reshape(lags, (2, -1)), axis=1)
+    report(
+        f"a follower of 2 GB is ready after {ready:.1f} s, and lags by up to {first:.1f} s in the "
+        f"next 30 s and {second:.1f} in the 30 after; the leader took {extra >> 20:,} MiB more"
+    )
 
 
 def test_freshness(report: Report) -> None:
