@@ -13,7 +13,7 @@ import pytest
 
 import stepwire as sw
 from tests.client.sessions.test_modes import every_mode, relayed
-from tests.client.shards import KEYS, Shards, grads, seat, totals
+from tests.client.shards import KEYS, Shards, grads, seat, times_out, totals
 from tests.support.sites import PATIENCE, fresh_url, raises, until
 
 
@@ -69,6 +69,19 @@ def test_leaving_waits_for_a_synchronous_submit_and_raises_its_refusal():
         with raises("not_finite"):
             client.close()
         assert totals(shards.table()) == {1}
+
+
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_a_step_that_awaits_another_rank_fails_a_close_unless_it_was_given_up(is_given_up):
+    with Shards(2) as shards:
+        session = seat(shards.table(client := shards.connect()), 0)
+        pending = session.submit(KEYS, grads(1))
+        if is_given_up:
+            with raises("timeout"):
+                pending.wait(0.01)
+        with contextlib.nullcontext() if is_given_up else times_out(session):
+            client.close()
+        assert shards.table().step == 0
 
 
 @pytest.mark.parametrize("mode", [sw.Sync(), sw.Async(), sw.Geo()], ids=repr)
