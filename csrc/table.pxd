@@ -64,7 +64,7 @@ cdef extern from "table/table.hpp" namespace "stepwire" nogil:
         bint restore_undo(const Part& part) noexcept
         UndoRecord& undo_record() noexcept
         bint reserve_assign(const Merged& rows) noexcept
-        void write_assign(const Merged& rows, bint replace) noexcept
+        void write_assign(const Merged& rows, bint replace, bint keeps_slots) noexcept
         size_t bytes_wanted() noexcept
         void erase(const uint64_t* keys, size_t count) noexcept
         bint restore(const Part& part, bint mostly_known) noexcept
@@ -121,6 +121,7 @@ cdef extern from "table/snapshot.hpp" namespace "stepwire" nogil:
 cdef extern from "table/options.hpp" namespace "stepwire" nogil:
     cdef enum:
         STEPWIRE_ADAMW "STEPWIRE_ADAMW"
+        STEPWIRE_ADAM_LATE_EPS "STEPWIRE_ADAM_LATE_EPS"
         STEPWIRE_FTRL "STEPWIRE_FTRL"
 
     ctypedef struct TableOptions "stepwire_table_options":

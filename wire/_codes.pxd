@@ -67,7 +67,7 @@ cpdef enum class Op(int):
     PULL = 33
     PULL_SESSION = 34
     SHARE_AREA = 39
-    # Tables and their rows have the next eight.
+    # Tables and their rows have the next nine.
     TABLE = 8
     STATUS = 12
     CALL = 14
@@ -76,6 +76,7 @@ cpdef enum class Op(int):
     STATS = 30
     FIND_TO_DROP = 45
     DROP = 31
+    NOTE = 46
     # Sessions and repairs have the next six.
     OPEN = 9
     LEAVE = 10

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 NAME_CHARACTERS_MAX = 255
 REASON_CHARACTERS_MAX = 2000
 FRAME_BYTES_MIN = 64 << 10
+LOAD_NOTE = "load "  # The note that a load leaves has this text, and then the load's id.
 
 Name = Annotated[str, Meta(min_length=1, max_length=NAME_CHARACTERS_MAX)]
 Id = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -174,10 +175,26 @@ class Abort(Struct):
     forget: bool = False  # The table's jobs that have no name lose their counts.
 
 
+class Note(Struct, frozen=True):
+    """A table keeps one note, whose text only clients read. A load leaves a note of its own."""
+
+    text: Annotated[str, Meta(max_length=REASON_CHARACTERS_MAX)] = ""
+    channel: int = 0  # The server fills in whose request this came from.
+
+
+class Usage(Struct):
+    """Who is using a table."""
+
+    note: str
+    author: Literal["asker", "connected", "gone"]
+    has_connected_rank: bool
+
+
 class StatusRequest(Struct):
     ranks: bool = False
     disconnected: bool = False
     report: bool = False
+    usage: bool = False
 
 
 class Status(Struct):
@@ -189,6 +206,7 @@ class Status(Struct):
     unclosed: list[int] = []
     disconnected: list[int] = []
     report: Report | None = None
+    usage: Usage | None = None
 
 
 class Holding(Struct):
@@ -211,6 +229,7 @@ class Assign(Struct):
 
     replace: bool = True
     slots: Count = 0  # So many floats of slots follow each row's weights.
+    keeps_slots: bool = False
 
 
 class HandlerCall(Struct):

@@ -101,8 +101,7 @@ struct Adam {
   Adam(const Optimizer& how, const Step& step) noexcept
       : rate(step.learning_rate * root_correction(how, step) /
              (1 - power(how.beta1, step.clock + 1))),
-        // SparseAdam adds eps before it corrects the bias, and AdamW after.
-        eps(how.decouples_decay ? how.eps * root_correction(how, step) : how.eps),
+        eps(how.has_late_eps ? how.eps * root_correction(how, step) : how.eps),
         beta1(how.beta1),
         beta2(how.beta2),
         rest1(1 - how.beta1),

@@ -30,7 +30,7 @@ inline bool cannot_overflow(const Optimizer& how, const Step& step, Magnitude st
   if (how.kind == OptimizerKind::kSgd) return step.learning_rate * g < kSafe;
 
   // Every other rule divides by r = sqrt(squares) + eps, which is at least this.
-  const double eps = how.decouples_decay ? how.eps * std::sqrt(1 - how.beta2) : how.eps;
+  const double eps = how.has_late_eps ? how.eps * std::sqrt(1 - how.beta2) : how.eps;
   const double r_min = std::sqrt(double{how.initial_accumulator}) + eps;
   // Adam's correction of bias raises the rate the most in the first step.
   const double rate = step.learning_rate / (1 - how.beta1);

@@ -105,7 +105,7 @@ stepwire_status stepwire_table_defaults(uint32_t dim, uint32_t optimizer,
     }
     if (optimizer == STEPWIRE_ADAMW) made.weight_decay = 0.01;
     if (optimizer == STEPWIRE_ADAM || optimizer == STEPWIRE_GROUP_ADAM ||
-        optimizer == STEPWIRE_ADAMW) {
+        optimizer == STEPWIRE_ADAMW || optimizer == STEPWIRE_ADAM_LATE_EPS) {
       made.beta1 = 0.9;
       made.beta2 = 0.999;
     }

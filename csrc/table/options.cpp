@@ -23,15 +23,19 @@ void check_range(const char* name, double value, double low, double high) {
   throw Error(STEPWIRE_BAD_ARGUMENT, {name, " must be from ", low, " to ", high, ", not ", value});
 }
 
+bool has_late_eps(uint32_t optimizer) noexcept {
+  return optimizer == STEPWIRE_ADAMW || optimizer == STEPWIRE_ADAM_LATE_EPS;
+}
+
 OptimizerKind kind_of(uint32_t optimizer) noexcept {
-  if (optimizer == STEPWIRE_ADAMW) return OptimizerKind::kAdam;
+  if (has_late_eps(optimizer)) return OptimizerKind::kAdam;
   // FTRL-Proximal is the group lasso rule with no penalty on groups.
   return optimizer == STEPWIRE_FTRL ? OptimizerKind::kGroupAdagrad
                                     : static_cast<OptimizerKind>(optimizer);
 }
 
 void check_optimizer(const stepwire_table_options& options) {
-  check_range("optimizer", options.optimizer, STEPWIRE_SGD, STEPWIRE_FTRL);
+  check_range("optimizer", options.optimizer, STEPWIRE_SGD, STEPWIRE_ADAM_LATE_EPS);
   const OptimizerKind kind = kind_of(options.optimizer);
   const bool is_ftrl = options.optimizer == STEPWIRE_FTRL;
   const bool accumulates =
@@ -96,7 +100,8 @@ TableSettings table_settings(std::string_view name, const stepwire_table_options
                         options.l2,
                         options.l21,
                         static_cast<float>(options.weight_decay),
-                        options.optimizer == STEPWIRE_ADAMW};
+                        options.optimizer == STEPWIRE_ADAMW,
+ has_late_eps(options.optimizer)};
   if (options.optimizer == STEPWIRE_FTRL) {
     // With so small a beta nothing changes, except that an untouched weight is not 0/0.
     settings.optimizer.eps = std::max(settings.optimizer.eps, 0x1p-80f);

@@ -180,8 +180,9 @@ void Table::raise_peak(Magnitude stored) noexcept {
   }
 }
 
-void Table::write_assign(const Merged& rows, bool replace) noexcept {
+void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noexcept {
   create_rows(rows, false);
+  for (size_t n = 0; keeps_slots && n < arrived_; ++n) reset_slots(targets()[arrivals()[n].position]);
   for (size_t n = 0; n < (replace ? rows.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals()[n].position;
     undo_.take_out(rows.keys()[i]);
@@ -189,7 +190,7 @@ void Table::write_assign(const Merged& rows, bool replace) noexcept {
     std::copy_n(rows.sums()[i], rows.dim(), row);
     raise_peak(kernels().peak(row, rows.dim()));
     if (rows.dim() == dim()) {
-      reset_slots(row);
+      if (!keeps_slots) reset_slots(row);
     } else if (!slots_are_in_range(settings_.optimizer, row + dim(), dim())) {
       raise_peak(kInfinite);
     }

@@ -293,7 +293,8 @@ enum {
   STEPWIRE_GROUP_ADAGRAD = 4,
   STEPWIRE_GROUP_ADAM = 5,
   STEPWIRE_ADAMW = 6,
-  STEPWIRE_FTRL = 7 /* FTRL's beta is given as `eps`. */
+  STEPWIRE_FTRL = 7, /* FTRL's beta is given as `eps`. */
+  STEPWIRE_ADAM_LATE_EPS = 8
 };
 enum { STEPWIRE_CONSTANT = 0, STEPWIRE_UNIFORM = 1, STEPWIRE_NORMAL = 2 };
 

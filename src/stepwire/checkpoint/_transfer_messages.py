@@ -9,7 +9,7 @@ from stepwire.checkpoint._description import Clock, LiveTable
 from stepwire.store._settings import TableSettings
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import Count, Id, Lineage, Name
+from stepwire.wire._messages import Count, Id, Lineage, Name, Note
 from stepwire.wire._stats_messages import Stoppage
 
 # A frame's tag is the transfer's id, and in so many low bits the position of a table in its list.
@@ -57,6 +57,7 @@ class Save(Place):
 
 class Load(Place):
     tables: Annotated[list[LiveTable], Meta(max_length=1 << TABLE_BITS)] = []
+    note: Note | None = None  # The server sets this. With None, the tables keep their notes.
 
 
 class Alter(Place):

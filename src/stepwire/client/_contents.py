@@ -12,6 +12,7 @@ from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.store._capabilities import Capability, not_offered
 from stepwire.store._native import slot_floats
+from stepwire.store._settings import SGD
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
@@ -43,7 +44,9 @@ def assign(
     keys, rows, dim = as_keys(given_keys), as_floats(given_rows), table.settings.dim
     if rows.shape != (*keys.shape, dim) and (keys.size or rows.size):
         raise ValueError(f"rows must have shape {(*keys.shape, dim)}, not {rows.shape}")
-    if slots is not None:
+    if keeps_slots := isinstance(slots, str):
+        keeps_slots = _has_slots_to_keep(table, slots)
+    elif slots is not None:
         rows = _with_slots(table, rows, as_floats(slots))
         dim = rows.shape[-1]
     keys, rows = keys.ravel(), rows.reshape(-1, dim)
@@ -52,10 +55,21 @@ def assign(
         raise error(Code.NOT_FINITE, f"the row for key {key} is not finite; nothing was assigned")
 
     def body(positions: NDArray[np.uint32]) -> bytes:
-        message = Assign(replace, dim - table.settings.dim)
+        message = Assign(replace, dim - table.settings.dim, keeps_slots)
         return encode_with(message, keys[positions].data, rows[positions].data)
 
     _send(table, Op.ASSIGN, keys, keys.itemsize + rows.itemsize * dim, body, deadline)
+
+
+def _has_slots_to_keep(table: RemoteTable, slots: str) -> bool:
+    if slots != "keep":
+        raise ValueError(f"slots must be an array or 'keep', not {slots!r}")
+    if hasattr(rule := table.settings.optimizer, "l1"):
+        raise ValueError(
+            f"{type(rule).__name__} computes each row from its slots, so keeping them would undo "
+            "the assignment; leave `slots` out"
+        )
+    return not isinstance(rule, SGD)
 
 
 def _with_slots(table: RemoteTable, rows: Rows, slots: Rows) -> Rows:

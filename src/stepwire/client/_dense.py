@@ -135,6 +135,16 @@ def _row_length(shape: tuple[int, ...], optimizer: Optimizer | None) -> int:
     return length
 
 
+def dense_settings(shape: tuple[int, ...], optimizer: Optimizer | None) -> TableSettings:
+    return TableSettings(
+        _row_length(shape, optimizer),
+        _settings.DEFAULT_OPTIMIZER if optimizer is None else optimizer,
+        _settings.Zeros(),
+        partition="mod",
+        shape=shape,
+    )
+
+
 def create_dense(
     cluster: Cluster, name: str, initial: ArrayLike, optimizer: Optimizer | None
 ) -> tuple[RemoteTable, DenseLayout]:
@@ -143,13 +153,7 @@ def create_dense(
         raise ValueError(f"a dense parameter needs some values, but its shape is {array.shape}")
     if not np.isfinite(array).all():
         raise error(Code.NOT_FINITE, f"the initial values of {name!r} are not all finite")
-    settings = TableSettings(
-        _row_length(array.shape, optimizer),
-        _settings.DEFAULT_OPTIMIZER if optimizer is None else optimizer,
-        _settings.Zeros(),
-        partition="mod",
-        shape=array.shape,
-    )
+    settings = dense_settings(array.shape, optimizer)
     layout = DenseLayout(array.shape, settings.dim)
     deadline = cluster.deadline()
     remote = find_table(cluster, name, settings, deadline)

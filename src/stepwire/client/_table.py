@@ -138,12 +138,12 @@ class BaseTable:
         rows: ArrayLike,
         *,
         replace: bool = True,
-        slots: ArrayLike | None = None,
+        slots: ArrayLike | Literal["keep"] | None = None,
     ) -> None:
         """Sets rows, admitted or not, with fresh slots. Of a repeated key, the last row counts.
 
         Without `replace`, a key that has a row keeps it. `slots` gives the optimizer's state for
-        each row, as a checkpoint has it.
+        each row, as a checkpoint has it. With `"keep"`, a row's slots stay as they are.
         """
         _contents.assign(self._remote, keys, rows, bool(replace), slots=slots)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from stepwire.checkpoint._transfer_messages import Load
 from stepwire.coordinator._events import Event
 from stepwire.store._settings import TableSettings
-from stepwire.wire._messages import Count, Id, Serial, Settle
+from stepwire.wire._messages import Count, Id, Note, Serial, Settle
 
 FORMAT = 3
 
@@ -39,6 +39,7 @@ class Carried(Struct):
     events: list[Event]
     alters: Count = 0
     doubted: bool = False
+    note: Note | None = None
 
 
 class Start(_Note):
@@ -86,12 +87,19 @@ class Assigned(_Note):
     replace: bool
     request: RequestId | None = None
     slots: bool = False
+    keeps_slots: bool = False
 
 
 class Deleted(_Note):
     """The data is the keys."""
 
     table: int
+    request: RequestId | None = None
+
+
+class Noted(_Note):
+    table: int
+    note: Note
     request: RequestId | None = None
 
 
@@ -140,6 +148,7 @@ Change = (
     | Happened
     | Assigned
     | Deleted
+    | Noted
     | Dropped
     | Doubted
     | Trusted

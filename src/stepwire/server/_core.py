@@ -77,6 +77,7 @@ class Core:
             limits,
             data_dir,
             lambda: self.replica.stopped,
+            lambda channel: self.loop.has_channel(channel),
         )
         self._operations = Operations(context, self.handlers, self.stats)
         self.loop = Loop(

@@ -9,8 +9,9 @@ from csrc.base cimport Budget, span
 from csrc.kernels cimport InitializerKind, OptimizerKind, Step
 from csrc.merge cimport Merge, Merged
 from csrc.table cimport (
-    STEPWIRE_ADAMW, STEPWIRE_FTRL, Digest, StepResult, Table, TableChange, TableOptions,
-    TableSettings, explain_overflow, floats_per_row, reserve_step, table_settings, write_step,
+    STEPWIRE_ADAM_LATE_EPS, STEPWIRE_ADAMW, STEPWIRE_FTRL, Digest, StepResult, Table, TableChange,
+    TableOptions, TableSettings, explain_overflow, floats_per_row, reserve_step, table_settings,
+    write_step,
 )
 from stepwire.store._store cimport Storage, Store
 from stepwire.wire._codes cimport Code
@@ -70,6 +71,8 @@ cdef int optimizer_kind(optimizer) except -1:
             f"only a plug-in store can run StoreOptimizer({optimizer.name!r}), and neither the "
             "native table nor a Geo rank; choose one of stepwire's optimizers",
         )
+    if getattr(optimizer, "late_eps", False):
+        return STEPWIRE_ADAM_LATE_EPS
     return _OPTIMIZERS[type(optimizer)]
 
 
@@ -208,13 +211,17 @@ cdef class NativeStore(Store):
             shortage = f"the server's container or machine has no memory for more rows ({held})"
         return f"{shortage}, so no row was changed; give it more, add shards, or set evict_after"
 
-    def reserve_assign(self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace):
+    def reserve_assign(
+        self, const uint64_t[::1] keys, const float[:, ::1] values, bint replace,
+        bint keeps_slots=False,
+    ):
         """A key's values are its weights, or those and its slots."""
         cdef ReservedAssign reserved = ReservedAssign()
         cdef bint fitted
         if values.shape[1] - self.converted.dim not in (0, slot_floats(self.settings)):
             raise ValueError(f"{values.shape[1]} values make no row of this table")
         reserved.store, reserved.values, reserved.replace = self, values, replace
+        reserved.keeps_slots = keeps_slots
         reserved.rows.scratch.count_in(&self.storage.shared.budget)
         with nogil:
             fitted = reserved.rows.keep_last(
@@ -251,10 +258,10 @@ cdef class ReservedAssign:
     cdef NativeStore store
     cdef const float[:, ::1] values  # `rows` points into this array.
     cdef Merge rows
-    cdef bint replace
+    cdef bint replace, keeps_slots
 
     def __call__(self):
         with nogil:
-            self.store.table.write_assign(self.rows, self.replace)
+            self.store.table.write_assign(self.rows, self.replace, self.keeps_slots)
         # The collector may free this object on a thread that must leave the budget alone.
         self.rows.scratch.count_in(NULL)

@@ -80,6 +80,8 @@ cdef class PythonStore(PluginStore):
         # A store with no weight decay need not know the field, which only AdamW has by default.
         if not fields["optimizer"].get("weight_decay") and fields["optimizer"]["type"] != "AdamW":
             fields["optimizer"].pop("weight_decay", None)
+        if not fields["optimizer"].get("late_eps"):
+            fields["optimizer"].pop("late_eps", None)
         with _calling("open", name):
             clock = self.store.open(name, settings.dim, fields)
             self.first_clock = _checks.integer("the clock that open() returns", clock, 0, 2**62)

@@ -104,7 +104,9 @@ class _WithMoments(_Setting, frozen=True):
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        self._not_negative("betas")
+        self._not_negative("betas", "late_eps")
+        if not isinstance(getattr(self, "late_eps", False), bool):
+            raise TypeError("late_eps must be True or False")
         self._number("eps", _FLOAT32_TINY)
         betas = tuple(_checks.number("each of betas", beta, 0, 1) for beta in self.betas)
         if len(betas) != 2 or 1 in betas:
@@ -113,9 +115,13 @@ class _WithMoments(_Setting, frozen=True):
 
 
 class Adam(_WithMoments, frozen=True):
-    """As `torch.optim.SparseAdam`: rows that are absent from a step do not move."""
+    """As `torch.optim.SparseAdam`: rows that are absent from a step do not move.
+
+    With `late_eps` it adds `eps` after the correction of bias, as `torch.optim.Adam` does.
+    """
 
     weight_decay: float = 0.0
+    late_eps: bool = False
 
 
 class AdamW(_WithMoments, frozen=True):

@@ -46,7 +46,11 @@ class Store:
     first_skipped: int
     def apply_empty_step(self, clock: int, dim: int) -> None: ...
     def reserve_assign(
-        self, keys: NDArray[np.uint64], values: NDArray[np.float32], replace: bool
+        self,
+        keys: NDArray[np.uint64],
+        values: NDArray[np.float32],
+        replace: bool,
+        keeps_slots: bool = False,
     ) -> Callable[[], None]: ...
     def assign(
         self, keys: NDArray[np.uint64], values: NDArray[np.float32], replace: bool

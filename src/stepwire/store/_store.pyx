@@ -139,7 +139,7 @@ cdef class Store:
         if code != Code.OK:
             raise error(code, f"an empty step could not be applied: {self.failure}")
 
-    def reserve_assign(self, keys, values, bint replace):
+    def reserve_assign(self, keys, values, bint replace, bint keeps_slots=False):
         """Returns the function that writes the rows, which must then be called."""
         raise NotImplementedError
 
@@ -182,7 +182,7 @@ cdef class PluginStore(Store):
     def __init__(self, Storage storage not None, str name, uint32_t dim):
         self.storage, self.name, self.dim = storage, name, dim
 
-    def reserve_assign(self, keys, values, bint replace):
+    def reserve_assign(self, keys, values, bint replace, bint keeps_slots=False):
         # Of a repeated key, the last row counts.
         unique, places = np.unique(keys[::-1], return_index=True)
         if not len(unique):

@@ -21,12 +21,16 @@ from stepwire.wire._messages import Lineage, Report
 
 
 def find_table(
-    cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
+    cluster: Cluster,
+    name: str,
+    settings: TableSettings | None,
+    deadline: Deadline,
+    awaits_swap: bool = True,
 ) -> RemoteTable:
     """As `RemoteTable.find`, but finishes an alter that was cut short."""
     while True:
         try:
-            return RemoteTable.find(cluster, name, settings, deadline)
+            return RemoteTable.find(cluster, name, settings, deadline, awaits_swap)
         except StepwireError as fault:
             if fault.code != "half_altered" or deadline.has_passed:
                 raise

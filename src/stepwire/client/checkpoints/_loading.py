@@ -1,7 +1,7 @@
 """`Client.load` and `Client.restore`."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,13 +25,26 @@ Positions = NDArray[np.uint32]
 def load(cluster: Cluster, paths: Paths, discard_old: bool) -> None:
     checkpoint = Checkpoint(paths)
     tables = list(checkpoint.tables.values())
+    title = f"loading {checkpoint.layers[-1][0].directory.name!r}"
     rows = sum(file.entry.rows for table in tables for file in table.files)
+    load_tables(cluster, tables, lambda at: read_ahead(tables[at].files), discard_old, title, rows)
+
+
+def load_tables(
+    cluster: Cluster,
+    tables: Sequence[TableDescription],
+    parts: Callable[[int], Iterable[Part]],
+    discard_old: bool,
+    title: str,
+    rows: int,
+) -> None:
+    """`parts` gives those of the table at a position, afresh for each attempt."""
 
     def fill(transfer: Transfer) -> None:
         _begin(transfer, tables, discard_old)
-        with progress(f"loading {checkpoint.layers[-1][0].directory.name!r}", rows) as advance:
+        with progress(title, rows) as advance:
             for position, table in enumerate(tables):
-                for part in read_ahead(table.files):
+                for part in parts(position):
                     _put(transfer, position, part, table.settings.partition == "hash")
                     advance(len(part.keys))
 

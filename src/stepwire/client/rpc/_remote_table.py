@@ -75,16 +75,21 @@ class RemoteTable:
 
     @classmethod
     def find(
-        cls, cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
+        cls,
+        cluster: Cluster,
+        name: str,
+        settings: TableSettings | None,
+        deadline: Deadline,
+        awaits_swap: bool = True,
     ) -> Self:
         """Attaches to the table. With `settings`, first creates it where it is missing."""
-        swapped_by = min(time.monotonic() + _SWAP_SECONDS_MAX, deadline.at)
-        found = look_up(cluster, name, settings, deadline)
+        swapped_by = min(time.monotonic() + _SWAP_SECONDS_MAX * awaits_swap, deadline.at)
+        found = look_up(cluster, name, settings, deadline, awaits_swap)
         while fault := mixture(name, (reply.lineage for reply in found)):
             if time.monotonic() > swapped_by:
                 raise fault
             time.sleep(_SWAP_POLL_SECONDS)
-            found = look_up(cluster, name, settings, deadline.with_overtime())
+            found = look_up(cluster, name, settings, deadline.with_overtime(), awaits_swap)
         stored, ids = cluster.settings(0, found[0].settings), [reply.table for reply in found]
         return cls(cluster, name, settings or stored, ids, found[0].lineage, stored.optimizer.lr)
 
@@ -115,14 +120,18 @@ class RemoteTable:
 
 
 def look_up(
-    cluster: Cluster, name: str, settings: TableSettings | None, deadline: Deadline
+    cluster: Cluster,
+    name: str,
+    settings: TableSettings | None,
+    deadline: Deadline,
+    awaits_swap: bool = True,
 ) -> list[TableReply]:
     ask = partial(_ask, cluster, name, deadline)
     # No shard creates anything until all have had the chance to object to this client's URLs.
     first, *others = everyone = range(len(cluster.urls))
     found = ask(everyone)
     # Another client may be creating, dropping or loading the table between the answers.
-    settled_by = min(time.monotonic() + _SWAP_SECONDS_MAX, deadline.at)
+    settled_by = min(time.monotonic() + _SWAP_SECONDS_MAX * awaits_swap, deadline.at)
     while fault := _missing_part(name, found):
         earlier, found = found, _ask(cluster, name, deadline.with_overtime(), everyone)
         if found == earlier and (fault.code != "half_loaded" or time.monotonic() > settled_by):

@@ -106,7 +106,8 @@ def _begin(shard: Shard, start: Start, state: Path | None) -> None:
             raise ValueError(f"its state has table {saved.name!r} in another's place")
         table.id, table.model = created.table, created.model
         table.load, table.alters = carried.load, carried.alters
-        installer = Installer(shard, 0, Load(created.shard, created.shards, created.group, [table]))
+        load = Load(created.shard, created.shards, created.group, [table], carried.note)
+        installer = Installer(shard, 0, load)
         installer.add_all(0, read_ahead(share.files(saved) if share else ()))
         installer.swap()
     for table_id, event in in_order({each.created.table: each.events for each in start.tables}):

@@ -24,13 +24,13 @@ from stepwire.coordinator._events import (
     SteppedTable,
 )
 from stepwire.coordinator._replay import in_order, summarize
-from stepwire.log._changes import Created, Happened
+from stepwire.log._changes import Created, Happened, Noted
 from stepwire.server.journal._step_journals import StoreJournal
 from stepwire.server.shard._served_table import ServedTable
 from stepwire.server.shard._shard import Shard
 from stepwire.wire._codes import Code
 from stepwire.wire._errors import StepwireError, error
-from stepwire.wire._messages import encode
+from stepwire.wire._messages import Note, encode
 
 log = logging.getLogger("stepwire")
 
@@ -59,6 +59,7 @@ class _State(_Versioned):
     """The asynchronous step that was about to be applied. The store's clock says whether it was."""
     others: list[_TableStep] = []
     """That step's rows for the tables after this one, since a crash can come between two tables."""
+    note: Note = Note()
 
 
 class SavedStates(StoreJournal):
@@ -114,7 +115,9 @@ class SavedStates(StoreJournal):
             return False
         steps, created = table.steps, self._catalog.as_created(table)
         events = summarize(steps.state())
-        state = _State(_FORMAT, self.server, created, steps.clock, events, next_step, list(others))
+        state = _State(
+            _FORMAT, self.server, created, steps.clock, events, next_step, list(others), table.note
+        )
         try:
             self._storage.save_state(steps.name, encode(state))
         except StepwireError as failure:
@@ -128,6 +131,7 @@ class SavedStates(StoreJournal):
         for state in states:
             self.server = state.server
             self._shard.apply(state.created)
+            self._shard.apply(Noted(state.created.table, state.note))
         clocks = {table.name: table.steps.clock for table in self._catalog.tables}
         try:
             kept = [each for each in states if _can_go_on(each, clocks, self._lags(each))]

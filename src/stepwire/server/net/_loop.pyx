@@ -124,6 +124,9 @@ cdef class Loop:
         finally:
             self.arriving -= 1
 
+    def has_channel(self, channel):
+        return channel in self.by_channel
+
     def adopt(self, Link link not None):
         """Serves a link whose hello has succeeded. Only the loop's thread may call this."""
         cdef ClientConnection replaced = self.by_channel.get(link.channel)

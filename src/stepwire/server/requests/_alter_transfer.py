@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import ArrayLike
 
-from stepwire.checkpoint._columns import part_with
+from stepwire.checkpoint._altered import altered_part
 from stepwire.checkpoint._description import LiveTable
-from stepwire.checkpoint._part import Layout, Part
 from stepwire.checkpoint._transfer_messages import Alter, Load
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._context import ServerContext
@@ -59,7 +56,7 @@ class AlterTransfer(LoadTransfer):
 
     async def _copy(self, earlier: TableSettings) -> None:
         while found := await self._reader.next_part():
-            convert = partial(_converted, found[1], earlier, self._installer.tables[0])
+            convert = partial(altered_part, found[1], earlier, self._installer.tables[0])
             part = await self.context.tasks.in_background(convert)
             self._reader.check_open()
             self._installer.add(0, part.data)
@@ -83,19 +80,3 @@ def _described(context: ServerContext, table: ServedTable, wanted: Alter, tag: i
     now = table.describe()
     history, alters = hash_of(now.history, tag), wanted.lineage.alters
     return replace(now, settings=wanted.settings, history=history, alters=alters, undoable=False)
-
-
-def _converted(part: Part, earlier: TableSettings, table: LiveTable) -> Part:
-    settings, layout = table.settings, Layout.of(table.settings)
-    columns: dict[str, ArrayLike] = {"keys": part.keys, "values": part.values, "slots": part.slots}
-    if type(settings.optimizer) is not type(earlier.optimizer):
-        columns["slots"] = fresh = np.zeros(layout.slot_floats, np.float32)
-        fresh[: layout.dim] = getattr(settings.optimizer, "initial_accumulator", 0)
-    # A key that has been seen often enough for the new rule gets its row in its next step.
-    if counted := getattr(settings.admission, "n", 1) - 1:
-        columns |= {"counter_keys": part.counter_keys, "counts": np.minimum(part.counts, counted)}
-    if layout.evicts:
-        keeps_ages, now = settings.evict_after == earlier.evict_after, table.clock - table.skipped
-        columns["touched"] = part.touched if keeps_ages else now
-        columns["counter_touched"] = part.counter_touched if keeps_ages and counted else now
-    return part_with(layout, **columns)

@@ -32,6 +32,8 @@ class ServerContext:
     data_dir: Path | None
     stoppage: Callable[[], Stoppage | None]
     """Why this server has stopped following, if it has."""
+    is_connected: Callable[[int], bool]
+    """Whether the channel with this id has a connection."""
 
     @property
     def catalog(self) -> Catalog:

@@ -41,6 +41,7 @@ class Operations:
             Op.DROP: tables.drop,
             Op.ASSIGN: tables.assign,
             Op.DELETE: tables.delete,
+            Op.NOTE: tables.note,
             Op.CALL: handlers.call,
             Op.OPEN: sessions.open,
             Op.LEAVE: sessions.leave,

@@ -7,7 +7,7 @@ import msgspec
 
 from stepwire.checkpoint._part import Layout
 from stepwire.coordinator._events import Failed
-from stepwire.log._changes import Assigned, Created, Deleted, Dropped, Happened
+from stepwire.log._changes import Assigned, Created, Deleted, Dropped, Happened, Noted
 from stepwire.server.net._request import Reply, Request
 from stepwire.server.requests._context import ServerContext
 from stepwire.server.shard._loads import has_same_layout
@@ -98,6 +98,8 @@ class TableRequests:
             status.awaited, status.unopened, status.unclosed = lead.ranks()
         if wanted.report:
             status.report = table.report()
+        if wanted.usage:
+            status.usage = self._usage(table, request.connection.channel)
         # A rank that asks whom it waits for must not make a plug-in store count its rows.
         is_about_rows = not (wanted.ranks or wanted.disconnected or wanted.report)
         if is_about_rows and Capability.COUNT_ROWS in self._catalog.storage.capabilities:
@@ -107,7 +109,9 @@ class TableRequests:
     def assign(self, request: Request) -> Reply:
         message, data = decode_with(request.body, messages.Assign)
         table = self._catalog.with_id(request.table_id)
-        change = Assigned(table.id, message.replace, _id_of(request), message.slots > 0)
+        change = Assigned(
+            table.id, message.replace, _id_of(request), message.slots > 0, message.keeps_slots
+        )
         if message.slots and change.request not in self._catalog.applied:
             self._catalog.storage.require(Capability.SNAPSHOT, table.name)
             if message.slots != (floats := Layout.of(table.settings).slot_floats):
@@ -120,6 +124,18 @@ class TableRequests:
 
     def delete(self, request: Request) -> Reply:
         return self._change_rows(request, Deleted(request.table_id, _id_of(request)), request.body)
+
+    def note(self, request: Request) -> Reply:
+        note = messages.Note(decode(request.body, messages.Note).text, request.connection.channel)
+        if _id_of(request) not in self._catalog.applied:
+            self._shard.apply(Noted(request.table_id, note, _id_of(request)))
+        return b""
+
+    def _usage(self, table: ServedTable, asker: int) -> messages.Usage:
+        usage = messages.Usage(table.note.text, "gone", table.lead.steps.has_connected_rank())
+        if self._context.is_connected(table.note.channel):
+            usage.author = "asker" if table.note.channel == asker else "connected"
+        return usage
 
     def share_area(self, request: Request) -> Reply:
         capabilities = self._catalog.storage.capabilities

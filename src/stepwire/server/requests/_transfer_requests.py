@@ -19,7 +19,7 @@ from stepwire.server.requests._served_transfer import ServedTransfer
 from stepwire.store._capabilities import Capability
 from stepwire.wire._codes import Code, Op
 from stepwire.wire._errors import error
-from stepwire.wire._messages import decode
+from stepwire.wire._messages import LOAD_NOTE, Note, decode
 
 _REMEMBERED_MAX = 1024
 
@@ -94,6 +94,7 @@ class TransferRequests:
         self._make_way(request)
         wanted = decode(request.body, Load)
         wanted.tables = [LiveTable.of([table]) for table in wanted.tables]
+        wanted.note = Note(f"{LOAD_NOTE}{request.tag}", request.connection.channel)
         self._enrol(_transfer_id(request), LoadTransfer(self._context, request, wanted))
         return b""
 

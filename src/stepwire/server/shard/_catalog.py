@@ -103,7 +103,12 @@ class Catalog:
     def as_carried(self, table: ServedTable) -> Carried:
         lineage, events = table.lineage, summarize(table.steps.state())
         return Carried(
-            self.as_created(table), lineage.load, events, lineage.alters, table.is_doubted
+            self.as_created(table),
+            lineage.load,
+            events,
+            lineage.alters,
+            table.is_doubted,
+            table.note,
         )
 
     def load_of(self, name: str) -> StagedLoad | None:

@@ -84,6 +84,7 @@ def end(catalog: Catalog, change: LoadEnded) -> Plan:
             if not loaded.alters:  # The table is not being altered, so these rows are on a disk.
                 loaded.load, table.saved_clock = loaded.load or change.load, loaded.clock
             table.serve(store, loaded, request.group, catalog.is_copy)
+            table.note = request.note or table.note
             catalog.dropped_models.pop(loaded.model, None)
             if earlier not in (None, store):
                 earlier.discard()

@@ -17,6 +17,7 @@ cdef class ServedTable:
     cdef readonly object shown_lineage  # The Lineage that clients compare with other shards'.
     cdef public bint is_doubted
     cdef public object saved_clock
+    cdef public object note  # A Note.
     cdef readonly object opens  # An Opens.
     cdef readonly Stopwatch stopwatch
     cdef readonly dict changed_since, waiting_opens

@@ -8,7 +8,7 @@ from stepwire.server.shard._stopwatch import Stopwatch
 from stepwire.store._capabilities import Capability
 from stepwire.store._settings import TableSettings
 from stepwire.store._store import Store
-from stepwire.wire._messages import Lineage, Report
+from stepwire.wire._messages import Lineage, Note, Report
 
 TABLE_POSITION_BITS: int
 
@@ -22,6 +22,7 @@ class ServedTable:
     shown_lineage: Lineage
     is_doubted: bool
     saved_clock: int
+    note: Note
     opens: Opens
     stopwatch: Stopwatch
     changed_since: dict[str, ChangedKeys]

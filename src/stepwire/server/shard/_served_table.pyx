@@ -12,7 +12,7 @@ from stepwire.checkpoint._description import LiveTable
 from stepwire.coordinator._events import Replaced
 from stepwire.coordinator._opens import Opens
 from stepwire.store._capabilities import Capability
-from stepwire.wire._messages import Hashes, Lineage, Report
+from stepwire.wire._messages import Hashes, Lineage, Note, Report
 
 # Only the loop's thread changes the list of tables, so it can read that without the GIL.
 cdef extern from "Python.h" nogil:
@@ -44,7 +44,7 @@ cdef class ServedTable:
         member.can_undo = Capability.UNDO in capabilities
         self.can_reserve = Capability.RESERVE in capabilities
         self.opens, self.stopwatch, self.waiting_opens = Opens(steps), Stopwatch(), {}
-        self.saved_clock = 0
+        self.saved_clock, self.note = 0, Note()
         self.streaming.init(NULL)
         self.parked.init(NULL)
 

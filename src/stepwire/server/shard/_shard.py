@@ -100,6 +100,8 @@ class Shard:
                 return _table_changes.assign(catalog, change, data)
             case changes.Deleted():
                 return _table_changes.delete(catalog, change, data)
+            case changes.Noted():
+                return _table_changes.note(catalog, change)
             case changes.Happened():
                 return _table_changes.take_event(catalog, change)
             case changes.Start():

@@ -18,6 +18,7 @@ from stepwire.log._changes import (
     Doubted,
     Dropped,
     Happened,
+    Noted,
     Start,
     UndoPart,
 )
@@ -80,7 +81,7 @@ def check_no_session(catalog: Catalog, table: ServedTable, verb: str) -> None:
 
 def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
     def reserve() -> Write:
-        write_rows = table.store.reserve_assign(keys, rows, change.replace)
+        write_rows = table.store.reserve_assign(keys, rows, change.replace, change.keeps_slots)
 
         def write() -> None:
             write_rows()
@@ -89,7 +90,8 @@ def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
         return write
 
     table = catalog.with_id(change.table)
-    catalog.storage.require(Capability.SNAPSHOT if change.slots else Capability.ASSIGN, table.name)
+    is_native = change.slots or change.keeps_slots
+    catalog.storage.require(Capability.SNAPSHOT if is_native else Capability.ASSIGN, table.name)
     floats = table.settings.dim + (Layout.of(table.settings).slot_floats if change.slots else 0)
     count = count_rows(data, 8 + 4 * floats)
     keys = np.frombuffer(data, np.uint64, count)
@@ -114,6 +116,16 @@ def _note_edit(
 ) -> None:
     catalog.remember(change.request)
     table.steps.take(Edited(hash_of(change, change.request or xxhash.xxh3_64_intdigest(data))))
+
+
+def note(catalog: Catalog, change: Noted) -> Plan:
+    def write() -> list[ServedTable]:
+        catalog.remember(change.request)
+        table.note = change.note
+        return [table]
+
+    table = catalog.with_id(change.table)
+    return just(write)
 
 
 def doubt(catalog: Catalog, change: Doubted) -> Plan:
