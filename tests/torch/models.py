@@ -3,7 +3,7 @@
 import torch
 from torch import nn, optim
 
-from stepwire.torch import Optimizer
+from stepwire.torch import Optimizer, to_torch
 
 ROWS, DIM = 30, 4
 
@@ -64,9 +64,7 @@ def train(model, optimizers, batches):
 
 
 def assert_same_weights(converted, original, tolerance=1e-5):
-    found = converted.state_dict()
-    for name in ("users", "tags"):
-        found[f"{name}.weight"] = converted.get_submodule(name).to_torch(ROWS).weight.detach()
+    found = to_torch(converted).state_dict()
     torch.testing.assert_close(
         found, original.state_dict(), atol=tolerance, rtol=tolerance, check_device=False
     )

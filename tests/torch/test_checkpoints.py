@@ -76,7 +76,8 @@ def test_closing_the_client_raises_a_failed_save_that_nobody_waited_for(job, cli
 def test_a_death_before_the_first_save_goes_back_to_step_0(job):
     model, optimizer, checkpoints = job()
     checkpoints.restore()
-    train(model, optimizer, [batch(0)])
+    with optimizer:
+        train(model, optimizer, [batch(0)])
     model, optimizer, checkpoints = job()
     assert checkpoints.restore() is None
     assert_same_weights(model, original_after(0))

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -48,6 +49,8 @@ class Model(nn.Module):
         self.scale = nn.Parameter(torch.ones(()))
 
     def forward(self, features):
+        if self.kind != "weighted":
+            features._weights = None
         found = self.sparse(features)
         if self.kind == "rows":
             values = torch.cat([each.values() * each.weights()[:, None] for each in found.values()])
@@ -111,7 +114,7 @@ def messages(monkeypatch):
 @pytest.mark.parametrize("kind", ["sum", "mean", "weighted", "rows"])
 def test_a_converted_collection_gives_and_learns_the_same(client, kind, messages):
     model = assert_same(client, partial(with_optimizer, kind))
-    assert messages()[:12] == ["pull", "submit"] * 6
+    assert messages()[:12] == ["a pull", "submit", *["pull", "submit"] * 5]
     assert isinstance(model.sparse, EmbeddingCollection | EmbeddingBagCollection)
     folder = "embeddings" if kind == "rows" else "embedding_bags"
     assert client.table(f"sparse.{folder}.x.weight").step == 6
@@ -123,6 +126,7 @@ def test_the_outputs_have_torchrecs_keys_and_lengths(client, kind, size, message
     original, model = Model(kind), Model(kind)
     distribute(model, optim.SGD(model.parameters(), 0.1), client)
     given, before = features(1, size), len(messages())
+    given._weights = None
     with torch.no_grad():
         expected = original.sparse(given)
         for found in (model.sparse(given), model.sparse(given.to_dict())):
@@ -229,7 +233,7 @@ def test_torchrecs_optimizers_and_a_warm_up_that_is_resumed(client):
     train(original, warmed(stock))
     state = None
     for steps in (range(3), range(3, 6)):
-        model, optimizer = distribute(*keyed(Model()), client)
+        model, optimizer = distribute(*keyed(Model()), client, resume=bool(state))
         wrapper = warmed(optimizer)
         if state:
             model.load_state_dict(state[0])
@@ -246,19 +250,24 @@ def test_torchrecs_optimizers_and_a_warm_up_that_is_resumed(client):
 @pytest.mark.parametrize("backwards", [1, 3])
 def test_an_optimizer_in_backward_steps_for_each_backward(client, backwards):
     def build():
+        options = {"lr": 0.2, "eps": 1e-8}
         _apply_optimizer_in_backward(
-            RowWiseAdagrad, (model := Model()).sparse.parameters(), {"lr": 0.2}
+            RowWiseAdagrad, (model := Model()).sparse.parameters(), options
         )
         return model, optim.SGD([model.scale], 0.1)
 
     def program(model, optimizer):
-        scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        hooked = (getattr(each, "_in_backward_optimizers", []) for each in model.parameters())
+        schedulers = [optim.lr_scheduler.StepLR(o, 1, 0.5) for o in chain([optimizer], *hooked)]
         for step in range(3):
             for part in range(backwards):
                 model(features(step + part)).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+            optimizer.step(), optimizer.zero_grad()
+            for scheduler in schedulers:
+                scheduler.step()
         model(features(9)).backward()
+        schedulers[0].step()  # That backward has had its rate.
 
     assert_same(client, build, program)
     assert client.table("sparse.embedding_bags.x.weight").step == 3 * backwards + 1
@@ -362,6 +371,7 @@ def test_separate_modules_need_one_message_for_each_batch(tables, messages):
         return sum(module(ids).sum() for module in model)
 
     with Optimizer(model) as optimizer:
+        assert optimizer.session_step == 0
         for ids in (IDS, IDS + 1):  # Two micro-batches.
             prefetch(dict.fromkeys(model, ids))
             forward(ids).backward()
@@ -378,6 +388,7 @@ def test_looking_ahead_changes_no_result_and_sends_each_pull_behind_a_step(clien
     def program(model, optimizer):
         batches = map(features, [0, 0, 1, 2])
         if isinstance(optimizer, Optimizer):
+            assert optimizer.session_step == 0
             batches = lookahead(batches, lambda batch: {model.sparse: batch})
         for count, batch in enumerate(batches, 1):
             model(batch).backward()

@@ -4,6 +4,8 @@ torch's `lazy` device needs no GPU, and like one refuses CPU tensors and numpy. 
 memory and no streams.
 """
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch._lazy import ts_backend
 import stepwire as sw
 from stepwire.client.sessions._sync import SyncSession
 from stepwire.torch import (
+    Checkpoints,
     Embedding,
     EmbeddingBag,
     EmbeddingBagCollection,
@@ -145,9 +148,56 @@ def test_a_group_with_no_backend_for_the_cpu_gets_tensors_on_the_accelerator(mon
     seen = []
     distributed.init_process_group("cuda:gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        assert (_ranks.summed(torch.tensor(2.0)).device.type, seen) == ("cpu", [device])
+        assert (_ranks.summed(torch.tensor(2.0), torch.device("cpu")).device.type, seen) == (
+            "cpu",
+            [device],
+        )
     finally:
         distributed.destroy_process_group()
+
+
+def test_collectives_use_the_models_device_and_not_the_current_one(
+    client, monkeypatch, tmp_path, device
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    monkeypatch.setattr(distributed, "all_reduce", lambda given: seen.add(given.device.type))
+    monkeypatch.setattr(
+        distributed, "broadcast_object_list", lambda *_, device: seen.add(device.type)
+    )
+    monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
+    seen = set()
+    distributed.init_process_group("cuda:gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model, optimizer = distribute(*make(device=device), client)
+        model(*batch(0)).backward()
+        optimizer.clip_grad_norm_(1)
+        Checkpoints(tmp_path, model, optimizer).wait()
+    finally:
+        distributed.destroy_process_group()
+    assert seen == {device}
+
+
+def test_tables_from_meta_join_the_rest_of_the_model(client, device):
+    model = nn.Sequential(nn.Embedding(10**9, 4, device="meta"), nn.Linear(4, 1).to(device))
+    model, _ = distribute(model, torch.optim.SGD(model.parameters(), 0.1), client)
+    assert {each.device.type for each in model.parameters()} == {device}
+    assert model([1]).device.type == device
+
+
+def test_a_weight_on_the_device_is_read_trained_and_loaded(client, device):
+    def program(model, optimizer):
+        first = copy.deepcopy(model.state_dict())
+        for _ in range(2):
+            model.load_state_dict(first)
+            optimizer.zero_grad()
+            (model.users.weight @ model.tags.weight.T).square().mean().backward()
+            optimizer.step()
+        return model
+
+    converted = program(*distribute(*make(device=device), client))
+    original, [stock] = make()
+    assert_same_weights(converted, program(original, stock))
 
 
 def test_strings_and_empty_inputs_give_rows_on_the_device(table, device):
@@ -173,6 +223,7 @@ def test_rows_and_gradients_pass_through_pinned_memory(table, monkeypatch):
         watch(name, getattr(SyncSession, name))
     module, ids = Embedding(table).cuda(), torch.arange(5).cuda()
     with Optimizer(module) as optimizer:
+        assert optimizer.session_step == 0
         module(ids).sum().backward()
         module.prefetch(ids)
         optimizer.step()
@@ -229,9 +280,10 @@ def test_ranks_compare_notes_over_nccl_too(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        assert _ranks.summed(torch.tensor(2.0)) == 2
+        assert _ranks.summed(torch.tensor(2.0), gpu := torch.device("cuda")) == 2
+        assert _ranks.from_all("a", gpu) == [_ranks.from_rank_0(lambda: "a", gpu)]
         gradient = Gradient("t", 1)
         gradient.record((np.array([4]), np.full((1, 1), 2, np.float32)), None)
-        assert _ranks.joint_rows(gradient).tolist() == [[2]]
+        assert _ranks.joint_rows(gradient, gpu).tolist() == [[2]]
     finally:
         distributed.destroy_process_group()

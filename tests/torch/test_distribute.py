@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 
 import stepwire as sw
 from stepwire.torch import Embedding, EmbeddingBag, distribute
-from stepwire.torch.converting import _uploading
 from stepwire.torch.converting._finding import find_embeddings
 from stepwire.torch.converting._matching import Owner, match_table
-from stepwire.torch.converting._swapping import swap_modules
-from stepwire.torch.converting._uploading import await_upload, upload
 from stepwire.torch.training._groups import remove_parameters
 from tests.support.sites import fresh_url
 from tests.support.stores import DurableStore
@@ -54,7 +52,10 @@ def test_finding_gathers_every_use_of_a_tied_weight():
         (lambda p: optim.SGD(p, torch.tensor(0.5)), sw.SGD(0.5)),
         (lambda p: optim.Adagrad(p, 0.2, 0, 0, 0.1, 1e-3), sw.Adagrad(0.2, 0.1, 1e-3)),
         (lambda p: optim.SparseAdam(p, 0.3, (0.5, 0.6), 1e-4), sw.Adam(0.3, (0.5, 0.6), 1e-4)),
-        (lambda p: optim.Adam(p, 0.3, weight_decay=0.1), sw.Adam(0.3, weight_decay=0.1)),
+        (
+            lambda p: optim.Adam(p, 0.3, weight_decay=0.1),
+            sw.Adam(0.3, weight_decay=0.1, late_eps=True),
+        ),
         (lambda p: optim.AdamW(p), sw.AdamW()),
     ],
 )
@@ -64,30 +65,10 @@ def test_matching(make_optimizer, expected):
     assert match_table("w", Owner(optimizer, optimizer.param_groups[0]), True) == expected
 
 
-def test_uploading_never_overwrites_a_row_or_touches_a_trained_table(client, monkeypatch):
-    monkeypatch.setattr(_uploading, "_UPLOAD_FLOATS", 6)
-    weight, table = torch.arange(20.0).view(10, 2), client.table("t", 2)
-    table.assign([4, 99], -np.ones((2, 2)))  # As an import, or an upload that was cut short.
-    with pytest.warns(UserWarning, match=r"keeps the rows that it had.*client\.drop\('t'\)"):
-        upload(table, weight)
-    expected = weight.index_fill(0, torch.tensor(4), -1)
-    np.testing.assert_array_equal(table.pull(range(10)), expected)
-    table.delete([1, 2, 3])
-    with table.session() as session:
-        session.commit([], [])
-    upload(table, weight)
-    assert len(table) == 8
-
-
-def test_a_rank_that_waits_in_vain_for_the_upload_is_told_why(client):
-    with pytest.raises(sw.StepTimeout, match=r"0 of its 3 rows .* rank 0 uploads"):
-        await_upload(client.table("t", 2), torch.ones(3, 2), 0.1)
-
-
 def test_swapping_keeps_options_and_ties(client):
     model = tied().double().eval()
     model.tags.mode, model.tags.include_last_offset = "sum", True
-    assert swap_modules(model, found(model)[0], client.table("t", 4)) is model
+    assert distribute(model, sgd(model), client)[0] is model
     assert isinstance(model.users, Embedding)
     assert isinstance(model.tags, EmbeddingBag)
     assert (model.tags.mode, model.tags.include_last_offset, model.tags.padding_idx) == (
@@ -159,7 +140,7 @@ def test_a_second_job_takes_the_trained_weights_and_its_own_rate(client):
     train(original, stock, [batch(0)])
     model, (local,) = make(seed=1)
     local.param_groups[0]["lr"] = 0.5
-    model, optimizer = distribute(model, local, client, dense_on_server=True)
+    model, optimizer = distribute(model, local, client, dense_on_server=True, resume=True)
     assert_same_weights(model, original)
     assert {group["lr"] for group in optimizer.param_groups} == {0.5}
 
@@ -180,6 +161,11 @@ def changed(change):
     return spoil
 
 
+def hooked(model):
+    (optimizer := sgd(model)).register_step_pre_hook(print)
+    return optimizer
+
+
 def used(model):
     optimizer = optim.Adagrad(model.parameters())
     train(model, optimizer, [batch(0)])
@@ -187,7 +173,7 @@ def used(model):
 
 
 def tie_to_output(model):
-    model.output = nn.Linear(4, ROWS)
+    model.output = nn.LayerNorm((ROWS, 4))
     model.output.weight = model.tags.weight
 
 
@@ -209,8 +195,11 @@ def tie_to_output(model):
         (changed(lambda m: setattr(m.tags, "max_norm", 1)), {}, "'tags' .*max_norm; .*renorm"),
         (changed(lambda m: setattr(m.tags, "scale_grad_by_freq", True)), {}, "use Adagrad"),
         (changed(lambda m: setattr(m, "tags", Subclass(2, 2))), {}, "its class Subclass"),
-        (changed(lambda m: m.tags.register_forward_hook(print)), {}, "its hooks"),
-        (changed(tie_to_output), {}, "tie to 'output', a Linear"),
+        (changed(lambda m: setattr(m.tags, "forward", print)), {}, r"its own forward\(\)"),
+        (changed(lambda m: prune.identity(m.tags, "weight")), {}, "its member 'weight'"),
+        (hooked, {}, "the hooks of its SGD"),
+        (lambda m: sgd(m, differentiable=True), {}, "differentiable=True"),
+        (changed(tie_to_output), {}, "tie to 'output', a LayerNorm"),
         (changed(lambda m: m.tags.requires_grad_(False)), {"include": ["tags"]}, "being frozen"),
         (sgd, {"include": ["tag"]}, r"embeddings are \['users', 'tags'\]"),
         (sgd, {"include": ["tags"], "dense_on_server": True}, "add it to `include`"),
@@ -279,7 +268,7 @@ def test_an_imported_table_is_taken_with_its_initializer(stepwire, device, sourc
 
     def convert(rule=optim.SGD, **options):
         model = nn.Embedding.from_pretrained(torch.ones(3, 2, device=device), freeze=False)
-        return distribute(model, rule(model.parameters(), 1.0), client, **options)
+        return distribute(model, rule(model.parameters(), 1.0), client, resume=True, **options)
 
     for _ in range(2):  # The second run finds the table trained.
         model, optimizer = convert()

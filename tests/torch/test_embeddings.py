@@ -18,6 +18,13 @@ def table(client):
     return client.table("t", 3, optimizer=sw.SGD(1.0), initializer=sw.Normal(1.0))
 
 
+def opened(module):
+    """The first forward would read outside the session."""
+    optimizer = Optimizer(module)
+    assert optimizer.session_step == 0
+    return optimizer
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The name and keys of each call that a session really makes."""
@@ -89,7 +96,7 @@ def test_strings_and_any_64_bit_id_are_keys(table):
 
 def test_each_id_travels_once_and_padding_gets_no_row(table, calls):
     module = Embedding(table, padding_idx=0)
-    with Optimizer(module) as optimizer:
+    with opened(module) as optimizer:
         (module(FLAT).sum() + module(FLAT[:3]).sum()).backward()
         optimizer.step()
     assert calls == [("pull", [0, 1, 2, 5, 9]), ("pull", [1, 2]), ("submit", [1, 2, 5, 9])]
@@ -127,7 +134,7 @@ def test_a_prefetch_replaces_the_pull_and_is_never_stale(table, calls, when):
         if moment == when:
             module.prefetch(FLAT)
 
-    with Optimizer(module) as optimizer:
+    with opened(module) as optimizer:
         at("before the forward")
         module(FLAT[1]).sum().backward()
         at("before the step")
@@ -140,7 +147,7 @@ def test_a_prefetch_replaces_the_pull_and_is_never_stale(table, calls, when):
 
 def test_a_prefetch_serves_only_its_own_ids_and_expires(table, calls):
     module, ids = Embedding(table), FLAT.clone()
-    with Optimizer(module) as optimizer:
+    with opened(module) as optimizer:
         module.prefetch(ids)
         ids += 1
         np.testing.assert_array_equal(module(ids).detach(), table.pull(ids, missing="initial"))
@@ -164,7 +171,7 @@ def test_the_state_has_no_rows_and_a_copy_shares_the_table(table):
     Optimizer(model)
     model(FLAT).sum().backward()
     twin = copy.deepcopy(model)
-    assert list(model.state_dict()) == ["1.weight", "1.bias"]
+    assert list(model.state_dict()) == ["0._remote.version", "1.weight", "1.bias"]
     twin.load_state_dict(model.state_dict())
     assert twin[0].table is table
     assert torch.equal(twin(FLAT), model(FLAT))

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint import state_dict
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
 import stepwire as sw
-from stepwire.torch import Embedding, EmbeddingBag, Optimizer, distribute
+from stepwire.torch import Embedding, EmbeddingBag, Optimizer, distribute, to_torch
 from tests.torch.models import ROWS, assert_same_weights, batch, make, train
 from tests.torch.test_optimizer import assert_same_training
 
@@ -134,31 +135,35 @@ def test_each_table_stays_in_its_weights_group(client, dense_on_server):
 @either_place
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_a_compiled_model_trains_as_before(client, whole_step, dense_on_server):
+    def clipping(model, optimizer):
+        for inputs in BATCHES:
+            optimizer.zero_grad()
+            (model(*inputs) + model.users.weight.square().mean()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
     def program(model, optimizer):
         torch.compiler.reset()
         if whole_step:
-            torch.compile(train, backend="aot_eager")(model, optimizer, BATCHES)
+            torch.compile(clipping, backend="aot_eager")(model, optimizer)
         else:
             train(torch.compile(model, backend="aot_eager"), optimizer, BATCHES)
 
     assert_same_training(client, program, dense_on_server=dense_on_server)
 
 
-@either_place
-def test_an_averaged_model_keeps_its_averages_and_opens_no_session(client, dense_on_server):
-    def averaged(model, optimizer):
-        average = swa_utils.AveragedModel(model)
+def test_an_average_is_refused_and_works_on_plain_copies(client):
+    def averaged(model, optimizer, plain):
+        average = swa_utils.AveragedModel(plain(model))
         for inputs in BATCHES:
             train(model, optimizer, [inputs])
-            average.update_parameters(model)
-        return average
+            average.update_parameters(plain(model))
+        return average.state_dict()
 
-    model, optimizer = distribute(*make(), client, dense_on_server=dense_on_server)
-    with optimizer:
-        average = averaged(model, optimizer)
-    average(*batch(0))
-    torch.testing.assert_close(average.module.head.weight, averaged(*make()).module.head.weight)
-    assert model.users.table.session(world=3).step == len(BATCHES)  # An open one would refuse it.
+    model, optimizer = distribute(*make(), client)
+    with pytest.raises(RuntimeError, match=r"average .* to_torch\(\)"):
+        swa_utils.AveragedModel(model).update_parameters(model)
+    torch.testing.assert_close(averaged(model, optimizer, to_torch), averaged(*make(), lambda m: m))
 
 
 def test_a_copy_with_its_optimizer_keeps_the_groups(client):
@@ -172,6 +177,14 @@ def test_a_copy_with_its_optimizer_keeps_the_groups(client):
     assert_same_weights(model, original)
 
 
+def exports_beside_a_gradient(model):
+    model(*batch(0)).backward()
+    try:
+        torch.export.export(model, batch(0), strict=False)
+    finally:
+        model.zero_grad()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")
 @either_place
 @pytest.mark.parametrize(
@@ -179,12 +192,16 @@ def test_a_copy_with_its_optimizer_keeps_the_groups(client):
     [
         (lambda m: torch.autograd.grad(m(*batch(0)), trainable(m)), r"call backward\(\)"),
         (lambda m: sum(p.norm() for p in m.users.parameters()).backward(), "the batch's rows"),
-        (lambda m: torch.save(m, io.BytesIO()), r"client\.save\(\)"),
-        (lambda m: pickle.dumps(m.users), r"client\.save\(\)"),
+        (lambda m: torch.save(m, io.BytesIO()), r"to_torch\(\)"),
+        (lambda m: pickle.dumps(m.users), r"to_torch\(\)"),
         (lambda m: torch.jit.trace(m, batch(0)), r"to_torch\(\)"),
         (lambda m: torch.jit.script(m.tags), r"to_torch\(\)"),
         (lambda m: torch.export.export(m, batch(0), strict=False), r"to_torch\(\)"),
-        (lambda m: m.load_state_dict(make()[0].state_dict(), False), r"before distribute\(\)"),
+        (lambda m: torch.fx.symbolic_trace(nn.Sequential(m.users)), r"to_torch\(\)"),
+        (lambda m: make_fx(m)(*batch(0)), r"to_torch\(\)"),
+        (lambda m: torch.vmap(m.users)(batch(0)[0]), r"to_torch\(\)"),
+        (lambda m: torch.ao.quantization.quantize_dynamic(m), r"to_torch\(\)"),
+        (exports_beside_a_gradient, r"to_torch\(\)"),
         (lambda m: m.users(torch.nested.nested_tensor([batch(0)[0]])), r"torch\.jagged"),
     ],
 )
@@ -197,12 +214,17 @@ def test_what_cannot_work_says_what_to_do(client, mistake, message, dense_on_ser
     assert_same_weights(model, make()[0], 0)
 
 
-def test_a_module_that_was_kept_from_before_is_refused(client):
+def test_a_module_from_before_still_serves_with_its_hooks_and_its_weight_is_refused(client):
     model, optimizers = make()
-    kept = model.users
+    kept, weight, model.users.label = model.users, model.users.weight, "mine"
+    hook = kept.register_forward_hook(lambda _, __, rows: 2 * rows)
     distribute(model, optimizers, client)
-    with pytest.raises(RuntimeError, match="get the module from the model again"):
-        kept(torch.arange(ROWS)).sum().backward()
+    assert (kept is model.users, kept.label) == (True, "mine")
+    torch.testing.assert_close(kept(torch.arange(ROWS)), 2 * weight)
+    hook.remove()
+    torch.testing.assert_close(kept(torch.arange(ROWS)), weight)
+    with pytest.raises(RuntimeError, match="from the module again"):
+        weight.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -227,22 +249,15 @@ def test_an_edit_that_the_servers_would_undo_is_refused(client, steps, edit):
     assert model.users.table.step == steps + 1
 
 
-@pytest.mark.parametrize("model_first", [False, True])
-def test_resuming_is_no_edit_though_other_ranks_have_trained_since(client, model_first):
-    def build():
-        return distribute(*make(), client, dense_on_server=True, mode=sw.Async())
-
-    saver, resumer = build(), build()
-    with saver[1]:
-        train(*saver, BATCHES)
-        states = [copy.deepcopy(each.state_dict()) for each in saver]
-        train(*saver, BATCHES)
-    with torch.no_grad():
-        expected = saver[0](*batch(0))
-    for place in (0, 1) if model_first else (1, 0):
-        resumer[place].load_state_dict(states[place])
-    with resumer[1]:
-        assert resumer[0](*batch(0)) == expected
+def test_outside_sync_a_state_is_loaded_only_between_sessions(client):
+    model, optimizer = distribute(*make(), client, dense_on_server=True, mode=sw.Geo(every=2))
+    first = copy.deepcopy(model.state_dict())
+    with optimizer:
+        train(model, optimizer, BATCHES)
+        with pytest.raises(RuntimeError, match="close every rank's optimizer"):
+            model.load_state_dict(first)
+    model.load_state_dict(first)
+    assert_same_weights(model, make()[0], 0)
 
 
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
@@ -286,6 +301,49 @@ def test_a_second_distribute_brings_its_own_rate(client, dense_on_server):
     assert_same_weights(model, program(lambda _, optimizer: optimizer))
     with pytest.raises(ValueError, match="cannot change to Adagrad"):
         distribute(model, torch.optim.Adagrad(model.parameters()), client)
+
+
+def test_a_second_optimizer_takes_the_first_ones_state_only_if_told(client):
+    model, optimizer = distribute(*make("Adagrad"), client)
+    train(model, optimizer, BATCHES)
+    second = torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.01, eps=1e-6)
+    with pytest.raises(ValueError, match="give resume=True"):
+        distribute(model, second, client)
+    train(*distribute(model, second, client, resume=True), BATCHES)
+    assert model.users.table.step == 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "decay"), [("Adam", 0), ("Adam", 1e-7), ("AdamW", 0), ("AdamW", 0.1)]
+)
+def test_adam_has_pytorchs_eps(client, kind, decay):
+    def program(convert):
+        model = nn.Embedding.from_pretrained(torch.ones(1, 2), freeze=False)
+        optimizer = getattr(torch.optim, kind)(model.parameters(), 0.1, weight_decay=decay)
+        model, optimizer = convert(model, optimizer)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (model(torch.tensor(0)) * torch.tensor([1e-7, 1e-8])).sum().backward()
+            optimizer.step()
+        return model.weight.clone()
+
+    found = program(lambda *both: distribute(*both, client, sparse_updates=True))
+    torch.testing.assert_close(found, program(lambda *both: both))
+
+
+@pytest.mark.parametrize(
+    "wipe", [lambda g: g.data.zero_(), lambda g: g.numpy().fill(0), torch.zero_]
+)
+def test_a_wiped_gradient_sends_no_key_again(client, wipe):
+    module = Embedding(client.table("t", 2, admission=sw.MinCount(2)))
+    with Optimizer(module) as optimizer:
+        for step in range(4):
+            for each in module.parameters():
+                if each.grad is not None:
+                    wipe(each.grad)
+            module([step]).sum().backward()
+            optimizer.step()
+    assert (len(module.table), module.table.step) == (0, 4)
 
 
 @pytest.mark.parametrize("rule", ["Adagrad", "SparseAdam"])
@@ -338,15 +396,6 @@ def test_dense_layers_that_the_servers_cannot_freeze_or_thaw(client):
     model, optimizer = distribute(model, optimizers, client, **options)
     with pytest.raises(RuntimeError, match="has been thawed"):
         train(model.requires_grad_(True), optimizer, BATCHES)
-
-
-def test_a_copy_says_that_it_is_no_snapshot(client):
-    model, optimizer = distribute(*make(), client)
-    best = copy.deepcopy(model)
-    with optimizer:
-        train(model, optimizer, BATCHES)
-    with pytest.warns(UserWarning, match="no snapshot or average"):
-        best(*batch(0))
 
 
 def test_tools_that_cannot_reach_a_table_say_what_to_use(client):

@@ -33,7 +33,7 @@ def group():
 def job_after_a_step(client, **options):
     model = nn.Sequential(Embedding(client.table("t", 1)))
     model.forward = lambda: model[0](torch.tensor([1])).sum()
-    train(model, Optimizer(model, **options), [()])
+    train(model, Optimizer(model, resume=True, **options), [()])
     return client.stats()[0]["tables"][0]["session"]["job"]
 
 

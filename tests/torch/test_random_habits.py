@@ -1,6 +1,6 @@
 """Random sequences of habits, on a plain model and a converted one.
 
-Each habit gives the same model in both, or in the converted one an error or a warning that says
+Each habit gives the same model in both, or in the converted one an error that says
 what to use. An error must leave the model as it was.
 """
 
@@ -13,12 +13,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn, optim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepwire as sw
-from stepwire.torch import distribute, prefetch
+from stepwire.torch import distribute, prefetch, to_torch
 from tests.torch.models import DIM, ROWS, assert_same_weights, batch, make
+from tests.torch.test_optimizer import saved
 
-ADVICE = re.compile(r"(?s)(table|stepwire|distribute\(\)).*; ")
+ADVICE = re.compile(r"(?s)(table|servers|stepwire|distribute\(\)).*; ")
 SAME, REFUSED = [], []
 
 
@@ -160,13 +162,73 @@ def replace_the_data(job, rng):
         each.data = each.data * 2
 
 
-@refused
+@same
 def initialise_again(job, rng):
     def by_class(module):
         if isinstance(module, nn.Embedding):
-            nn.init.normal_(module.weight)
+            nn.init.xavier_normal_(module.weight)
 
+    torch.manual_seed(rng.randrange(99))
     rng.choice([lambda: job.model.apply(by_class), job.model.tags.reset_parameters])()
+
+
+@same
+def score_the_catalogue(job, rng):
+    users, _, _, targets = batch(rng.randrange(99))
+    scores = job.model.users(users) @ job.model.tags.weight.T
+    loss = nn.functional.cross_entropy(scores, targets.long()) + job.model.users.weight[:5].norm()
+    if loss.requires_grad:
+        loss.backward()
+    return loss.item()
+
+
+@same
+def edit_the_weight(job, rng):
+    module, row = job.model.get_submodule(rng.choice(["users", "tags"])), rng.randrange(ROWS)
+    edits = [
+        lambda: module.weight.data[row].zero_(),
+        lambda: module.weight.data.__setitem__(torch.tensor([row, -1]), 0.5),
+        lambda: module.weight.clamp_(-1, 1),
+        lambda: module.weight[2:9, 1].mul_(0.5),
+        lambda: setattr(module.weight, "data", nn.functional.normalize(module.weight.data)),
+        lambda: torch.mul(module.weight, 0.9, out=module.weight.data),
+        lambda: module.state_dict()["weight"].add_(0.1),
+    ]
+    with torch.no_grad():
+        rng.choice(edits)()
+
+
+@same
+def mask_the_weights_gradient(job, rng):
+    weight = job.model.users.weight
+    if weight.requires_grad:
+        with weight.register_hook(lambda gradient: gradient * (torch.arange(ROWS) % 2)[:, None]):
+            backward(job, rng)
+    if weight.grad is not None:
+        weight.grad[rng.randrange(ROWS)] = 0
+        return weight.grad.norm().item()
+    return None
+
+
+@same
+def freeze_the_weight(job, rng):
+    job.model.tags.weight.requires_grad = rng.random() < 0.6
+
+
+@same
+def clear_through_data(job, rng):
+    for each in job.model.parameters():
+        if each.grad is not None:
+            each.grad.data.zero_()
+
+
+@same
+def keep_a_copy(job, rng):
+    kept = rng.choice([copy.deepcopy, to_torch])(job.model)
+    train(job, rng)
+    with torch.no_grad():
+        kept.users.weight.mul_(0.5)
+        return kept(*batch(0)).item()
 
 
 @refused
@@ -215,12 +277,37 @@ def mix_two_batches_gradients(job, rng):
         each.grad += other
 
 
-@refused
+@same
 def go_back_to_an_earlier_state(job, rng):
-    state = copy.deepcopy(job.model.state_dict())
-    job.model.zero_grad()
-    job.optimizer.step()
+    keep = rng.choice([copy.deepcopy, saved, lambda s: {k: v.clone() for k, v in s.items()}])
+    state = keep(job.model.state_dict())
+    train(job, rng)
     job.model.load_state_dict(state)
+
+
+@refused
+def index_the_batchs_gradient(job, rng):
+    with_gradient(job, 0)[-1].grad[3] = 0
+
+
+@refused
+def average(job, rng):
+    optim.swa_utils.AveragedModel(job.model).update_parameters(job.model)
+
+
+@refused
+def trace(job, rng):
+    rng.choice([make_fx, torch.vmap])(job.model.users)(batch(0)[0])
+
+
+@refused
+def quantize(job, rng):
+    torch.ao.quantization.propagate_qconfig_(job.model.users)
+
+
+@refused
+def tie_to_a_layer(job, rng):
+    job.model.head.weight = job.model.users.weight
 
 
 def start(rule, client=None):
@@ -250,9 +337,7 @@ def test_a_converted_model_does_as_the_plain_one_or_says_why_not(seed):
                 )
                 assert got == pytest.approx(expected, rel=1e-4)
                 continue
-            with pytest.raises(
-                (RuntimeError, ValueError, AttributeError, UserWarning), match=ADVICE
-            ):
+            with pytest.raises((RuntimeError, ValueError, AttributeError), match=ADVICE):
                 habit(converted, random.Random(draws))
             for job in (plain, converted):
                 job.model.requires_grad_(True).zero_grad()

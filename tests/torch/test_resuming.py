@@ -44,7 +44,7 @@ def test_an_optimizer_from_before_an_alter_does_not_train_at_the_old_rate():
         optimizer = Optimizer(model)
         client.table("items").alter(optimizer=sw.SGD(0.25))
         with raises("config_mismatch", "make a new one"), optimizer:
-            model(torch.tensor([1]))
+            optimizer.step()
         with Optimizer(model) as optimizer:
             model(torch.tensor([1])).sum().backward()
             optimizer.step()
@@ -64,7 +64,7 @@ def test_a_job_is_resumed_with_a_changed_setting(tmp_path):
         with optimizer:
             train(model, optimizer, [batch(0)])
             checkpoints.save(1)
-        with raises("config_mismatch", r"table.alter"):
+        with pytest.raises(ValueError, match=r"evict_after=100, not None.*strict=False"):
             started(**evicting)
         model, _, checkpoints, step = started()
         model.users.table.alter(evict_after=100)

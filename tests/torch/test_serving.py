@@ -10,12 +10,11 @@ from tests.support.sites import PATIENCE, fresh_url, raises
 IDS = torch.tensor([[7, 42], [3, 5000]])  # The last has no row.
 
 
-def converted(client):
+def converted(client, **options):
     model = torch.nn.Sequential(torch.nn.EmbeddingBag(100, 8), torch.nn.Linear(8, 1))
-    return distribute(model, torch.optim.Adagrad(model.parameters(), lr=0.1), client)
+    return distribute(model, torch.optim.Adagrad(model.parameters(), lr=0.1), client, **options)
 
 
-@pytest.mark.filterwarnings("error:the state has no rows")
 @pytest.mark.parametrize("source", ["follow", "checkpoint"])
 def test_distribute_attaches_to_it(tmp_path, source):
     with sw.Server(url := fresh_url("shm")), sw.connect(url) as client:
@@ -24,24 +23,25 @@ def test_distribute_attaches_to_it(tmp_path, source):
             model(IDS[:1]).sum().backward()
             optimizer.step()
             Checkpoints(tmp_path, model, optimizer).save()
-            if source == "follow":  # Its rows move on from the saved layers, with no warning.
+            if source == "follow":  # Its rows move on from the saved layers.
                 optimizer.zero_grad()
                 optimizer.step()
         options = {source: url if source == "follow" else tmp_path / "latest"}
         with sw.Server(copy := fresh_url("shm"), **options), sw.connect(copy, PATIENCE) as reader:
-            served, _ = converted(reader)
+            served, unused = converted(reader, resume=True)
             served.load_state_dict(torch.load(tmp_path / "latest/model.pt"))
             with torch.no_grad():
                 assert torch.equal(served(IDS), model(IDS))
             with raises("read_only", "no_grad" if source == "follow" else "checkpoint"):
-                served(IDS)
+                unused.step()
 
 
 def test_another_optimizer_than_the_trainers_is_told_what_to_give():
     with sw.connect("local://") as client:
-        converted(client)
+        with (optimizer := converted(client)[1]):
+            optimizer.step()
         model = torch.nn.Sequential(torch.nn.EmbeddingBag(100, 8))
         with raises("config_mismatch", r"Adagrad.*Give distribute\(\) the optimizer"):
-            distribute(model, torch.optim.SGD(model.parameters(), lr=0.1), client)
+            distribute(model, torch.optim.SGD(model.parameters(), lr=0.1), client)[0](IDS)
         with pytest.raises(ValueError, match="the trainer's optimizer"):
-            distribute(model, None, client)
+            distribute(torch.nn.Embedding(1, 1), None, client)

@@ -17,7 +17,7 @@ def test_objects_have_the_pinned_members_and_no_others(client):
 
 def test_saved_files_keep_their_keys(client):
     module = Embedding(client.table("items", 2))
-    assert list(module.state_dict()) == []
+    assert list(module.state_dict()) == ["_remote.version"]
     assert Optimizer(module).state_dict() == {
         "dense": [],
         "tables": {"items": {"step": 0, "group": {"lr": 0.01, "table": "items"}}},

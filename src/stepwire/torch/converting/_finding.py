@@ -1,7 +1,9 @@
 """Finds what is to move to the servers, and refuses what would then train differently."""
 
+import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from stepwire.torch.modules._embeddings import TableModule
 from stepwire.torch.modules._stand_ins import Switch
 from stepwire.torch.training._optimizer import Optimizer
 from stepwire.torch.training._parameters import ServerParameters
+from stepwire.torch.training._wrappers import COMPILED
 
 Stock = nn.Embedding | nn.EmbeddingBag
 Include = Collection[str] | Callable[[str, nn.Module], bool] | None
@@ -20,11 +23,12 @@ _LEAVE_OUT = "leave it out of `include`"
 
 @dataclass
 class Found:
-    """A weight, and every place where an embedding module uses it."""
+    """A weight, and every place where a module uses it."""
 
     name: str
     weight: Tensor
-    modules: dict[str, Stock]
+    modules: dict[str, nn.Module]
+    configs: list[Any] = field(default_factory=list)  # TorchRec's, if it is in a collection.
 
 
 @dataclass
@@ -37,7 +41,12 @@ class DenseGroup:
 def find_owners(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> dict[Tensor, Owner]:
     """The optimizer and group of each parameter that has one."""
     owners: dict[Tensor, Owner] = {}
-    hooked = [o for p in model.parameters() for o in getattr(p, "_in_backward_optimizers", ())]
+    hooked = [
+        # TorchRec's own classes only name an optimizer, so a plain one keeps the rate for them.
+        each if hasattr(each, "param_groups") else torch.optim.SGD([parameter])
+        for parameter in model.parameters()
+        for each in getattr(parameter, "_in_backward_optimizers", ())
+    ]
     for place, optimizer in enumerate([*optimizers, *hooked]):
         if isinstance(optimizer, Optimizer):
             raise TypeError("the optimizer is stepwire's already; give distribute() the original")
@@ -60,7 +69,11 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def find_embeddings(model: nn.Module, trained: Collection[Tensor], include: Include) -> list[Found]:
-    places = dict(model.named_modules(remove_duplicate=False))
+    listed = model.named_modules(remove_duplicate=False)
+    places = {
+        name.replace(COMPILED, "").removesuffix(COMPILED[:-1]).removesuffix("."): m
+        for name, m in listed
+    }
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in places.values()):
         raise ValueError("call distribute() first, and wrap the model that it returns in DDP")
     stock = {name: m for name, m in places.items() if isinstance(m, Stock) and is_stock(m)}
@@ -70,6 +83,7 @@ def find_embeddings(model: nn.Module, trained: Collection[Tensor], include: Incl
         names = [name for name, module in stock.items() if include(name, module)]
     else:
         wanted = {include} if isinstance(include, str) else set(include)
+        wanted = {name.replace(COMPILED, "") for name in wanted}
         # The name of a collection, or of any other module, stands for the embeddings in it.
         within = {name: {name, *_parents(name)} & wanted for name in stock}
         if unknown := sorted(wanted.difference(*within.values())):
@@ -87,12 +101,20 @@ def find_embeddings(model: nn.Module, trained: Collection[Tensor], include: Incl
         if weight not in trained:
             raise cannot_match(name, "being frozen or not in the optimizer", _LEAVE_OUT)
         for other, module in users[weight].items():
-            if other not in stock:
+            if other not in stock and (type(module) is not nn.Linear or weight.is_meta):
                 tie = f"its tie to {other!r}, a {type(module).__name__} that reads every row"
                 raise cannot_match(name, tie, f"untie them, or {_LEAVE_OUT}")
-            _check_module(other, stock[other])
+            if module._parameters.get("weight") is not weight:
+                raise cannot_match(name, f"its other name in {other!r}", "use only `weight`")
+            if other in stock:
+                _check_module(other, stock[other])
         weight_name = f"{next(iter(users[weight]))}.weight".removeprefix(".")
-        found[weight] = Found(weight_name, weight, {each: stock[each] for each in users[weight]})
+        found[weight] = Found(weight_name, weight, users[weight])
+    if "torchrec" in sys.modules:
+        from stepwire.torch.converting._torchrec import checked_configs
+
+        for weight, config in checked_configs(model, found):
+            found[weight].configs.append(config)
     return list(found.values())
 
 
@@ -100,10 +122,18 @@ def _check_module(name: str, module: Stock) -> None:
     by_hand = f"use stepwire.torch.Embedding by hand, or {_LEAVE_OUT}"
     if type(module) not in (nn.Embedding, nn.EmbeddingBag):
         raise cannot_match(name, f"its class {type(module).__name__}", by_hand)
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-        raise cannot_match(name, "its hooks", "register them after distribute()")
+    if (extra := set(module._parameters) ^ {"weight"}) or module._modules:
+        what = f"its member {min(extra or module._modules)!r}, as pruning and weight_norm add"
+        raise cannot_match(name, what, f"apply that to the module's output, or {_LEAVE_OUT}")
+    for attribute, value in vars(module).items():
+        if callable(value) and callable(getattr(TableModule, attribute, None)):
+            raise cannot_match(name, f"its own {attribute}()", f"use a hook, or {_LEAVE_OUT}")
+        if attribute in ("table", "prefetch", "to_torch", "qconfig") and value is not None:
+            raise cannot_match(name, f"its attribute {attribute}", f"remove it, or {_LEAVE_OUT}")
+    if type(module.weight) is not nn.Parameter or not module.weight.is_floating_point():
+        raise cannot_match(name, f"its weight's kind, {module.weight.type()}", _LEAVE_OUT)
     if module.weight._backward_hooks or module.weight._post_accumulate_grad_hooks:
-        raise cannot_match(name, "the hooks on its weight", "hook the module's output instead")
+        raise cannot_match(name, "the hooks on its weight", "register them after distribute()")
     if module.max_norm is not None:
         raise cannot_match(name, "max_norm", "apply torch.renorm to the module's output instead")
     if module.scale_grad_by_freq:

@@ -10,11 +10,23 @@ import stepwire as sw
 
 ServerOptimizer = sw.SGD | sw.Adagrad | sw.RowwiseAdagrad | sw.Adam | sw.AdamW
 
-_ADVICE = {
+# An optimizer's keyword is taken over, or only says how PyTorch computes, or must be off.
+HONOURED = {
+    "lr",
+    "eps",
+    "betas",
+    "weight_decay",
+    "decoupled_weight_decay",
+    "initial_accumulator_value",
+}
+WITHOUT_EFFECT = {"foreach", "fused", "capturable", "dampening"}
+REFUSED = {
     "momentum": "set it to 0 in this parameter's group, or use torch.optim.SparseAdam",
+    "nesterov": "turn it off",
     "lr_decay": "use a scheduler, such as LambdaLR",
     "maximize": "negate the loss",
     "amsgrad": "turn it off",
+    "differentiable": "turn it off",
 }
 _ONLY_BATCH_ROWS = "give sparse_updates=True to move only the rows of each batch"
 _KINDS = (optim.SGD, optim.Adagrad, optim.SparseAdam, optim.Adam, optim.AdamW)
@@ -27,6 +39,26 @@ class Owner(NamedTuple):
     group: dict[str, Any]
     is_in_backward: bool = False
     has_a_rival: bool = False  # Another optimizer steps the parameter too.
+
+
+class Recipe(NamedTuple):
+    """An optimizer's class and keywords, for one parameter."""
+
+    kind: type
+    keywords: dict[str, Any]
+
+    @classmethod
+    def of(cls, name: str, owner: Owner) -> "Recipe":
+        """A group's other entries are the program's own labels."""
+        optimizer = owner.optimizer
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            what = f"the hooks of its {type(optimizer).__name__}"
+            raise cannot_match(name, what, "register them on the one that distribute() returns")
+        keywords = {key: owner.group.get(key, value) for key, value in optimizer.defaults.items()}
+        # Adagrad fills its sums from the constructor's value, whatever a group says.
+        if (start := optimizer.defaults.get("initial_accumulator_value")) is not None:
+            keywords["initial_accumulator_value"] = start
+        return cls(type(optimizer), keywords)
 
 
 class WarmStart(NamedTuple):
@@ -42,9 +74,7 @@ def cannot_match(name: str, what: str, advice: str) -> ValueError:
 
 def match_table(name: str, owner: Owner, sparse_updates: bool) -> ServerOptimizer:
     kind, decay = type(owner.optimizer), owner.group.get("weight_decay")
-    rule = _match(name, owner)
-    if owner.has_a_rival:
-        raise cannot_match(name, "being in two optimizers", "give it to one of them")
+    rule = match(name, Recipe.of(name, owner))
     if kind in (optim.Adam, optim.AdamW) and not sparse_updates:
         raise cannot_match(
             name,
@@ -61,13 +91,13 @@ def match_dense(name: str, owner: Owner, parameter: Tensor) -> ServerOptimizer:
     if _steps_taken(owner, parameter):
         what = f"the state that {type(owner.optimizer).__name__} has built up"
         raise cannot_match(name, what, "distribute before training, or without dense_on_server")
-    if _is_rowwise(owner.optimizer):
+    if is_rowwise(type(owner.optimizer)):
         raise cannot_match(name, "RowWiseAdagrad", "use torch.optim.Adagrad for dense parameters")
-    return _match(name, owner)
+    return match(name, Recipe.of(name, owner))
 
 
 def find_warm_start(owner: Owner, weight: Tensor) -> WarmStart | None:
-    if not (steps := _steps_taken(owner, weight)):
+    if weight.is_meta or not (steps := _steps_taken(owner, weight)):
         return None
     state = owner.optimizer.state[weight]
     if "sum" in state:
@@ -81,27 +111,26 @@ def _steps_taken(owner: Owner, parameter: Tensor) -> int:
     return int(torch.as_tensor(owner.optimizer.state.get(parameter, {}).get("step", 0)))
 
 
-def _is_rowwise(optimizer: optim.Optimizer) -> bool:
-    kind = type(optimizer)
+def is_rowwise(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("torchrec.optim.rowwise_adagrad", "RowWiseAdagrad")
 
 
-def _match(name: str, owner: Owner) -> ServerOptimizer:
-    optimizer, group, kind = owner.optimizer, owner.group, type(owner.optimizer)
-    if kind not in _KINDS and not _is_rowwise(optimizer):
+def match(name: str, recipe: Recipe) -> ServerOptimizer:
+    kind, group = recipe
+    if kind not in _KINDS and not is_rowwise(kind):
         raise cannot_match(name, kind.__name__, "use torch.optim.SGD, Adagrad or SparseAdam")
-    for option, advice in _ADVICE.items():
-        if group.get(option):
-            raise cannot_match(name, f"{option}={group[option]}", advice)
+    for option, value in group.items():
+        if value and option not in HONOURED | WITHOUT_EFFECT:
+            raise cannot_match(name, f"{option}={value}", REFUSED.get(option, "leave it out"))
     lr, decay = float(group["lr"]), float(group.get("weight_decay", 0))
     if kind is optim.SGD:
         return sw.SGD(lr, decay)
     if "betas" in group:
         betas = float(group["betas"][0]), float(group["betas"][1])
-        is_decoupled = decay and (kind is optim.AdamW or group.get("decoupled_weight_decay"))
-        return (sw.AdamW if is_decoupled else sw.Adam)(lr, betas, group["eps"], decay)
-    # Adagrad fills its sums from the constructor's value, whatever a group says.
-    start = optimizer.defaults["initial_accumulator_value"]
+        if decay and (kind is optim.AdamW or group.get("decoupled_weight_decay")):
+            return sw.AdamW(lr, betas, group["eps"], decay)
+        return sw.Adam(lr, betas, group["eps"], decay, late_eps=kind is not optim.SparseAdam)
+    start = group.get("initial_accumulator_value", 0)
     if kind is optim.Adagrad:
         return sw.Adagrad(lr, start, group["eps"], decay)
     if start:

@@ -1,34 +1,34 @@
-"""Puts modules on tables in the place of plain ones."""
+"""Turns plain modules into ones on tables, and back.
+
+A module stays the same object, so its hooks, its attributes and any reference to it still hold.
+"""
 
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import stepwire as sw
-from stepwire.torch.converting._finding import Found, Stock
+from stepwire._runs._binding import Binding
+from stepwire.torch.converting._finding import Found
 from stepwire.torch.modules._embeddings import Embedding, EmbeddingBag, TableModule
+from stepwire.torch.modules._gradient import on_host
+from stepwire.torch.modules._reading import Reader
 from stepwire.torch.modules._weight import Weight
+from stepwire.torch.modules._weight_user import WeightUser
 
 
 class _Converted(TableModule):
-    """The module stays an instance of the plain class, so code that seeks those meets an error."""
+    def _clear_padding(self, row: NDArray[np.float32]) -> None:
+        self._remote.clear_if_absent(int(self.padding_idx or 0), row)
 
-    sparse = scale_grad_by_freq = False
-    max_norm = None
-
-    def __init__(self, table: sw.Table, old: Stock) -> None:
-        nn.Module.__init__(self)
-        self._set_up(table, old.padding_idx)
-        self.num_embeddings, self.training = old.num_embeddings, old.training
-        if isinstance(old, nn.EmbeddingBag):
-            self.mode, self.include_last_offset = old.mode, old.include_last_offset
-
-    def reset_parameters(self) -> NoReturn:
-        raise RuntimeError(
-            f"table {self.table.name!r} cannot be initialised again here; do that before "
-            "distribute(), or give it an initializer in table_options"
-        )
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("_remote", "padding_idx") and self.padding_idx is not None:
+            self._remote.padding.add(int(self.padding_idx))
 
 
 class ConvertedEmbedding(_Converted, Embedding, nn.Embedding):  # type: ignore[misc]
@@ -39,26 +39,36 @@ class ConvertedEmbeddingBag(_Converted, EmbeddingBag, nn.EmbeddingBag):  # type:
     pass
 
 
-def swap_modules(model: Any, found: Found, table: sw.Table) -> Any:
-    """Returns the model, which is a new object only if it was itself the embedding."""
-    weight = Weight(table).to("cpu" if found.weight.is_meta else found.weight.device)
-    weight.to(found.weight.dtype).slot.is_converted = True
-    found.weight.register_hook(partial(_refuse_old_weight, table.name))  # type: ignore[no-untyped-call]
-    swapped: dict[nn.Module, TableModule] = {}
-    for name, old in found.modules.items():
-        if old not in swapped:
-            kind = ConvertedEmbedding if isinstance(old, nn.Embedding) else ConvertedEmbeddingBag
-            swapped[old] = new = kind(table, old)
-            new._remote, new._padding_is_stored = weight, not found.weight.is_meta
-        if not name:
-            return swapped[old]
-        parent, _, child = name.rpartition(".")
-        model.get_submodule(parent).add_module(child, swapped[old])
-    return model
+class TiedLinear(WeightUser, nn.Linear):
+    """An output layer that shares an embedding's weight."""
+
+
+CONVERTED: dict[type[nn.Module], type[WeightUser]] = {
+    nn.Embedding: ConvertedEmbedding,
+    nn.EmbeddingBag: ConvertedEmbeddingBag,
+    nn.Linear: TiedLinear,
+}
+
+
+def swap_modules(found: Found, binding: Binding[sw.Table], device: torch.device) -> Weight:
+    """A table from `meta` goes to `device`, where the rest of the model is."""
+    old = found.weight
+    weight = Weight(binding).to(device if old.is_meta else old.device).to(old.dtype)
+    weight.size, weight.slot.is_converted = None if old.is_meta else len(old), True
+    if old.grad is not None and not old.is_meta:
+        rows = on_host(old.grad.to_dense()).numpy()
+        weight.slot.gradient.record((np.flatnonzero(kept := rows.any(1)), rows[kept]), weight.slot)
+    old.register_hook(partial(_refuse_old_weight, binding.name))  # type: ignore[no-untyped-call]
+    module: Any
+    for module in set(found.modules.values()):
+        del module._parameters["weight"]
+        module.__class__ = CONVERTED[type(module)]
+        module._reader, module._remote = Reader(), weight
+    return weight
 
 
 def _refuse_old_weight(table: str, _: Tensor) -> NoReturn:
     raise RuntimeError(
         f"the loss uses the weight that distribute() has replaced by table {table!r}, which would "
-        "never be trained; get the module from the model again, after distribute()"
+        "never be trained; get `weight` from the module again, after distribute()"
     )

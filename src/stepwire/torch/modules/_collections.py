@@ -15,7 +15,7 @@ from stepwire.torch.modules._fetching import Ids, Prefetch
 from stepwire.torch.modules._lookup import Layout
 from stepwire.torch.modules._reading import Read, Reader
 from stepwire.torch.modules._stand_ins import Switch
-from stepwire.torch.modules._tracing import check_not_traced, uncompiled
+from stepwire.torch.modules._tracing import check_not_traced, refuse_quantizing, uncompiled
 from stepwire.torch.modules._weight import Weight
 
 Tables = Mapping[str, sw.Table | Sequence[sw.Table]]
@@ -37,9 +37,9 @@ class _Wiring:
     def __init__(self, uses: list[Use]) -> None:
         by_name: dict[str, Weight] = {}
         for use in uses:
-            use.module._remote = by_name.setdefault(use.module.table.name, use.module._remote)
+            use.module._remote = by_name.setdefault(use.module._remote.name, use.module._remote)
         self.weights, positions = list(by_name.values()), {n: at for at, n in enumerate(by_name)}
-        self.tables = [positions[use.module.table.name] for use in uses]
+        self.tables = [positions[use.module._remote.name] for use in uses]
         self.columns = list(dict.fromkeys(use.feature for use in uses))
         self._uses, self._layouts = uses, dict[tuple[str, ...], Layout]()
 
@@ -50,7 +50,7 @@ class _Wiring:
                 self._layouts.clear()
             places = {name: place for place, name in enumerate(columns)}
             self._layouts[columns] = Layout(
-                [(each.table.name, each.table.dim) for each in self.weights],
+                [(each.name, each.dim) for each in self.weights],
                 [
                     (table, places[use.feature], vars(use.module).get("mode") == "mean")
                     for use, table in zip(self._uses, self.tables, strict=True)
@@ -68,12 +68,17 @@ class Collection(nn.Module):
     def _set_up(self, uses: list[Use]) -> None:
         if not uses:
             raise ValueError("a collection needs at least one feature")
-        if len({use.module.table.client for use in uses}) > 1:
+        if len({use.module._remote.client for use in uses}) > 1:
             raise ValueError("the tables of a collection must come from one client")
         self._uses, self._reader, self._remote = uses, Reader(), Switch()
         self._wiring: _Wiring | None = None
         for weight in self._wired().weights:
             weight.use_switch_of(self._remote)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig":
+            refuse_quantizing(self._uses[0].module._remote.name)
+        super().__setattr__(name, value)
 
     @property
     def names(self) -> list[str]:
@@ -97,7 +102,7 @@ class Collection(nn.Module):
 
     def _described(self, given: Any) -> tuple[Features, Ids]:
         wiring = self._wired()
-        check_not_traced(wiring.weights[0].table)
+        check_not_traced(wiring.weights[0].name)
         features = read_features(given, wiring.columns, self._remote)
         return features, Ids(wiring.layout(features.names), features.values, features.starts)
 
@@ -111,44 +116,70 @@ class Collection(nn.Module):
 
     def _on_device(self, read: Read, device: torch.device) -> list[tuple[Tensor, Tensor]]:
         """Each use's places and rows, after one copy for all the tables."""
-        rows = read.rows(device, torch.float32)
+        rows = read.rows(device, self._remote.tensor.dtype)
         return list(zip(read.places(device), (rows[n] for n in self._wired().tables), strict=True))
+
+    def _is_plain(self, features: Features) -> bool:
+        """Whether our own kernels can do without torch's operations."""
+        return features.ids.is_cpu and self._remote.tensor.dtype == torch.float32
 
     def _pool(self, given: Any, is_weighted: bool) -> Tensor:
         features, ids = self._described(given)
-        offsets, weights = features.offsets, features.weights if is_weighted else None
-        if offsets is None:
-            raise ValueError("every feature needs as many bags, one for each sample of the batch")
-        if is_weighted and weights is None:
-            raise ValueError("the collection is_weighted, and the batch has no weights")
+        weights, inverse = features.weights, features.inverse
+        check_weights(weights, is_weighted)
         if is_weighted and any(use.module.mode == "mean" for use in self._uses):
             raise ValueError("weights can only be used with mode 'sum', as in torch's EmbeddingBag")
-        read = self._read(features, ids)
-        if features.device.type == "cpu" and (weights is None or not weights.requires_grad):
-            return read.pooled(offsets, None if weights is None else weights.float().numpy().copy())
-        bags, pooled = (len(offsets) - 1) // len(features.names), []
-        bounds = torch.from_numpy(offsets).to(features.device)
-        for use, found in zip(self._uses, self._on_device(read, features.device), strict=True):
-            column = features.names.index(use.feature)
-            start, end = features.starts[column : column + 2].tolist()
-            pooled.append(
-                functional.embedding_bag(
-                    *found,
-                    bounds[column * bags : (column + 1) * bags] - start,
-                    mode=str(use.module.mode),
-                    per_sample_weights=None if weights is None else weights[start:end].float(),
-                )
+        is_plain = features.is_even and inverse is None and self._is_plain(features)
+        if is_plain and (weights is None or not weights.requires_grad):
+            floats = None if weights is None else weights.float().numpy().copy()
+            return self._read(features, ids).pooled(features.offsets, floats)
+        if inverse is not None and (lacking := set(self._wired().columns) - inverse.keys()):
+            raise ValueError(
+                f"the batch's inverse_indices lack {min(lacking)!r}; give them for all"
+            )
+        found, pooled = self._on_device(self._read(features, ids), features.device), []
+        bounds = torch.from_numpy(features.offsets).to(features.device)
+        for use, (places, rows) in zip(self._uses, found, strict=True):
+            own, bags = features.spans(use.feature)
+            result = functional.embedding_bag(
+                places,
+                rows,
+                bounds[bags] - own.start,
+                mode=str(use.module.mode),
+                per_sample_weights=None if weights is None else weights[own].to(rows.dtype),
+            )
+            pooled.append(result if inverse is None else result[inverse[use.feature].to(result.device)])
+        if len(set(map(len, pooled))) > 1:
+            raise ValueError(
+                "every feature needs as many bags, one for each sample of the batch; give a batch "
+                "of distinct bags its inverse_indices"
             )
         return torch.cat(pooled, 1)
 
     def _gather(self, given: Any) -> tuple[Features, Sequence[Tensor]]:
         """Each use's rows, one for each id."""
         features, ids = self._described(given)
+        if features.inverse is not None:
+            raise ValueError(
+                "an EmbeddingCollection gives a row for each id, and cannot use inverse_indices; "
+                "give it every sample's ids"
+            )
         read = self._read(features, ids)
-        if features.device.type != "cpu":
+        if not self._is_plain(features):
             found = self._on_device(read, features.device)
             return features, [functional.embedding(*each) for each in found]
         return features, read.gathered(self.dims)
+
+
+def check_weights(weights: Tensor | None, is_weighted: bool) -> None:
+    """TorchRec applies weights without the flag when it is sharded, and otherwise drops them."""
+    if is_weighted and weights is None:
+        raise ValueError("the collection is_weighted, and the batch has no weights; give it some")
+    if weights is not None and not is_weighted:
+        raise ValueError(
+            "the batch has weights, and the collection would not use them; give it "
+            "is_weighted=True, or leave the weights out"
+        )
 
 
 def _uses(tables: Tables, modules: nn.ModuleList, make: Any) -> list[Use]:

@@ -1,7 +1,7 @@
 """`torch.nn`'s two embedding modules, on a table."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import stepwire as sw
+from stepwire._runs._binding import Binding
 from stepwire.torch.modules import _fetching
 from stepwire.torch.modules._features import as_ids, flat_ids
 from stepwire.torch.modules._fetching import Ids, Prefetch
 from stepwire.torch.modules._lookup import Layout
 from stepwire.torch.modules._reading import Read, Reader
-from stepwire.torch.modules._tracing import cannot_trace, check_not_traced, uncompiled
+from stepwire.torch.modules._tracing import check_not_traced, uncompiled
 from stepwire.torch.modules._weight import Weight
+from stepwire.torch.modules._weight_user import WeightUser
 
 _BAG_MODES = ("sum", "mean", "max")
 
@@ -37,7 +39,7 @@ def _even_bounds(count: int, size: int) -> NDArray[np.int64]:
     return np.arange(count + 1) * size
 
 
-class TableModule(nn.Module):
+class TableModule(WeightUser):
     """What `Embedding` and `EmbeddingBag` have in common."""
 
     embedding_dim: int
@@ -45,20 +47,12 @@ class TableModule(nn.Module):
 
     def __init__(self, table: sw.Table, padding_idx: int | str | None) -> None:
         super().__init__()
-        self._set_up(table, padding_idx)
-
-    def _set_up(self, table: sw.Table, padding_idx: int | str | None) -> None:
         if not isinstance(table, sw.Table):
             raise TypeError(f"expected a table from client.table(), not {type(table).__name__}")
-        self._remote, self._reader = Weight(table), Reader()
+        self._remote, self._reader = Weight(Binding.of(table)), Reader()
         self.embedding_dim, self.padding_idx = table.dim, padding_idx
         if padding_idx is not None:
             sw.as_keys([padding_idx])  # This call raises for what is no key.
-        self._padding_is_stored = False  # After distribute(), the padding row need not be zeros.
-
-    @property
-    def table(self) -> sw.Table:
-        return self._remote.table
 
     @uncompiled
     def prefetch(self, input: Any) -> None:
@@ -70,12 +64,12 @@ class TableModule(nn.Module):
         return self._reader.expect([self._remote], self._described(ids), ids.is_cuda)
 
     def _as_ids(self, input: Any) -> Tensor:
-        check_not_traced(self.table)
+        check_not_traced(self._remote.name)
         return as_ids(input, self._remote.switcher)
 
     def _described(self, ids: Tensor) -> Ids:
         values, is_mean = flat_ids(ids), vars(self).get("mode") == "mean"
-        layout = _layout(self._remote.table.name, self.embedding_dim, is_mean)
+        layout = _layout(self._remote.name, self.embedding_dim, is_mean)
         return Ids(layout, values, _even_bounds(1, len(values)))
 
     def _read(self, ids: Tensor) -> Read:
@@ -93,56 +87,28 @@ class TableModule(nn.Module):
         read, padding = self._read(ids), None
         if self.padding_idx is not None:
             key = sw.as_keys([self.padding_idx]).view(np.int64)
-            for padding in np.flatnonzero(read.lookup.keys[self.table.name] == key).tolist():
-                if not self._padding_is_stored:
-                    read.lookup.rows[self.table.name][padding] = 0
+            name = self._remote.name
+            for padding in np.flatnonzero(read.lookup.keys[name] == key).tolist():
+                self._clear_padding(read.lookup.rows[name][padding])
         [rows] = read.rows(ids.device, self._remote.switcher.tensor.dtype, padding)
         places = read.places(ids.device)[0].view(ids.shape)
         if isinstance(input, Tensor) and input.is_nested:
             places = _nested_like(input, places)
         return rows, places, padding
 
+    def _clear_padding(self, row: NDArray[np.float32]) -> None:
+        row[:] = 0
+
     @torch.no_grad()
     def _first_rows(self, count: int) -> tuple[Tensor, int | None]:
         """Returns the rows of keys 0 to `count` - 1, and the `padding_idx` that goes with them."""
+        if self._remote.trainer is not None:
+            self._remote.trainer.settle()
         rows, _, padding = self._look_up(None, torch.arange(count, device="cpu"))
-        return rows, padding
+        return rows.clone(), padding
 
     def extra_repr(self) -> str:
-        return f"{self.table.name!r}, {self.embedding_dim}, padding_idx={self.padding_idx!r}"
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise cannot_trace(self.table)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        if f"{prefix}weight" in state_dict:  # strict=False would drop the weight in silence.
-            raise RuntimeError(
-                f"the state has {prefix}weight, but that is now table {self.table.name!r}; load "
-                "it before distribute(), or take it out and give it to module.table.assign()"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise AttributeError(
-                f"the weight is table {self.table.name!r}, on the servers; use module.table to "
-                "read or assign rows, or module.to_torch() for a copy"
-            )
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise AttributeError(
-                f"the weight is table {self.table.name!r}, on the servers; tie or replace it "
-                "before distribute(), build both modules on one table, or use module.table.assign()"
-            )
-        if name in ("max_norm", "scale_grad_by_freq") and value:
-            raise AttributeError(f"a table has no {name}; apply it to the module's output instead")
-        super().__setattr__(name, value)
-        if name == "_remote":  # A forward reads `_remote` often, and a submodule is slow to find.
-            vars(self)[name] = value
+        return f"{self._remote.name!r}, {self.embedding_dim}, padding_idx={self.padding_idx!r}"
 
 
 class Embedding(TableModule):

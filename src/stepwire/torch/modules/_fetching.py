@@ -11,7 +11,6 @@ import stepwire as sw
 from stepwire.torch.modules._lookup import Layout, Lookup
 from stepwire.torch.modules._weight import Trainer, Weight
 
-_Source = sw.Client | sw.ModelSession
 _thread = threading.local()
 # A module forgets its oldest prefetch beyond this many, and that forward then pulls for itself.
 _WAITING_MAX = 1024
@@ -33,15 +32,10 @@ class Ids(NamedTuple):
 
 def sources(weights: Sequence[Weight], lookup: Lookup, is_training: bool) -> list[Any]:
     """Where to ask, with the keys and rows to ask for there."""
-
-    def source(weight: Weight) -> _Source:
-        is_in_session = is_training and weight.trainer is not None
-        return weight.trainer.session(weight.table) if is_in_session else weight.table.client  # type: ignore[union-attr]
-
-    if not is_training or len({weight.trainer for weight in weights}) == 1:
-        return [(source(weights[0]), lookup.keys, lookup.rows)]
+    if len({each.snapshot or (is_training and each.trainer) for each in weights}) == 1:
+        return [(weights[0].source(is_training), lookup.keys, lookup.rows)]
     return [
-        (source(weight), {name: lookup.keys[name]}, {name: lookup.rows[name]})
+        (weight.source(is_training), {name: lookup.keys[name]}, {name: lookup.rows[name]})
         for weight, name in zip(weights, lookup.keys, strict=True)
     ]
 
@@ -147,8 +141,8 @@ def follow_step(trainer: Trainer) -> None:
 
 def _send(prefetches: list[Prefetch]) -> None:
     wanted = [w for p in prefetches for w in sources(p._weights, p.lookup, p.is_training)]
-    pull([each for each in wanted if isinstance(each[0], sw.Client)])
-    in_sessions = _joined(each for each in wanted if not isinstance(each[0], sw.Client))
+    pull([each for each in wanted if not isinstance(each[0], sw.ModelSession)])
+    in_sessions = _joined(each for each in wanted if isinstance(each[0], sw.ModelSession))
     sent = [session.prefetch(keys, rows) for session, keys, rows in in_sessions]
     for each in prefetches:
         each._sent = sent

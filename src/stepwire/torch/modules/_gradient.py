@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwire.torch.modules._lookup import Layout, Lookup
+from stepwire.torch.modules._tracing import uncompiled
 
 Arrays = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 # These functions give another result for a rank's share than for the ranks' joint gradient.
 _NOT_LINEAR = ("norm", "clamp", "clip", "sign")
+_BY_POSITION = ("__getitem__", "__setitem__", "index_fill_", "index_select", "index_add_", "narrow")
 
 
 def host_floats(shape: tuple[int, ...], pinned: bool) -> Tensor:
@@ -59,6 +61,7 @@ class Gradient:
         self._arrays: Arrays | None = None
         self._tensor: _Rows | None = None  # While the tensor exists, it has the true rows.
         self._version = 0
+        self._is_spread = False  # There is a row for every id, and those of zeros are absent.
         self._unhooked: tuple[int, Gradient] | None = None  # The running backward's id and sum.
 
     def get(self) -> Arrays | None:
@@ -68,16 +71,35 @@ class Gradient:
         # Rows that zero_grad(set_to_none=False) has wiped are absent, or Adam would move them.
         if not len(keys) or (rows._version != self._version and not rows.any()):
             return self.nothing()
-        return keys, on_host(rows).numpy()
+        values = on_host(rows).numpy()
+        return (keys[(kept := values.any(1))], values[kept]) if self._is_spread else (keys, values)
+
+    def spread(self, size: int, is_needed: bool = False) -> "Gradient":
+        """Gives the gradient the shape of a weight, if there is one or it `is_needed`."""
+        if (
+            self._is_spread
+            or self.before_backward
+            or ((held := self.get()) is None and not is_needed)
+        ):
+            return self
+        keys, rows = held or self.nothing()
+        if len(keys) and not 0 <= keys.min() <= keys.max() < size:
+            raise RuntimeError(
+                f"the gradient of table {self.table!r} has ids past the weight's {size:,} rows; "
+                "use the gradients of module.parameters(), which have the batch's rows"
+            )
+        self._arrays, self._tensor = (np.arange(size), np.zeros((size, self.dim), np.float32)), None
+        self._arrays[1][keys], self._is_spread = rows, True
+        return self
 
     def clear(self, set_to_none: bool = True) -> None:
         self._arrays = None if set_to_none or self._arrays is None else self.nothing()
-        self._tensor = None
+        self._tensor, self._is_spread = None, False
 
     def detach(self) -> None:
         """Copies the rows, so that what get() has given out no longer changes."""
         if (held := self.get()) is not None:
-            self._arrays, self._tensor = (held[0], held[1].copy()), None
+            self._arrays, self._tensor, self._is_spread = (held[0], held[1].copy()), None, False
 
     def record(self, arrays: Arrays, slot: Tensor) -> None:
         """Takes over what a backward has found for one lookup."""
@@ -113,10 +135,11 @@ class Gradient:
         is_known = isinstance(given, _Rows) and given.source.table == self.table
         keys = given.ids if is_known else (self._arrays or self.nothing())[0]  # type: ignore[attr-defined]
         if given.shape == (max(len(keys), 1), self.dim):
+            self._is_spread &= len(keys) == len((self._arrays or self.nothing())[0])
             self._arrays = keys, self.nothing()[1]
             self._tensor, self._version = _Rows.of(given, self, keys), -1
         elif not given.any():
-            self._arrays, self._tensor = self.nothing(), None
+            self._arrays, self._tensor, self._is_spread = self.nothing(), None, False
         else:
             raise _other_ids(self.table)
 
@@ -126,7 +149,7 @@ class Gradient:
     def _add(self, arrays: Arrays) -> None:
         if self._arrays is not None and (held := self.get()) is not None and len(held[0]):
             arrays = merged(np.append(held[0], arrays[0]), np.concatenate([held[1], arrays[1]]))
-        self._arrays, self._tensor = arrays, None
+        self._arrays, self._tensor, self._is_spread = arrays, None, False
 
     def _add_hooked(self, whole: "Gradient", slot: Tensor) -> None:
         """A hook sees what all the lookups of one backward add up to, as on a plain weight."""
@@ -151,6 +174,7 @@ class _Rows(Tensor):
         return rows
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         operands = list(tensors_in((*args, *kwargs.values())))
@@ -165,11 +189,32 @@ class _Rows(Tensor):
                 f"the servers reduce the gradient of table {first.source.table!r}; leave out the "
                 "parameters with '_remote.' in their names"
             )
+        if name in ("data", "numpy"):  # An edit through these leaves the tensor's version alone.
+            first.source._version = -1
+        if name in _BY_POSITION and args[0] is first and not first.source._is_spread:
+            first._check_index(name, args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             first._check_operands(others, operands)
             result = func(*args, **kwargs)
-            is_rows = type(result) is Tensor and result.shape == first.shape
+            is_rows = type(result) is Tensor and result.shape == first.shape and name != "_base"
             return cls.of(result, first.source, first.ids) if is_rows else result
+
+    def _check_index(self, name: str, given: Any) -> None:
+        """A row's position here is not its id."""
+        index = (
+            given[0][0]
+            if given and isinstance(given[0], tuple) and given[0]
+            else given and given[0]
+        )
+        is_mask = isinstance(index, _Rows) or index is Ellipsis
+        if not (
+            name.endswith("item__")
+            and (is_mask or (isinstance(index, slice) and index == slice(None)))
+        ):
+            raise RuntimeError(
+                f"this gradient of table {self.source.table!r} has only the batch's rows, so it "
+                "cannot be indexed by id; use module.weight.grad"
+            )
 
     def _check_operands(self, rows: list["_Rows"], operands: list[Any]) -> None:
         table = self.source.table

@@ -101,20 +101,30 @@ class Read:
     def _recorded(
         self, results: list[Tensor], by_table: Callable[..., list[Arrays]]
     ) -> Sequence[Tensor]:
-        if True not in self._trained:
-            return results
+        return recorded(self._weights, self._trained, self._switch, results, by_table)
 
-        def record(*gradients: Tensor) -> None:
-            found = zip(self._weights, self._trained, by_table(*gradients), strict=True)
-            for weight, is_trained, arrays in found:
-                if is_trained:
-                    weight.slot.gradient.record(arrays, weight.slot)
 
-        # One table of a frozen collection can be thawed by itself.
-        if not (switch := self._switch).requires_grad:
-            switch = switch.detach().requires_grad_()
-        tracked: Sequence[Tensor] = _Recorded.apply(switch, results, record)  # type: ignore[no-untyped-call]
-        return tracked
+def recorded(
+    weights: Sequence[Weight],
+    trained: list[bool],
+    switch: Tensor,
+    results: list[Tensor],
+    by_table: Callable[..., list[Arrays]],
+) -> Sequence[Tensor]:
+    """`by_table` turns the gradients of the results into those of the weights."""
+    if True not in trained:
+        return results
+
+    def record(*gradients: Tensor) -> None:
+        for weight, is_trained, arrays in zip(weights, trained, by_table(*gradients), strict=True):
+            if is_trained:
+                weight.slot.gradient.record(arrays, weight.slot)
+
+    # One table of a frozen collection can be thawed by itself.
+    if not switch.requires_grad:
+        switch = switch.detach().requires_grad_()
+    tracked: Sequence[Tensor] = _Recorded.apply(switch, results, record)  # type: ignore[no-untyped-call]
+    return tracked
 
 
 def _pieces(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
@@ -137,13 +147,14 @@ class Reader:
         return type(self)()
 
     def read(self, weights: Sequence[Weight], switcher: Switch, ids: Ids, pinned: bool) -> Read:
-        trained = _trained(weights)
+        trained = trained_of(weights)
         is_training = True in trained
         for trainer in {weight.trainer for weight in weights}:
             if trainer is None:
                 for weight in weights:
-                    weight.warn_if_copy_is_stale()
+                    weight.check_current()
             else:
+                weights[0].check_current()
                 trainer.catch_up()
                 trainer.is_step_due |= is_training
         for ahead in self._waiting:
@@ -156,11 +167,11 @@ class Reader:
     def expect(self, weights: Sequence[Weight], ids: Ids, pinned: bool) -> Prefetch:
         ids = Ids(ids.layout, ids.values.copy(), ids.starts)
         lookup = _look_up(weights, ids, pinned)
-        return Prefetch(self._waiting, weights, ids, lookup, True in _trained(weights))
+        return Prefetch(self._waiting, weights, ids, lookup, True in trained_of(weights))
 
 
-def _trained(weights: Sequence[Weight]) -> list[bool]:
-    if not torch.is_grad_enabled():
+def trained_of(weights: Sequence[Weight], in_any_mode: bool = False) -> list[bool]:
+    if not (in_any_mode or torch.is_grad_enabled()):
         return [False] * len(weights)
     with torch._C.DisableTorchFunctionSubclass():
         return [
@@ -173,5 +184,5 @@ def _look_up(weights: Sequence[Weight], ids: Ids, pinned: bool) -> Lookup:
     if pinned:
         return Lookup(*ids, lambda floats: host_floats((floats,), True).numpy())
     # A few rows are copied anyway, and a plain array is quicker to make.
-    empty = weights[0].table.client.empty
+    empty = weights[0].client.empty
     return Lookup(*ids, lambda n: np.empty(n, np.float32) if n < 2048 else empty(n))

@@ -6,7 +6,7 @@ autograd and DDP take for the weight.
 
 import copy
 import functools
-import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -16,20 +16,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from stepwire.torch.modules._gradient import Gradient, name_of, tensors_in
+from stepwire.torch.modules._tracing import stop_capture
 
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _NO_EDITS = ("requires_grad_", "share_memory_", "detach_", "_apply_")
+STEPPED = weakref.WeakSet[torch.optim.Optimizer]()  # Checkpoints look here for any that they lack.
 
 
 def _refuse_loss(_: Tensor) -> NoReturn:
     raise RuntimeError(
         "the loss uses model.parameters(), which has only stand-ins for a table's rows; penalise "
-        "the batch's rows instead, and leave out the parameters with '_remote.' in their names"
+        "module.weight or the batch's rows instead, and leave out the parameters with '_remote.' in their names"
     )
 
 
 class _Guarded(Tensor):
-    """A slot, or another name for one, which notices an edit that is meant for the rows."""
+    """A slot, or another name for one, which refuses an edit that is meant for the rows."""
 
     slot: "Slot"
 
@@ -41,7 +43,7 @@ class _Guarded(Tensor):
         if is_method or sets_data or name in _IN_PLACE_OPERATORS:
             for target in tensors_in(args[:1] or [kwargs.get("tensor")]):
                 if isinstance(target, _Guarded):
-                    target.slot.notice_edit()
+                    target.slot.refuse_edit()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if name in ("data", "detach"):
@@ -53,7 +55,6 @@ class _Guarded(Tensor):
 class Slot(_Guarded, nn.Parameter):
     gradient: Gradient
     is_converted = False  # The program was written for a plain weight.
-    is_copy = False  # The slot came from a deep copy, and no optimizer trains through it.
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Self:
         slot: Self = Tensor._make_subclass(cls, data, True)
@@ -65,8 +66,12 @@ class Slot(_Guarded, nn.Parameter):
     def slot(self) -> "Slot":  # type: ignore[override]
         return self
 
+    def _get_grad(self) -> Tensor | None:
+        stop_capture(self.gradient.table)
+        return self.gradient.as_tensor(self)
+
     grad = property(
-        lambda self: self.gradient.as_tensor(self),
+        _get_grad,
         lambda self, rows: self.gradient.set_tensor(rows),
         lambda self: self.gradient.set_tensor(None),
     )
@@ -82,23 +87,18 @@ class Slot(_Guarded, nn.Parameter):
             "up; use register_hook(), or apply_optimizer_in_backward() before distribute()"
         )
 
-    def notice_edit(self) -> None:
-        message = (
-            f"an edit of the model's parameters cannot reach table {self.gradient.table!r}, which "
-            "is on the servers; make it before distribute(), use module.table.assign(), or leave "
-            "out the parameters with '_remote.' in their names"
+    def refuse_edit(self) -> NoReturn:
+        raise RuntimeError(
+            f"an edit or average of the model's parameters cannot reach table "
+            f"{self.gradient.table!r}, which is on the servers; use module.weight, state_dict() or "
+            "to_torch(), or leave out the parameters with '_remote.' in their names"
         )
-        if self.is_copy:  # A copy's module warns when it is used.
-            return
-        if self.is_converted or self.gradient.get() is not None:
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=4)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slot":
         with torch._C.DisableTorchFunctionSubclass():
             memo[id(self)] = twin = Slot(self.data.clone(), self.requires_grad)
         twin.gradient = Gradient(self.gradient.table, self.gradient.dim)
-        twin.is_converted, twin.is_copy = self.is_converted, True
+        twin.is_converted = self.is_converted
         return twin
 
 
@@ -155,12 +155,14 @@ def _watch_optimizers() -> None:
 
 def _refuse_slots(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Other optimizers may be wrappers of ours, and otherwise fail as they edit the slot."""
+    STEPPED.add(optimizer)
     if not type(optimizer).__module__.startswith("torch.optim"):
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if type(parameter) is Slot and parameter.gradient.get() is not None:
+            slot = getattr(parameter, "slot", None) if type(parameter) is not nn.Parameter else None
+            if isinstance(slot, Slot) and slot.gradient.get() is not None:
                 raise RuntimeError(
-                    f"{type(optimizer).__name__} cannot train table {parameter.gradient.table!r}; "
+                    f"{type(optimizer).__name__} cannot train table {slot.gradient.table!r}; "
                     "step stepwire.torch.Optimizer(model, optimizer) in its place"
                 )

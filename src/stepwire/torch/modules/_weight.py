@@ -1,14 +1,21 @@
 """What stands in for the weight of one table."""
 
-import contextlib
 import copy
-import warnings
+from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol, Self
 
-from torch import nn
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 import stepwire as sw
+from stepwire._runs._binding import Binding
+from stepwire._runs._versions import is_followed, mixed
+from stepwire.torch.modules._gradient import Arrays, on_host
 from stepwire.torch.modules._stand_ins import Slot, SlotHolder, Switch
+
+Keys, Rows = NDArray[np.int64], NDArray[np.float32]
+SHARES_ROWS = "shares rows"  # A deep copy with this in its memo takes no snapshots.
 
 
 class Trainer(Protocol):
@@ -18,45 +25,75 @@ class Trainer(Protocol):
     """The dict serves as a set that keeps its order."""
     is_step_due: bool
     """A training forward has come since the last step."""
+    has_threads: bool
+    """Copies of the model train its tables together."""
+    world: int
 
-    def session(self, table: sw.Table | sw.Dense) -> sw.ModelSession: ...
+    def source(self, binding: Binding[Any]) -> sw.ModelSession | sw.Client:
+        """Where a training forward reads."""
 
     def catch_up(self) -> None:
         """Applies what an optimizer that steps in backward would have applied by now."""
 
+    def settle(self) -> None:
+        """Returns once the servers have all that this rank has stepped."""
+
+    def before_edit(self, binding: Binding[Any]) -> None:
+        """Raises if rows cannot be changed now."""
+
 
 def sharing_deepcopy(original: Any, memo: dict[int, Any], **fresh: Any) -> Any:
-    """The copy shares the table, and has no trainer unless an optimizer is copied with it."""
+    """The copy has no trainer, unless an optimizer is copied with it."""
     memo[id(original)] = twin = object.__new__(type(original))
-    fresh |= {"table": original.table, "trainer": None}
+    fresh |= {"trainer": None}
     copied = {name: value for name, value in vars(original).items() if name not in fresh}
     vars(twin).update(copy.deepcopy(copied, memo), **fresh)
     return twin
 
 
-def cannot_pickle(table: sw.Table | sw.Dense) -> TypeError:
-    return TypeError(
-        f"the model cannot be pickled, because {table.name!r} is on the servers; save its "
-        "state_dict(), and the tables with client.save(), and build it anew in another process"
-    )
+class Snapshot:
+    """A deep copy's own rows, which it reads as it would a client."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def pull(self, keys: Mapping[str, Keys], out: Mapping[str, Rows]) -> None:
+        [(name, ids)] = keys.items()
+        if len(ids) and not 0 <= ids.min() <= ids.max() < len(self.rows):
+            raise IndexError(f"this copy of table {name!r} has only ids below {len(self.rows):,}")
+        self.rows.take(ids, 0, out[name])
 
 
 class Weight(Switch):
     """Modules that are tied share one weight."""
 
-    def __init__(self, table: sw.Table) -> None:
+    def __init__(self, binding: Binding[sw.Table]) -> None:
         super().__init__()
-        self.table = table
-        self.gradient = SlotHolder(table.name, table.dim)
+        self.binding, self.name, self.client = binding, binding.name, binding.client
+        self.dim = binding.settings.dim
+        self.gradient = SlotHolder(self.name, self.dim)
         self.trainer: Trainer | None = None
-        self.steps = [0]  # The table's steps in this process. The weight's copies share the list.
-        self.copied_at: int | None = None
+        self.size: int | None = None
+        """The rows of the real weight that the table was made from."""
+        self.snapshot: Snapshot | None = None
+        self.changes = [0]
+        """How often this process has changed the table. The weight's copies share the list."""
+        self.changes_seen = self.own_edits = 0
+        self.padding: set[int] = set()
+        """A converted module's padding row is the table's if that has one, and otherwise zeros."""
+        self._initial_padding: dict[int, Rows | None] = {}
         # The slot and the switcher stay out of torch's lists, where a lookup is slow.
-        vars(self).update(slot=self.gradient.slot, switcher=self)
+        vars(self).update(slot=self.gradient.slot, switcher=self, view=None)
 
     slot: Slot
     switcher: Switch
     """The module that has this weight's switch."""
+    view: Any
+    """What `module.weight` last gave."""
+
+    @property
+    def table(self) -> sw.Table:
+        return self.binding.table
 
     def use_switch_of(self, collection: Switch) -> None:
         """A collection's tables share a switch, as each costs autograd several microseconds."""
@@ -64,45 +101,139 @@ class Weight(Switch):
             del self.switch
         vars(self)["switcher"] = collection
 
-    def warn_if_copy_is_stale(self) -> None:
-        if self.copied_at not in (None, self.steps[0]):
-            self.copied_at = None
-            warnings.warn(
-                f"this copy of the model reads table {self.table.name!r} as it is now, and is no "
-                "snapshot or average of it; keep the rows with stepwire.torch.Checkpoints or "
-                "module.to_torch()",
-                stacklevel=2,
-            )
+    def source(self, is_training: bool) -> sw.ModelSession | sw.Client | Snapshot:
+        if is_training and self.trainer is not None:
+            return self.trainer.source(self.binding)
+        return self.snapshot or self.binding.table.client
+
+    @property
+    def is_current(self) -> bool:
+        """False once another copy of the model has changed the table."""
+        return self.changes_seen == self.changes[0] or bool(
+            self.trainer and self.trainer.has_threads
+        )
+
+    def check_current(self) -> None:
+        if self.changes_seen != self.changes[0] and not (self.snapshot or self.is_current):
+            raise self.outdated()
+
+    def outdated(self) -> RuntimeError:
+        return RuntimeError(
+            f"this model and a deep copy share table {self.name!r}, which the other has changed "
+            "since; keep a model with to_torch() or Checkpoints, and train a second one under "
+            "another prefix"
+        )
+
+    def note_change(self) -> None:
+        self.changes[0] += 1
+        self.changes_seen = self.changes[0]
+
+    def note_restore(self) -> None:
+        self.note_change()
+        self._initial_padding.clear()
+
+    def why_unbounded(self) -> str | None:
+        """What keeps the table from acting as a weight, as far as is known without the servers."""
+        if self.size is None:
+            return "it was never a weight in this process's memory"
+        return "it evicts rows" if self.binding.settings.evict_after else None
+
+    def is_whole(self) -> bool:
+        """Whether the table has no rows other than those of the weight that it was made from."""
+        if self.size is None or self.why_unbounded():
+            return False
+        if self.snapshot is not None or (rows := len(self.table)) == self.size:
+            return True
+        return rows < self.size and all(k.max() < self.size for k, _ in self.table.batches())
+
+    def check_whole(self) -> None:
+        if not self.is_whole():
+            why = self.why_unbounded() or f"it has rows for ids past {self.size:,}"
+            raise RuntimeError(self.no_weight(why))
+
+    def no_weight(self, why: str) -> str:
+        return (
+            f"table {self.name!r} has no `weight`, since {why}; use module.table to read or assign "
+            "rows, or module.to_torch() for a copy"
+        )
+
+    def pull(self, keys: Keys, is_training: bool = False) -> Rows:
+        self.check_current()
+        if self.trainer is not None:
+            self.trainer.catch_up()
+        rows = np.empty((len(keys), self.dim), np.float32)
+        self.source(is_training).pull({self.name: keys}, {self.name: rows})
+        for key in self.padding:
+            for place in np.flatnonzero(keys == key):
+                self.clear_if_absent(key, rows[place])
+        return rows
+
+    def write(self, keys: Keys, values: Tensor) -> None:
+        """Writes the rows that differ, in the module's dtype. Their slots stay."""
+        if self.trainer is not None:
+            self.trainer.settle()
+        values = values.detach().cpu()
+        now = values.new_tensor(self.pull(keys))
+        if not len(changed := (now != values).any(1).nonzero()[:, 0]):
+            return
+        keys, rows = keys[changed.numpy()], on_host(values[changed]).numpy()
+        self.own_edits += 1
+        if self.snapshot is not None:
+            self.snapshot.rows[keys] = rows
+            return
+        if self.trainer is not None:
+            self.trainer.before_edit(self.binding)
+        self.binding.write(keys, rows)
+        self.note_change()
+
+    def clear_if_absent(self, padding: int, row: Rows) -> None:
+        if self.snapshot is None and np.array_equal(row, self._absent_row(padding)):  # type: ignore[arg-type]
+            row[:] = 0
+
+    def _absent_row(self, padding: int) -> Rows | None:
+        """What a pull gives for the padding id while that has no row. None if it has one."""
+        if padding not in self._initial_padding:
+            stored, read = (self.table.pull(padding, missing=m) for m in ("zeros", "initial"))
+            self._initial_padding[padding] = read if read.any() and not stored.any() else None
+        return self._initial_padding[padding]
+
+    def with_padding(self, arrays: Arrays) -> Arrays:
+        """A gradient of zeros keeps a stored padding row from being evicted."""
+        if not self.binding.settings.evict_after:
+            return arrays
+        kept = np.array([key for key in self.padding if self._absent_row(key) is None], np.int64)
+        zeros = np.zeros((len(kept), self.dim), np.float32)
+        return np.append(arrays[0], kept), np.concatenate([arrays[1], zeros])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin: Self = sharing_deepcopy(self, memo, steps=self.steps, copied_at=self.steps[0])
+        snapshot, seen = None, self.changes[0] if self.is_current else self.changes_seen
+        shares = SHARES_ROWS in memo or (self.trainer is not None and self.trainer.has_threads)
+        if self.snapshot or (not shares and self.binding.is_open and self.is_whole()):
+            if self.trainer is not None:
+                self.trainer.settle()
+            snapshot = Snapshot(self.pull(np.arange(self.size or 0)))
+            seen = -1 if self.snapshot and self.own_edits else self.changes_seen
+        fresh = {"snapshot": snapshot, "changes_seen": seen, "own_edits": 0, "view": None}
+        twin: Self = sharing_deepcopy(self, memo, client=self.client, changes=self.changes, **fresh)
         return twin
 
+    def _load_from_state_dict(
+        self, _: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        """States that 0.2.0 saved have the table's step here, and neither rows nor a version."""
+        if "step" in metadata:
+            if self.table.step != metadata["step"] and not is_followed(self.table):
+                raise mixed(self.table, f"step {metadata['step']}, not {self.table.step}")
+            missing[:] = [key for key in missing if key != prefix.replace("_remote.", "weight")]
+
     def __reduce__(self) -> NoReturn:
-        raise cannot_pickle(self.table)
+        self.binding.__reduce__()
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise RuntimeError(
-            f"DataParallel cannot copy table {self.table.name!r} to other devices; use "
+            f"DataParallel cannot copy table {self.name!r} to other devices; use "
             "DistributedDataParallel, with a process for each"
         )
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """The rows are saved by the client. Their step goes where it adds no key to the state."""
-        with contextlib.suppress(AttributeError, sw.StepwireError):  # The client may have closed.
-            destination._metadata[prefix[:-1]]["step"] = self.table.step
-
-    def _load_from_state_dict(self, _: Any, prefix: str, metadata: Any, *args: Any) -> None:
-        if "step" in metadata and (now := self.table.step) != metadata["step"]:
-            # A follower's rows are meant to move on from the dense layers that serve with them.
-            if self.table.client.stats()[0]["following"]:
-                return
-            warnings.warn(
-                f"the state has no rows, and was saved when table {self.table.name!r} was at step "
-                f"{metadata['step']}, but it is at step {now}; load the tables that were saved "
-                "with it first, or use stepwire.torch.Checkpoints for both",
-                stacklevel=2,
-            )
 
 
 def weights_of(model: nn.Module) -> list[Weight]:

@@ -1,6 +1,5 @@
 """The parameter groups and state that the optimizer shows, over its dense optimizers and tables."""
 
-import warnings
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
@@ -10,7 +9,7 @@ from torch import Tensor
 _Group = MutableMapping[str, Any]
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 # A table is created with these, and only its learning rate can change.
-_FIXED = ("weight_decay", "eps", "betas", "momentum", "lr_decay", "maximize", "amsgrad")
+FIXED = ("weight_decay", "eps", "betas", "momentum", "lr_decay", "maximize", "amsgrad")
 
 
 def remove_parameters(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> None:
@@ -88,21 +87,28 @@ class Groups:
         self._note_settings()
 
     def listed(self) -> list[Any]:
-        """The groups of the dense optimizers, and then the tables' own."""
+        """The groups of the dense optimizers, of those that step in backward, and the tables' own."""
         local = [
             self._shared.get((optimizer, place), group)
             for optimizer in self._dense
             for place, group in enumerate(optimizer.param_groups)
         ]
-        return local + [each for each in self.of_table.values() if isinstance(each, dict)]
+        in_backward = [
+            each for (owner, _), each in self._shared.items() if owner not in self._dense
+        ]
+        return (
+            local
+            + in_backward
+            + [each for each in self.of_table.values() if isinstance(each, dict)]
+        )
 
     def rates(self) -> float | dict[str, float]:
         """Returns one rate if all tables agree, and checks that no other setting has changed."""
         rates = []
         for group, tables, settings in self._users:
             fields = group.local if isinstance(group, SharedGroup) else group
-            if (now := [fields.get(name) for name in _FIXED]) != settings:
-                _notice_change(tables[0], isinstance(group, SharedGroup), settings, now)
+            if (now := [fields.get(name) for name in FIXED]) != settings:
+                raise _changed(tables[0], settings, now)
             if not 0 <= (lr := float(fields["lr"])) <= _FLOAT32_MAX:
                 raise ValueError(
                     f"table {tables[0]!r}: lr must be finite and not negative, not {lr}"
@@ -118,21 +124,18 @@ class Groups:
         users: dict[int, tuple[_Group, list[str], list[Any]]] = {}
         for table, group in self.of_table.items():
             if id(group) not in users:
-                users[id(group)] = group, [], [group.get(name) for name in _FIXED]
+                users[id(group)] = group, [], [group.get(name) for name in FIXED]
             users[id(group)][1].append(table)
         self._users = list(users.values())
 
 
-def _notice_change(table: str, is_converted: bool, settings: list[Any], now: list[Any]) -> None:
-    name = next(n for n, old, new in zip(_FIXED, settings, now, strict=True) if old != new)
-    message = (
+def _changed(table: str, settings: list[Any], now: list[Any]) -> ValueError:
+    name = next(n for n, old, new in zip(FIXED, settings, now, strict=True) if old != new)
+    return ValueError(
         f"{name} has been changed in the group of table {table!r}, but the servers keep the value "
-        "that the table was created with; only lr can change, so give the table a group of its own"
+        "that the table was created with; only lr can change, so give the table a group of its "
+        "own, and change nothing else there"
     )
-    if is_converted:
-        raise ValueError(message)
-    settings[:] = now
-    warnings.warn(message, stacklevel=2)
 
 
 class State(MutableMapping[Tensor, Any]):

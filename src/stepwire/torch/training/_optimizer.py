@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from stepwire.torch.modules._collections import Collection
-from stepwire.torch.modules._embeddings import TableModule
 from stepwire.torch.modules._stand_ins import Switch
 from stepwire.torch.modules._tracing import uncompiled
 from stepwire.torch.modules._weight import Weight
+from stepwire.torch.modules._weight_user import WeightUser
 from stepwire.torch.training import _ranks
 from stepwire.torch.training._groups import Groups, State, refuse_regrouping, remove_parameters
 from stepwire.torch.training._parameters import ServerParameters
@@ -30,11 +30,11 @@ def tie_weights(model: nn.Module) -> list[Weight]:
     for module in list(model.modules()):
         if isinstance(module, Collection):
             module._wiring = None
-        elif isinstance(module, TableModule):
-            first = weights.setdefault(module.table.name, module._remote)
-            if first.table != module.table:
+        elif isinstance(module, WeightUser):
+            first = weights.setdefault(module._remote.name, module._remote)
+            if first.client is not module._remote.client:
                 raise ValueError(
-                    f"the model has tables named {first.table.name!r} from two clients; get them "
+                    f"the model has tables named {first.name!r} from two clients; get them "
                     "from one client, or name them differently"
                 )
             module._remote = first
@@ -51,6 +51,7 @@ class Optimizer(torch.optim.Optimizer):
     `param_groups` has the groups of `dense`, and then one for each table that `distribute` has not
     left in one of those. `session_options` are those of `Client.session`. Leaving a `with` block
     closes the session, or by an exception aborts it. The next training forward opens a new one.
+    `resume` lets it go on with tables that another run has trained.
     """
 
     params: dict[str, Tensor]
@@ -63,10 +64,13 @@ class Optimizer(torch.optim.Optimizer):
         *,
         rank: int | None = None,
         world: int | None = None,
+        resume: bool = False,
         **session_options: Any,
     ) -> None:
         parts: list[Part] = [*tie_weights(model), *ServerParameters.of(model)]
-        self._set_up(model, dense, parts, _ranks.rank_and_world(rank, world), session_options)
+        self._set_up(
+            model, dense, parts, _ranks.rank_and_world(rank, world), resume, session_options
+        )
 
     def _set_up(
         self,
@@ -74,6 +78,7 @@ class Optimizer(torch.optim.Optimizer):
         dense: Optimizers | None,
         parts: list[Part],
         seat: tuple[int, int],
+        resume: bool,
         session_options: dict[str, Any],
     ) -> None:
         if not parts:
@@ -84,17 +89,17 @@ class Optimizer(torch.optim.Optimizer):
         self._always_clears = has_keyed_wrapper(dense)
         switches = [each for each in model.modules() if isinstance(each, Switch)]
         self._switches = [each for each in switches if "switch" in each._parameters]
-        self._seats = seats = Seats([part.table for part in parts], *seat, session_options)
+        self._seats = seats = Seats([part.binding for part in parts], *seat, session_options)
         own: dict[str, Any] = {
-            part.table.name: {
+            part.name: {
                 "params": parameters_of(part),
-                "lr": part.table.optimizer.lr,
-                "table": part.table.name,
+                "lr": part.binding.settings.optimizer.lr,
+                "table": part.name,
             }
             for part in parts
         }
         self._groups = Groups(self._dense, own)
-        super().__init__([{"params": []}], {"lr": parts[0].table.optimizer.lr})
+        super().__init__([{"params": []}], {"lr": parts[0].binding.settings.optimizer.lr})
         self.defaults["_save_param_groups"] = False  # TorchRec's CombinedOptimizer needs the key.
         self.state = self._state = State(self._dense)  # type: ignore[assignment]
         self.params = dict(model.named_parameters())
@@ -107,6 +112,13 @@ class Optimizer(torch.optim.Optimizer):
                 "in HalfAsync each thread has a copy of the model, and their dense weights would "
                 "drift apart; use distribute(..., dense_on_server=True)"
             )
+        seats.has_local_state = has_local and seats.synchronous
+        for binding in seats.bindings:
+            if not binding.has_run:
+                run, found = _ranks.run_of(binding.name, *seat, session_options), binding.standing()
+                binding.join(run, found, resume or not found.step)
+            elif resume and binding.is_open:
+                binding.adopt()
         for optimizer in self._dense:
             remove_parameters(optimizer, self._remote)
             optimizer.register_load_state_dict_post_hook(lambda _: self._list_groups())
@@ -118,7 +130,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step_supports_amp_scaling = in_lockstep
         if in_lockstep:
             warnings.filterwarnings("ignore", "GradScaler is going to stop passing", FutureWarning)
-        self._trainer = Trainer(parts, seats, self._groups, in_lockstep)
+        self._trainer = Trainer(self, parts, seats, self._groups, in_lockstep)
         for weight in self._trainer.weights:
             weight.slot.gradient.is_share = has_replicas
 
@@ -158,7 +170,12 @@ class Optimizer(torch.optim.Optimizer):
                 f"GradScaler in torch {torch.__version__} gives no way to share an overflow among "
                 "ranks; use bfloat16, which needs no scaler, or torch 2.13"
             )
-        if not (grad_scaler and _ranks.overflowed_anywhere(grad_scaler, self, self._seats.world)):
+        if not (
+            grad_scaler
+            and _ranks.overflowed_anywhere(
+                grad_scaler, self, self._seats.world, _ranks.device_of(self._model)
+            )
+        ):
             self._trainer.step([each.step for each in self._dense if _has_parameters(each)])
         return loss
 
@@ -174,11 +191,14 @@ class Optimizer(torch.optim.Optimizer):
             return nn.utils.clip_grad_norm_(self._model.parameters(), max_norm, norm_type)
         _ranks.require_group("clipping by the joint norm", self._seats.world)
         divisor = self._seats.world if self._seats.averaged else 1
+        device = _ranks.device_of(self._model)
         held = [each for each in self._model.parameters() if each.grad is not None]
         gradients = [each.slot.gradient for each in trainer.weights]
         joint = [each.grad for each in held if each not in self._remote]
-        joint += [_ranks.joint_rows(g) / divisor for g in gradients if g.before_backward is None]
-        joint += [_ranks.summed(each.gradient()) / divisor for each in trainer.on_server]
+        joint += [
+            _ranks.joint_rows(g, device) / divisor for g in gradients if g.before_backward is None
+        ]
+        joint += [_ranks.summed(each.gradient(), device) / divisor for each in trainer.on_server]
         norm = nn.utils.get_total_norm([g for g in joint if g is not None and g.numel()], norm_type)
         nn.utils.clip_grads_with_norm_(held, max_norm, norm)
         # The joint gradients are gathered on the CPU, but PyTorch's norm is where the model is.
@@ -186,8 +206,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The dense optimizer's state, and each table's clock and learning rate. No rows."""
-        self._trainer.check_no_step_is_pending()
-        self.flush()
+        self._trainer.settle()
         extra = self._state.extra
         wrappers = {name: extra[each] for name, each in self.params.items() if extra.get(each)}
         return saved_state(self._dense, self._trainer.tables, self._groups, wrappers)
@@ -198,8 +217,7 @@ class Optimizer(torch.optim.Optimizer):
         self._state.extra = load_state(state_dict, self._dense, self._groups, self.params)
         self._list_groups()
         for parameters in self._trainer.on_server:
-            parameters.read(parameters.table)
-            parameters.allow_edits()  # The model's state, which may come next, has copies.
+            parameters.read(parameters.binding.client)
 
     def post_load_state_dict(self) -> None:
         """Does nothing. TorchRec's wrappers call this method."""

@@ -1,13 +1,19 @@
 """What ranks that step together must agree on, found through `torch.distributed`."""
 
 import os
+import pickle
 import secrets
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
+import stepwire as sw
+from stepwire._runs._claims import Run
 from stepwire.torch.modules._gradient import Gradient, merged
+
+_Result = TypeVar("_Result")
 
 
 def is_distributed() -> bool:
@@ -19,60 +25,114 @@ def rank_and_world(rank: int | None, world: int | None) -> tuple[int, int]:
     return known[0] if rank is None else rank, known[1] if world is None else world
 
 
-def job_of_group(world: int) -> str | None:
-    """The job that the process group has drawn, if its ranks are the session's and have none."""
-    if os.environ.get("STEPWIRE_JOB") or not is_distributed():
-        return None
-    if distributed.get_world_size() != world:
-        return None
-    # The first rank to come decides. A collective would hang ranks that come at different times.
+def _has_group(world: int) -> bool:
+    return is_distributed() and distributed.get_world_size() == world
+
+
+def _name_of_group() -> str:
+    """The first rank to come decides. A collective would hang ranks that come at different times."""
     store = distributed.distributed_c10d._get_default_store()
     return store.compare_set("stepwire/job", "", f"torch-{secrets.token_hex(8)}").decode()
 
 
+def job_of_group(world: int) -> str | None:
+    """The job that the process group has drawn, if its ranks are the session's and have none."""
+    return _name_of_group() if _has_group(world) and not os.environ.get("STEPWIRE_JOB") else None
+
+
+def run_of(table: str, rank: int, world: int, options: dict[str, Any]) -> Run:
+    """The run that is taking up this table. Outside `Sync`, a job's restarts go on with its run."""
+    job = options.get("job") or os.environ.get("STEPWIRE_JOB")
+    is_synchronous = isinstance(options.get("mode"), sw.Sync | None)
+    if job and not (is_synchronous and _has_group(world)):
+        return Run(f"job {job}", rank, world, False)
+    if world == 1:
+        return Run(secrets.token_hex(8), rank, world, True)
+    if not _has_group(world):
+        return Run("", rank, world, False)
+    # One group may train one model after another, and each rank counts them alike.
+    count = distributed.distributed_c10d._get_default_store().add(f"stepwire/{rank}/{table}", 1)
+    return Run(f"{_name_of_group()}/{count}", rank, world, True)
+
+
 def require_group(purpose: str, world: int) -> None:
-    if not is_distributed() or distributed.get_world_size() != world:
+    if not _has_group(world):
         raise RuntimeError(
             f"{purpose} needs all {world} ranks to agree; call "
             "torch.distributed.init_process_group() with the same ranks first"
         )
 
 
-def summed(values: Tensor) -> Tensor:
-    """Returns the sum of the values over all ranks."""
-    device = (
-        "cpu"
-        if "cpu:" in distributed.get_backend_config()
-        else torch.accelerator.current_accelerator() or "cuda"
-    )
-    total = values.to(device, copy=True)
+def device_of(model: nn.Module) -> torch.device:
+    """The model's accelerator, or the CPU if it is on none."""
+    devices = (each.device for each in model.parameters())
+    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _group_device(device: torch.device) -> torch.device:
+    """A program need not make its model's GPU the current one, and NCCL hangs if ranks share one."""
+    if "cpu:" in distributed.get_backend_config():
+        return torch.device("cpu")
+    if device.type == "cpu":
+        return torch.accelerator.current_accelerator() or torch.device("cuda")
+    return device
+
+
+def summed(values: Tensor, device: torch.device) -> Tensor:
+    """Returns the sum of the values over all ranks. `device` is the model's."""
+    total = values.to(_group_device(device), copy=True)
     distributed.all_reduce(total)
     return total.to(values.device)
 
 
-def joint_rows(gradient: Gradient) -> Tensor:
-    """Every rank's rows, with those of equal keys summed."""
-    keys, rows = map(torch.from_numpy, gradient.get() or gradient.nothing())
+def _gathered(share: Tensor, device: torch.device) -> list[Tensor]:
+    """Every rank's share, which may be of any length."""
     counts = torch.zeros(distributed.get_world_size(), dtype=torch.int64, device="cpu")
-    counts[distributed.get_rank()] = len(keys)
-    counts = summed(counts)
-    start, total = int(counts[: distributed.get_rank()].sum()), int(counts.sum())
-
-    def gathered(share: Tensor) -> Any:
-        whole = share.new_zeros(total, *share.shape[1:])
-        whole[start : start + len(share)] = share
-        return summed(whole).numpy()
-
-    return torch.from_numpy(merged(gathered(keys), gathered(rows))[1])
+    counts[distributed.get_rank()] = len(share)
+    sizes = summed(counts, device).tolist()
+    whole = share.new_zeros(sum(sizes), *share.shape[1:])
+    whole.split(sizes)[distributed.get_rank()].copy_(share)  # type: ignore[no-untyped-call]
+    return list(summed(whole, device).split(sizes))  # type: ignore[no-untyped-call]
 
 
-def overflowed_anywhere(scaler: Any, optimizer: torch.optim.Optimizer, world: int) -> bool:
+def joint_rows(gradient: Gradient, device: torch.device) -> Tensor:
+    """Every rank's rows, with those of equal keys summed."""
+    held = map(torch.from_numpy, gradient.get() or gradient.nothing())
+    keys, rows = (torch.cat(_gathered(each, device)).numpy() for each in held)
+    return torch.from_numpy(merged(keys, rows)[1])
+
+
+def from_all(own: _Result, device: torch.device) -> list[_Result]:
+    """Waits for every rank, and returns what each has given."""
+    data = torch.frombuffer(bytearray(pickle.dumps(own)), dtype=torch.uint8)
+    return [pickle.loads(each.numpy().tobytes()) for each in _gathered(data, device)]
+
+
+def from_rank_0(work: Callable[[], _Result], device: torch.device) -> _Result:
+    """Gives every rank the result of rank 0's work, or its error."""
+    outcome: list[Any] = [None, None]
+    if distributed.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except Exception as failure:
+            outcome[1] = failure
+    failure_here = outcome[1]
+    distributed.broadcast_object_list(outcome, 0, device=_group_device(device))
+    if outcome[1] is not None:
+        raise failure_here or outcome[1]
+    result: _Result = outcome[0]
+    return result
+
+
+def overflowed_anywhere(
+    scaler: Any, optimizer: torch.optim.Optimizer, world: int, device: torch.device
+) -> bool:
     """Unscales the gradients, if that has yet to be done."""
     require_group("skipping a step under GradScaler", world)
     if not scaler._found_inf_per_device(optimizer):
         scaler.unscale_(optimizer)
     # The result goes into the scaler's own flags, so that every rank also lowers its scale.
     flags = scaler._found_inf_per_device(optimizer)
-    found = bool(summed(torch.tensor(float(any(flags.values())))))
+    found = bool(summed(torch.tensor(float(any(flags.values()))), device))
     flags.setdefault(torch.device("cpu"), torch.zeros((), device="cpu")).fill_(found)
     return found

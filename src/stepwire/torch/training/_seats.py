@@ -12,14 +12,23 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import stepwire as sw
+from stepwire._runs._binding import Binding
 from stepwire.torch.training import _ranks
 
 # The other ranks are told of an exception within this time, so a dead server cannot hold it up.
 _COURTESY_SECONDS = 1.0
 # A server notices within this time that a rank's machine has gone.
-_KEEPALIVE_SECONDS = 35.0
+KEEPALIVE_SECONDS = 35.0
 _RETRY_SECONDS = 0.2
 PATIENCE_SECONDS = 60.0  # Our own waits take so long, unless the sessions are given a timeout.
+
+
+def follows_a_dead_job() -> bool:
+    """The ranks from before a restart may seem to be connected for a while."""
+    counts = (
+        os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    )
+    return any(count != "0" for count in counts)
 
 
 def check_options(rank: int, world: int, options: dict[str, Any]) -> None:
@@ -44,7 +53,7 @@ class _Shared:
 
 class Seats:
     def __init__(
-        self, tables: Sequence[sw.Table | sw.Dense], rank: int, world: int, options: dict[str, Any]
+        self, bindings: Sequence[Binding[Any]], rank: int, world: int, options: dict[str, Any]
     ) -> None:
         check_options(rank, world, options)
         mode = options.get("mode") or sw.Sync()
@@ -53,14 +62,16 @@ class Seats:
         self.synchronous = isinstance(mode, sw.Sync)
         self.queued = isinstance(mode, sw.Async | sw.Geo)  # Nobody waits for a step.
         self.averaged = self.synchronous and options.get("reduce", "mean") == "mean"
-        self._tables, self._options = tables, {"rank": rank, "world": world, **options}
+        self.bindings, self._options = bindings, {"rank": rank, "world": world, **options}
         # Outside Sync a job has its ranks' counts, so a restart under a new one would double them.
         self._follows_a_dead_job = False
         if self.synchronous and options.get("job") is None:
             self._options["job"] = _ranks.job_of_group(world)
-            self._follows_a_dead_job = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        self.has_one_client = len({table.client for table in tables}) == 1
-        self._rules = [table.optimizer for table in tables]
+            self._follows_a_dead_job = follows_a_dead_job()
+        self.has_one_client = len({each.client for each in bindings}) == 1
+        self._rules = [each.settings.optimizer for each in bindings]
+        self.has_local_state = False
+        self._is_awaited: bool | None = None
         self._shared = _Shared()
         self._stepping_thread: int | None = None
         self.expect()
@@ -74,7 +85,27 @@ class Seats:
         """From now on other ranks and threads count on this one, even if it has no batches."""
         self._is_expected = self.world * self.threads > 1
 
-    def session(self, table: sw.Table | sw.Dense) -> sw.ModelSession:
+    def source(self, binding: Binding[Any]) -> sw.ModelSession | sw.Client:
+        """A forward that no step follows must take no seat, so the first reads with no session."""
+        if self._shared.sessions or self.bindings[0].has_trained or self._finds_its_seat():
+            return self.session(binding)
+        client: sw.Client = binding.table.client
+        return client
+
+    def _finds_its_seat(self) -> bool:
+        """A session that awaits this rank may have half a step, which only an open undoes.
+
+        Several ranks also open at once, so that each hears if another fails.
+        """
+        if self._is_awaited is None:
+            first = self.bindings[0]
+            found = first.standing()
+            is_vacant = not found.has_connected_rank or self.rank in found.absent_ranks
+            is_ours = first.is_ours(found) and not first.is_in_another_run(found)
+            self._is_awaited = (found.has_session or self.world > 1) and is_vacant and is_ours
+        return self._is_awaited
+
+    def session(self, table: Binding[Any]) -> sw.ModelSession:
         shared = self._shared
         if not shared.finished and (session := shared.sessions.get(table.client)):
             return session
@@ -95,7 +126,8 @@ class Seats:
         self, sessions: dict[sw.Client, sw.ModelSession]
     ) -> dict[sw.Client, sw.ModelSession]:
         """The groups and their schedulers have the old rule's rate. An open shows the new rule."""
-        for table, old in zip(self._tables, self._rules, strict=True):
+        for binding, old in zip(self.bindings, self._rules, strict=True):
+            table = binding.table
             if (type(table.optimizer), table.optimizer.lr) != (type(old), old.lr):
                 failure = sw.StepwireError(
                     "config_mismatch",
@@ -109,17 +141,19 @@ class Seats:
 
     def _open(self, **changes: Any) -> dict[sw.Client, sw.ModelSession]:
         options: dict[str, Any] = self._options | changes
+        found = [each.check_is_ours("train", self.has_local_state) for each in self.bindings]
         sessions = {
             client: self._open_on(client, options)
-            for client in dict.fromkeys(table.client for table in self._tables)
+            for client in dict.fromkeys(each.client for each in self.bindings)
         }
+        for binding, standing in zip(self.bindings, found, strict=True):
+            binding.claim(standing)
         self._options.pop("step", None)  # `step` says where the job starts, and not each epoch.
         return sessions
 
     def _open_on(self, client: sw.Client, options: dict[str, Any]) -> sw.ModelSession:
-        """Ranks from before a restart of torchrun's may seem to be connected for a while."""
-        tables = [each for each in self._tables if each.client is client]
-        end = time.monotonic() + min(options.get("timeout") or PATIENCE_SECONDS, _KEEPALIVE_SECONDS)
+        tables = [each.table for each in self.bindings if each.client is client]
+        end = time.monotonic() + min(options.get("timeout") or PATIENCE_SECONDS, KEEPALIVE_SECONDS)
         while True:
             try:
                 return client.session(tables, **options)
@@ -137,6 +171,10 @@ class Seats:
             )
         self._stepping_thread = threading.get_ident()
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._shared.sessions)
+
     def flush(self) -> None:
         if self.queued:
             for session in self._shared.sessions.values():
@@ -145,7 +183,7 @@ class Seats:
     def close(self, is_needed: bool = True) -> None:
         """A close can be repeated after a timeout. It opens a session only if `is_needed`."""
         if self._is_expected and is_needed:
-            self.session(self._tables[0])
+            self.session(self.bindings[0])
         with self._shared.changed:
             is_last = len(self._shared.finished | {self}) >= self.threads
             for session in self._shared.sessions.values():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import stepwire as sw
+from stepwire._runs._binding import Binding
 from stepwire.torch.modules import _fetching
 from stepwire.torch.modules._weight import Weight
 from stepwire.torch.training._groups import Groups
@@ -25,6 +26,7 @@ _SKIP_TOGETHER = (
 class Trainer:
     def __init__(
         self,
+        optimizer: torch.optim.Optimizer,
         parts: Sequence[Weight | ServerParameters],
         seats: Seats,
         groups: Groups,
@@ -33,14 +35,15 @@ class Trainer:
         self._parts, self._seats, self._groups = parts, seats, groups
         self.weights = [each for each in parts if isinstance(each, Weight)]
         self.on_server = [each for each in parts if isinstance(each, ServerParameters)]
-        self.in_lockstep = in_lockstep
+        self.optimizer, self.in_lockstep = optimizer, in_lockstep
+        self.has_threads, self.world = seats.threads > 1, seats.world
         self.prefetches: dict[Any, None] = {}
         self.is_step_due = False
         self.is_stepping_locally = False
-        self.first_step = 0  # The tables had so many steps before they were trained.
         self._step: Step | None = None
         self._in_backward: list[Weight] = []
         self._unapplied_backward: int | None = None
+        self._rates_in_backward: float | dict[str, float] = 0.0
         self._has_lost_a_table = False
         self.claim()
 
@@ -49,28 +52,36 @@ class Trainer:
 
     @property
     def tables(self) -> list[sw.Table | sw.Dense]:
-        return [part.table for part in self._parts]
+        return [part.binding.table for part in self._parts]
 
     def claim(self) -> None:
         """A rank has one seat at a table, so another optimizer that has it closes its session."""
+        for weight in self.weights:
+            if not self.has_threads and (
+                not weight.is_current or (weight.snapshot and weight.own_edits)
+            ):
+                raise weight.outdated()
         for part in self._parts:
             if isinstance(earlier := part.trainer, Trainer) and earlier is not self:
                 earlier.close(is_needed=False)
                 earlier._has_lost_a_table = True
             part.trainer = self
         for weight in self.weights:
-            weight.slot.is_copy, weight.copied_at = False, None
+            weight.snapshot = None
         for weight in self._in_backward:
             weight.slot.gradient.before_backward = self._note_backward
         self._has_lost_a_table = False
 
-    def session(self, table: sw.Table | sw.Dense) -> sw.ModelSession:
+    def session(self, binding: Binding[Any]) -> sw.ModelSession:
         if self._has_lost_a_table:
             self.claim()
-        return self._seats.session(table)
+        return self._seats.session(binding)
+
+    def source(self, binding: Binding[Any]) -> sw.ModelSession | sw.Client:
+        return self._seats.source(binding)
 
     def session_step(self) -> int:
-        steps = sorted({self.session(table).step for table in self.tables})
+        steps = sorted({self.session(each).step for each in self._seats.bindings})
         if len(steps) > 1:
             raise sw.StepwireError(
                 "step_mismatch",
@@ -92,6 +103,8 @@ class Trainer:
         task = torch._C._current_graph_task_id()
         if self._unapplied_backward not in (None, task):
             self._take_step(self._in_backward, [], [])
+        if self._unapplied_backward is None:
+            self._rates_in_backward = self._groups.rates()
         self._unapplied_backward = task
 
     def zero_grad(self, set_to_none: bool) -> None:
@@ -116,19 +129,23 @@ class Trainer:
         self.check_no_step_is_pending()
         # A table with no gradient is left out, so that the step does not age its rows.
         arrays: dict[str, Any] = {}
+        stepped = []
         for weight in weights:
             if (held := (gradient := weight.slot.gradient).get()) is not None:
-                arrays[gradient.table] = held
-                weight.steps[0] += 1
-        arrays |= {p.table.name: p.gradient().numpy() for p in on_server if p.has_gradient}
+                weight.check_current()
+                arrays[gradient.table] = weight.with_padding(held) if weight.padding else held
+                stepped.append(weight)
+        arrays |= {p.name: p.gradient().numpy() for p in on_server if p.has_gradient}
         step = Step(
             self._batches(arrays),
             self._seats.queued,
             local=[partial(self._step_locally, each) for each in local],
             meanwhile=[self._follow_step],
-            afterwards=[partial(each.read, self.session(each.table)) for each in on_server],
+            afterwards=[partial(each.read, self.session(each.binding)) for each in on_server],
         )
         self._step, self._unapplied_backward = step, None
+        for weight in stepped:
+            weight.note_change()
         for weight in self._in_backward:
             weight.slot.gradient.clear()
         try:
@@ -139,14 +156,23 @@ class Trainer:
                 self._check_finite(arrays)
             raise
 
+    def _rates(self) -> float | dict[str, float]:
+        """A table that steps in backward takes the rate that it had then."""
+        now, then = self._groups.rates(), self._rates_in_backward
+        if self._unapplied_backward is None or now == then:
+            return now
+        early = {each.name for each in self._in_backward}
+        given = {part.name: then if part.name in early else now for part in self._parts}
+        return {name: lr[name] if isinstance(lr, dict) else lr for name, lr in given.items()}
+
     def _batches(self, arrays: dict[str, Any]) -> list[Submission]:
-        rates = self._groups.rates()
+        rates, bindings = self._rates(), self._seats.bindings
         if self._seats.has_one_client:
-            return [Submission(self.session(self._parts[0].table), arrays, rates)]
+            return [Submission(self.session(bindings[0]), arrays, rates)]
         self._check_finite(arrays)  # One client's tables must not take the step alone.
         batches = []
-        for client in dict.fromkeys(table.client for table in self.tables):
-            own = {table.name: table for table in self.tables if table.client is client}
+        for client in dict.fromkeys(each.client for each in bindings):
+            own = {each.name: each for each in bindings if each.client is client}
             lr = {name: rates[name] for name in own} if isinstance(rates, dict) else rates
             given = {name: arrays[name] for name in own if name in arrays}
             batches.append(Submission(self.session(next(iter(own.values()))), given, lr))
@@ -204,6 +230,30 @@ class Trainer:
         self.catch_up()
         self._seats.flush()
 
+    def settle(self) -> None:
+        self.check_no_step_is_pending()
+        self.flush()
+
+    def before_edit(self, binding: Binding[Any]) -> None:
+        if not self._seats.synchronous and binding.standing().has_connected_rank:
+            raise RuntimeError(
+                f"outside Sync, ranks may hold rows and steps of table {binding.name!r} that a "
+                "change would miss; close every rank's optimizer first"
+            )
+        for prefetch in list(self.prefetches):
+            prefetch.drop()
+
+    def leave(self) -> None:
+        """Gives the session up for a restore, which is the way out of any failure."""
+        try:
+            self._finish_step()
+            self.catch_up()
+            self._seats.close(is_needed=False)
+        except sw.StepwireError as failure:
+            self._seats.abort(failure)
+        self._leave_session()
+        self._seats.expect()
+
     def close(self, is_needed: bool = True) -> None:
         """Opens no session only to close it, unless the other ranks need this one to."""
         self._finish_step()
@@ -211,7 +261,8 @@ class Trainer:
         self._seats.close(is_needed)
         self._leave_session()
         for parameters in self.on_server:
-            parameters.read(parameters.table)
+            if parameters.binding.is_open:
+                parameters.read(parameters.binding.client)
 
     def abort(self, cause: BaseException) -> None:
         self._seats.abort(cause)

@@ -1,12 +1,25 @@
-"""Finds the optimizers inside a list, and inside TorchRec's wrappers."""
+"""Finds the models and optimizers inside the wrappers of PyTorch and TorchRec."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+COMPILED = "_orig_mod."  # torch.compile puts this into the names of parameters.
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (inner := model._modules.get(COMPILED[:-1])) is not None:
+            model = inner
+        else:
+            return model
 
 
 def listed(optimizers: Optimizers | None) -> list[torch.optim.Optimizer]:

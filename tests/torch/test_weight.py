@@ -1,0 +1,300 @@
+"""A table that was a real weight still acts as one, and any other says why it does not."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn, optim
+from torch.nn import functional
+
+import stepwire as sw
+from stepwire.torch import (
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    Optimizer,
+    distribute,
+    to_torch,
+)
+from tests.support.sites import PATIENCE, fresh_url, raises
+from tests.torch.models import ROWS, assert_same_weights, batch, make, train
+from tests.torch.test_optimizer import saved
+
+IDS = torch.tensor([0, 3, 3, 7])
+
+
+class Catalogue(nn.Module):
+    def __init__(self, device=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.items = nn.Embedding(8, 4, padding_idx=0, device=device)
+        self.mix = nn.Linear(4, 4)
+
+    def forward(self):
+        return self.mix(self.items(IDS)).tanh()
+
+
+def converted(client, model=None, **options):
+    model = model or Catalogue()
+    return distribute(model, optim.Adagrad(model.parameters(), 0.1), client, **options)
+
+
+def steps(model, optimizer, loss=lambda model: model().sum(), count=3):
+    for _ in range(count):
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m: functional.cross_entropy(m() @ m.items.weight.T, IDS),
+        lambda m: m().sum() + m.items.weight.norm(2),
+        lambda m: functional.embedding(IDS, m.items.weight).exp().sum(),
+        lambda m: torch.cat([m.items.weight, m()]).exp().mean(),
+        lambda m: (m.items.weight[IDS] * m.items.weight[-1] * m()).sum(),
+        lambda m: m.items.weight[1:, None, :2].exp().sum() + m.items.weight[[0, 2]].sum(),
+        lambda m: (m() @ m.items.weight.detach().t()).square().sum(),
+        lambda m: sum(each.exp().sum() for each in m.items.weight.split(3)),
+    ],
+)
+def test_a_loss_on_the_weight_trains_every_row_as_before(client, loss):
+    original = steps(plain := Catalogue(), optim.Adagrad(plain.parameters(), 0.1), loss)
+    found = steps(*converted(client), loss)
+    torch.testing.assert_close(to_torch(found).state_dict(), original.state_dict())
+
+
+def test_a_tied_output_layer_trains_and_comes_back_tied(client):
+    def tied():
+        (model := Catalogue()).out = nn.Linear(4, 8)
+        model.out.weight = model.items.weight
+        return model
+
+    def loss(model):
+        return functional.cross_entropy(model.out(model()), IDS)
+
+    original = steps(plain := tied(), optim.Adagrad(plain.parameters(), 0.1), loss)
+    model = steps(*converted(client, tied()), loss)
+    torch.testing.assert_close(saved(model.state_dict()), original.state_dict())
+    back = to_torch(model)
+    assert (type(back.out), back.out.weight is back.items.weight) == (nn.Linear, True)
+
+
+def test_its_shape_and_one_row_cost_no_more_than_that(client, monkeypatch):
+    model, pulled = converted(client)[0].double(), []
+    real = sw.Client.pull
+    monkeypatch.setattr(
+        sw.Client, "pull", lambda c, k, o: pulled.extend(*k.values()) or real(c, k, o)
+    )
+    weight = model.items.weight
+    assert (weight.shape, weight.dtype, weight.is_cpu, len(weight)) == (
+        (8, 4),
+        torch.float64,
+        True,
+        8,
+    )
+    assert (isinstance(weight, nn.Parameter), weight is model.items.weight, pulled) == (
+        True,
+        True,
+        [],
+    )
+    weight.data[5] = 1
+    assert (set(pulled), model.items.table.pull(5).tolist()) == ({5}, [1] * 4)
+
+
+def test_an_alias_follows_training_and_a_copy_does_not(client):
+    model, optimizer = converted(client)
+    weight = model.items.weight
+    aliases = weight, weight.data, weight.detach()[:], model.state_dict()["items.weight"]
+    copies = (
+        weight.clone(),
+        copy.deepcopy(weight),
+        saved(aliases[-1]),
+        torch.tensor(np.array(aliases[1])),
+    )
+    steps(model, optimizer)
+    for each in aliases:
+        np.testing.assert_array_equal(each.detach().numpy(), model.items.table.pull(range(8)))
+    for each in copies:
+        assert torch.equal(each, Catalogue().items.weight)
+        assert type(each) in (torch.Tensor, nn.Parameter)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda _, given: 2 * given)
+    backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda w: w.detach().numpy().fill(0), "read-only"),
+        (lambda w: setattr(w, "data", torch.ones(9, 4)), "resize the module before"),
+        (lambda w: w.data.fill_(torch.nan), "not finite"),
+        (lambda w: w[8], "out of range"),
+        (nn.Parameter, "cannot become another parameter"),
+        (lambda w: nn.Embedding.from_pretrained(w.data), "cannot become another parameter"),
+        (lambda w: Doubled.apply(w).sum().backward(), r"weight\.clone\(\)"),
+        (lambda w: (w.sum().backward(), optim.SGD([w], 1).step()), "cannot train table"),
+    ],
+)
+def test_what_cannot_reach_the_table_is_refused(client, mistake, words):
+    module = converted(client)[0].items
+    version = module.table.version
+    with pytest.raises((RuntimeError, ValueError, IndexError, sw.StepwireError), match=words):
+        mistake(module.weight)
+    assert module.table.version == version
+
+
+def test_an_edit_that_every_rank_would_repeat_is_refused(client):
+    with pytest.raises(RuntimeError, match="each rank would edit"):
+        converted(client, world=2)[0].items.weight.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("dense_on_server", [False, True])
+@pytest.mark.parametrize("rule", ["Adagrad", "SparseAdam"])
+def test_early_stopping_goes_back_to_the_best_and_keeps_the_slots(client, rule, dense_on_server):
+    def program(model, optimizer):
+        train(model, optimizer, map(batch, range(3)))
+        best = copy.deepcopy(model.state_dict())
+        train(model, optimizer, map(batch, range(3, 6)))
+        model.load_state_dict(best)
+        train(model, optimizer, map(batch, range(6, 9)))
+        return model
+
+    model = program(*distribute(*make(rule), client, dense_on_server=dense_on_server))
+    assert_same_weights(model, program(*make(rule)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_state_is_the_plain_models_and_an_equal_one_writes_nothing(client, dtype):
+    model = steps(*converted(client)).to(dtype)
+    version, plain = model.items.table.version, Catalogue().to(dtype)
+    for state in (
+        saved(model.state_dict()),
+        safetensors.torch.load(safetensors.torch.save(model.state_dict())),
+    ):
+        plain.load_state_dict(state)
+        model.load_state_dict(state)
+    assert (torch.equal(plain(), model()), model.items.table.version) == (True, version)
+    with pytest.raises(RuntimeError, match=r'Missing.*"items\.weight"'):
+        model.load_state_dict({k: v for k, v in state.items() if "mix" in k})
+
+
+def test_a_state_is_not_loaded_over_another_runs_rows():
+    with sw.Server(url := fresh_url("shm")), sw.connect(url) as one, sw.connect(url) as two:
+        table = steps(*converted(one)).items.table
+        before = table.version
+        for options, code in (({}, "config_mismatch"), ({"resume": True}, "table_in_use")):
+            with raises(code, "another run"):
+                converted(two, **options)[0].load_state_dict(Catalogue().state_dict())
+        assert table.version == before
+
+
+def grown(client):
+    model, optimizer = converted(client)
+    steps(model, optimizer, lambda model: model.items(torch.tensor(8)).sum())
+    return model, optimizer
+
+
+def by_hand(client):
+    (model := Catalogue()).items = Embedding(client.table("items", 4))
+    return model, Optimizer(model, optim.SGD(model.parameters(), 0.1))
+
+
+UNBOUNDED = {
+    "never a weight": lambda client: converted(client, Catalogue("meta")),
+    "never a weight in": by_hand,
+    "evicts": lambda client: converted(client, table_options={"*": {"evict_after": 9}}),
+    "ids past 8": grown,
+}
+
+
+@pytest.mark.parametrize("why", UNBOUNDED)
+def test_a_table_with_no_bound_has_a_version_in_place_of_its_weight(client, why):
+    model, optimizer = UNBOUNDED[why](client)
+    with pytest.raises((AttributeError, RuntimeError), match=rf"{why}.*module\.table"):
+        model.items.weight.sum()
+    state, twin = (
+        {k: v.clone().float() for k, v in model.state_dict().items()},
+        copy.deepcopy(model),
+    )
+    assert list(state) == ["items._remote.version", "mix.weight", "mix.bias"]
+    model.load_state_dict(state)
+    assert torch.equal(twin(), model())
+    steps(model, optimizer)
+    with raises("step_mismatch", "saved beside other ones.*Checkpoints"):
+        model.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match=r"deep copy share.*to_torch\(\)"):
+        twin()
+    with pytest.raises(RuntimeError, match=r"before distribute\(\)"):
+        model.load_state_dict(Catalogue().state_dict(), strict=False)
+
+
+def test_a_deep_copy_keeps_its_own_rows_and_cannot_train_the_originals(client):
+    model, optimizer = converted(client)
+    target = copy.deepcopy(model)
+    steps(model, optimizer)
+    assert torch.equal(target(), Catalogue()())
+    trained, version = copy.deepcopy(model.state_dict()), model.items.table.version
+    target.load_state_dict({key: 2 * value for key, value in trained.items()})
+    assert torch.equal(target.items.weight, 2 * model.items.weight)
+    assert model.items.table.version == version
+    with pytest.raises(RuntimeError, match="under another prefix"):
+        Optimizer(target)
+    steps(*copy.deepcopy((model, optimizer)))
+    with pytest.raises(RuntimeError, match="under another prefix"):
+        model()
+
+
+@pytest.mark.parametrize("dense_on_server", [False, True])
+def test_a_plain_copy_needs_no_server(dense_on_server):
+    with sw.connect("local://") as client:
+        model, optimizer = distribute(*make(), client, dense_on_server=dense_on_server)
+        model.tags.requires_grad_(False)
+        train(model, optimizer, [batch(0)])
+        plain, expected = to_torch(torch.compile(model, backend="eager")), model(*batch(1))
+    assert [(n, p.requires_grad) for n, p in plain.named_parameters()] == [
+        (name, "tags" not in name) for name, _ in make()[0].named_parameters()
+    ]
+    torch.save(plain, file := io.BytesIO())
+    assert (plain(*batch(1)), b"stepwire" in file.getvalue()) == (expected, False)
+    assert torch.jit.script(plain.users).weight.shape == (ROWS, 4)
+
+
+def test_a_plain_copy_of_modules_that_were_built_by_hand_needs_their_sizes(client):
+    table = client.table("t", 2)
+    model = nn.ModuleList(
+        [Embedding(table, padding_idx=0), EmbeddingBag(table, mode="sum", padding_idx=0)]
+    )
+    with pytest.raises(ValueError, match=r"num_embeddings=\{'t': n\}"):
+        to_torch(model)
+    with pytest.raises(ValueError, match="TorchRec's"):
+        to_torch(EmbeddingBagCollection({"a": table}))
+    for ours, plain in zip(model, to_torch(model, {"t": 8}), strict=True):
+        torch.testing.assert_close(plain(IDS[None]), ours(IDS[None]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_padding_row_is_never_evicted_and_reads_alike_everywhere(device):
+    def build(client, device):
+        model = Catalogue(device)
+        nn.init.constant_(model.items.weight, 0.5)
+        return converted(client, model, table_options={"*": {"evict_after": 2}})
+
+    with sw.Server(url := fresh_url("shm")), sw.connect(url) as client:
+        model, optimizer = build(client, device)
+        expected = torch.full((4,), 0.5 * (device == "cpu"))
+        steps(model, optimizer, lambda model: model.items(torch.tensor(3)).sum(), 5)
+        with (
+            sw.Server(other := fresh_url("shm"), follow=url),
+            sw.connect(other, PATIENCE) as reader,
+        ):
+            for each in (model, build(reader, "cpu")[0], build(reader, "meta")[0]):
+                assert torch.equal(each.items(IDS)[0], expected)
+        assert len(model.items.table) == 1 + (device == "cpu")
