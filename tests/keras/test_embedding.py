@@ -1,6 +1,7 @@
 import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import stepwire as sw
 from tests.support.sites import raises
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.keras]
 ROWS, DIM = 30, 4
 IDS = np.random.default_rng(0).integers(ROWS, size=(64, 3))
 TARGETS = (IDS % 3).mean(axis=1, keepdims=True).astype(np.float32)
@@ -294,17 +295,70 @@ def test_a_gradient_that_is_taken_for_other_variables_is_not_recorded(client, ea
     assert table.pull(7).item() == -1
 
 
-def test_weights_from_another_step_than_the_table_are_noticed(client, recwarn):
-    model = network(Embedding(filled(client)))
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async()])
+def test_weights_from_another_step_than_the_table_are_refused(client, mode):
+    model = network(layer := Embedding(filled(client), mode=mode))
+    untrained = model.get_weights()
     fit(model, IDS, eagerly=True)
-    best, other = model.get_weights(), network(Embedding(client.table("t")))
-    other.set_weights(best)
-    other(IDS)
-    assert not [each for each in recwarn if "another step" in str(each.message)]
+    best = model.get_weights()
     fit(model, IDS, eagerly=True)
-    model.set_weights(best)
-    with pytest.warns(UserWarning, match="another step than table 't', which is at step 40"):
-        model(IDS)
+    layer.close()
+    last, other = model.get_weights(), network(Embedding(client.table("t")))
+    for weights in (untrained, best, best):
+        model.set_weights(weights)
+        with pytest.raises(RuntimeError, match=r"no rows of table 't'.*client\.save\(\)"):
+            model(IDS)
+    for each in (model, other):
+        each.set_weights(last)
+    np.testing.assert_array_equal(model(IDS), other(IDS))
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_a_file_loads_only_beside_its_own_rows(client, tmp_path, name):
+    with Embedding(table := filled(client)) as layer:
+        fit(model := network(layer), IDS, False)
+    (model.save if name.endswith("keras") else model.save_weights)(tmp_path / name)
+    client.save(tmp_path / "tables")
+    expected, other = model(IDS), network(Embedding(table))
+    table.assign([0], START[:1])
+    with pytest.raises(ValueError, match="no rows of table 't'"):
+        other.load_weights(tmp_path / name)
+    client.load(tmp_path / "tables")
+    other.load_weights(tmp_path / name)
+    np.testing.assert_array_equal(other(IDS), expected)
+
+
+@pytest.mark.parametrize("eagerly", [True, False])
+@pytest.mark.parametrize("train", [fit, "layers alone"])
+def test_layers_share_a_session_by_default_so_a_refused_step_moves_no_table(client, train, eagerly):
+    tables = [client.table(name, 1, optimizer=sw.SGD(1.0), initializer=sw.Zeros()) for name in "ab"]
+    layers, optimizer = [Embedding(each) for each in tables], keras.optimizers.SGD()
+    ids, scale = keras.Input((3,), dtype="int64"), keras.Variable(1.0, trainable=False)
+    total = layers[0](ids) + keras.layers.Lambda(lambda x: x * scale)(layers[1](ids))
+    model = keras.Model(ids, keras.ops.mean(total, axis=1))
+
+    def step():
+        with tf.GradientTape() as recording:
+            loss = layers[0](IDS, training=True) + layers[1](IDS, training=True) * scale
+        weights = [each.weights[0] for each in layers]
+        optimizer.apply(recording.gradient(loss, weights), weights)
+
+    run = (
+        partial(fit, model, IDS, eagerly)
+        if train is fit
+        else step
+        if eagerly
+        else tf.function(step)
+    )
+    run()
+    before = [(each.step, each.digest()) for each in tables]
+    scale.assign(np.inf)
+    with pytest.raises((tf.errors.OpError, sw.StepwireError), match="not_finite"):
+        run()
+    assert [(each.step, each.digest()) for each in tables] == before
+    assert before[0][0] == before[1][0] > 0
+    with raises("config_mismatch", "'a', 'b'"):
+        tables[0].session()
 
 
 def test_an_exit_with_status_0_closes_the_session():

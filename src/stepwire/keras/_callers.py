@@ -26,6 +26,21 @@ def is_loss_scaled() -> bool:
     )
 
 
+def companions() -> Iterator[Any]:
+    """The layers of the models that are running, and the constraints of an applying optimizer."""
+    callers = {id(each): each for frame in _frames() if (each := _self_of(frame)) is not None}
+    for each in callers.values():
+        if isinstance(each, keras.layers.Layer):
+            yield from each._flatten_layers()
+        else:
+            yield from (getattr(v, "constraint", None) for v in each._trainable_variables)
+
+
+def _self_of(frame: FrameType) -> Any:
+    found = frame.f_locals.get("self") if frame.f_code.co_name in ("__call__", "apply") else None
+    return found if isinstance(found, keras.layers.Layer | keras.optimizers.Optimizer) else None
+
+
 def is_gradient_wanted(variable: Any) -> bool:
     """A tape runs every backward function that it has, whichever variables it is asked about."""
     for frame in _frames():

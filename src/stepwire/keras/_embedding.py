@@ -5,11 +5,25 @@ from types import TracebackType
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import stepwire as sw
+from stepwire._runs._versions import check_version
 from stepwire.keras import _callers
 from stepwire.keras._rows import LearningRate, Rows
+
+_VERSION = "version"
+
+
+def _share_session(rows: Rows) -> None:
+    """A step is atomic for the layers of one model, and for those that one optimizer trains."""
+    found = _callers.companions()
+    rows.share_session_with(
+        each._rows
+        for each in found
+        if isinstance(each, _Commit) or (isinstance(each, Embedding) and each.trainable)
+    )
 
 
 class _Commit(keras.constraints.Constraint):  # type: ignore[misc]
@@ -25,7 +39,19 @@ class _Commit(keras.constraints.Constraint):  # type: ignore[misc]
                 "stay so; use mixed_bfloat16, or compile with auto_scale_loss=False and an "
                 "optimizer that does not scale"
             )
+        _share_session(self._rows)
         return tf.reshape(tf.numpy_function(self._rows.commit, [], tf.float32), switch.shape)
+
+
+@keras.saving.register_keras_serializable("stepwire")
+class _Mask(keras.Operation):  # type: ignore[misc]
+    """A model's graph must have the mask's origin, and `keras.ops.not_equal` takes no strings."""
+
+    def call(self, inputs: Any) -> Any:
+        return tf.not_equal(inputs, tf.zeros([], inputs.dtype))
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return keras.KerasTensor(inputs.shape, "bool")
 
 
 @keras.saving.register_keras_serializable("stepwire")
@@ -60,7 +86,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         self.mask_zero: bool = mask_zero
         self.learning_rate = learning_rate
         self.supports_masking, self.supports_jit = mask_zero, False
-        # Gradients reach the rows only by way of this weight, whose value tells the table's step.
+        # Gradients reach the rows only by way of this weight, whose value marks the table's step.
         self._switch = self.add_weight(
             shape=(),
             initializer="zeros",
@@ -88,7 +114,9 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
             return inputs.with_flat_values(self.call(inputs.flat_values, training))
         _check_dtype(inputs.dtype)
         keys, places = tf.unique(tf.reshape(inputs, [-1]))
-        pull = partial(self._rows.pull, training=bool(training) and self.trainable)
+        if training := bool(training) and self.trainable:
+            _share_session(self._rows)
+        pull = partial(self._rows.pull, training=training)
 
         def look_up(switch: Any) -> tuple[Any, Any]:
             def record(gradients: Any) -> Any:
@@ -98,7 +126,10 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
                 zero = tf.numpy_function(self._rows.record, [keys, dense], tf.float32)
                 return tf.cast(tf.reshape(zero, []), switch.dtype)
 
-            rows = tf.numpy_function(pull, [keys, switch], tf.float32)
+            try:
+                rows = tf.numpy_function(pull, [keys, switch], tf.float32)
+            except sw.StepwireError as failure:  # Keras would keep only the code.
+                raise RuntimeError(str(failure)) from failure
             return tf.ensure_shape(rows, [None, self.table.dim]), record
 
         switch = tf.convert_to_tensor(self._switch)
@@ -110,9 +141,7 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not self.mask_zero:
             return None
-        if isinstance(inputs, keras.KerasTensor):
-            return keras.KerasTensor(inputs.shape, "bool")
-        return tf.not_equal(inputs, tf.zeros([], inputs.dtype))
+        return _Mask()(inputs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return (*input_shape, self.table.dim)
@@ -120,7 +149,9 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
     def compute_output_spec(self, inputs: Any, training: bool = False) -> Any:
         _check_dtype(inputs.dtype)
         shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, self.compute_dtype, ragged=inputs.ragged)
+        # Keras has ragged inputs from 3.9 on.
+        ragged = {"ragged": True} if getattr(inputs, "ragged", False) else {}
+        return keras.KerasTensor(shape, self.compute_dtype, **ragged)
 
     def close(self) -> None:
         """Ends this rank's session, once all its steps are applied. Training opens another."""
@@ -137,6 +168,18 @@ class Embedding(keras.layers.Layer):  # type: ignore[misc]
         traceback: TracebackType | None,
     ) -> None:
         self._rows.collector.end(cause)
+
+    def save_own_variables(self, store: Any) -> None:
+        self._rows.check_mark(self._switch.numpy())
+        super().save_own_variables(store)
+        self._rows.collector.flush()
+        store[_VERSION] = np.frombuffer(self.table.version.encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._switch.assign(mark := store["0"][()])
+        if _VERSION in store.keys():  # noqa: SIM118
+            check_version(self.table, bytes(store[_VERSION][()]).decode())
+            self._rows.mark = np.float32(mark)
 
     def get_config(self) -> dict[str, Any]:
         """The session's options belong to a run, and are left out."""

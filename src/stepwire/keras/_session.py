@@ -1,4 +1,4 @@
-"""Puts all the tables of a model in one session."""
+"""Gives a model's session its options, and its end."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,7 +28,8 @@ def session(model: keras.layers.Layer, **session_options: Any) -> Iterator[None]
                 f"layer {layer.name!r} has a session of its own; give the options to session() "
                 "alone, and close() a layer that has trained"
             )
-    shared = StepCollector([rows.table for rows in all_rows], session_options)
+    shared = StepCollector(all_rows, session_options)
+    shared.is_fixed = True
     try:
         for rows in all_rows:
             rows.collector = shared

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,40 @@ import stepwire as sw
 KeyedGradients = tuple[NDArray[np.uint64], NDArray[np.float32]]
 
 
+class Member(Protocol):
+    table: sw.Table
+    collector: "StepCollector"
+
+
 class StepCollector:
     """A step goes out once the optimizer has come to every layer that has gradients."""
 
-    def __init__(self, tables: Sequence[sw.Table], options: dict[str, Any]) -> None:
+    def __init__(self, members: Sequence[Member], options: dict[str, Any]) -> None:
+        tables = [each.table for each in members]
         # The options are checked now, because the session opens much later.
         inspect.signature(sw.Client.session).bind(None, tables, **options)
         if isinstance(options.get("mode"), sw.HalfAsync):
             raise ValueError("HalfAsync counts threads, which TensorFlow chooses; use Async")
-        self.options, self._tables = options, tables
+        self.options, self._members, self._tables = options, members, tables
+        self.is_fixed = False
+        """The program has chosen the members itself."""
         self._session: sw.ModelSession | None = None
         self._recorded: dict[str, list[KeyedGradients]] = {}
         self._applied: dict[str, tuple[KeyedGradients, Callable[[int], float]]] = {}
         self._lock = threading.RLock()
         self.expect()
+
+    @classmethod
+    def join(cls, collectors: Sequence["StepCollector"]) -> None:
+        """Gives all their members one new collector, with the gradients that are not yet applied."""
+        members = [member for each in collectors for member in each._members]
+        joint = cls(members, collectors[0].options)
+        for each in collectors:
+            joint._recorded |= each._recorded
+            each._is_expected = False
+            each.end(None)
+        for member in members:
+            member.collector = joint
 
     @property
     def is_open(self) -> bool:
@@ -45,10 +65,10 @@ class StepCollector:
         with self._lock:
             self._recorded.setdefault(name, []).append((keys, gradients))
 
-    def apply(self, table: sw.Table, rate: Callable[[int], float]) -> int | None:
+    def apply(self, table: sw.Table, rate: Callable[[int], float]) -> tuple[object, int]:
         """Adds what has been recorded for the table to the step. `rate` is given that step.
 
-        In `Sync` it returns how many steps the table has after this one.
+        Returns the session, and how many steps that has after this one.
         """
         with self._lock:
             if table.name in self._applied:
@@ -60,10 +80,16 @@ class StepCollector:
             nothing = np.empty(0, np.uint64), np.empty((0, table.dim), np.float32)
             keys, gradients = map(np.concatenate, zip(nothing, *recorded, strict=True))
             self._applied[table.name] = (keys, gradients), rate
-            steps = self._opened().step + 1
+            steps = (session := self._opened()).step + 1
             if not self._recorded:
                 self._commit()
-            return steps if self.options.get("mode") in (None, sw.Sync()) else None
+            return session, steps
+
+    def flush(self) -> None:
+        with self._lock:
+            self._commit()
+            if self._session is not None:
+                self._session.flush()
 
     def end(self, cause: BaseException | None) -> None:
         """Closes the session, or with a cause aborts it."""
