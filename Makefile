@@ -20,7 +20,7 @@ COMPILED = $(subst /,.,$(addprefix stepwire/,$(patsubst src/stepwire/%,%,\
 	$(basename $(shell find wire coordinator transports src -name '*.pyi')))))
 NATIVE = $(shell find cmake csrc wire coordinator transports examples perf tests -name '*.[ch]pp' -o -name '*.[ch]')
 
-.PHONY: test test-all test-install system-packages pytest wheels docs lint lint-types lint-style \
+.PHONY: test test-all test-floors test-install system-packages pytest wheels docs lint lint-types lint-style \
 	lint-when-idle soak demo bench sanitize fuzz format pins install dev-wheel clean
 
 # The packages come first, since the build leaves rdma:// out if it finds no libibverbs.
@@ -44,6 +44,20 @@ lint-when-idle:
 test-all:
 	@$(MAKE) system-packages install-test-all
 	@$(MAKE) test MARKS="not cuda"
+
+# The environment is its own, and has the oldest release of each dependency. That torch has no
+# build for the CPU alone on PyPI, and no TorchRec that we support.
+FLOORS_PIP := .floors/bin/python -m pip --disable-pip-version-check --quiet
+FLOORS_LACK := $(shell grep -rlE '^(import|from) (torchrec|paddle)' tests --include='test_*.py')
+test-floors: system-packages
+	$(PYTHON) -m venv .floors
+	$(PYTHON) ci/floors.py > .floors/pins.txt
+	$(PYTHON) ci/floors.py build > .floors/build-pins.txt
+	$(FLOORS_PIP) install "pip>=26.3"
+	$(FLOORS_PIP) install --no-compile -c .floors/pins.txt --build-constraint .floors/build-pins.txt \
+		-Cbuild-dir=.floors/build ".[keras,test]" tensorflow$(if $(filter x86_64,$(shell uname -m)),-cpu)
+	@$(MAKE) pytest BIN=.floors/bin MARKS="not cuda and (not heavy or keras)" \
+		ARGS="$(FLOORS_LACK:%=--ignore=%) $(ARGS)"
 
 test-install:
 	ci/without-libibverbs $(PYTHON) ci/check_installs.py $(ARGS)
@@ -135,4 +149,4 @@ packages-test packages-test-all packages-bench: .venv/torch
 	touch $@
 
 clean:
-	rm -rf .venv build .hardening
+	rm -rf .venv .floors build .hardening
