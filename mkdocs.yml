@@ -46,6 +46,7 @@ nav:
       - reference/tables.md
       - reference/sessions.md
       - reference/modes.md
+      - reference/pytorch.md
       - reference/server.md
       - reference/transports.md
       - reference/rdma.md

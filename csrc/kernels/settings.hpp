@@ -33,7 +33,7 @@ struct Optimizer {
   double l21;
   float weight_decay;
   bool decouples_decay;  // AdamW shrinks the weights. Other rules add the decay to the gradient.
-  bool has_late_eps;     // Adam and AdamW add eps after they correct the bias, and SparseAdam before.
+  bool has_late_eps;  // Adam and AdamW add eps after they correct the bias, and SparseAdam before.
 
   // Whether the rule finds the largest value that it writes, since nothing else bounds that.
   constexpr bool measures_rows() const noexcept {

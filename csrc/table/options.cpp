@@ -101,7 +101,7 @@ TableSettings table_settings(std::string_view name, const stepwire_table_options
                         options.l21,
                         static_cast<float>(options.weight_decay),
                         options.optimizer == STEPWIRE_ADAMW,
- has_late_eps(options.optimizer)};
+                        has_late_eps(options.optimizer)};
   if (options.optimizer == STEPWIRE_FTRL) {
     // With so small a beta nothing changes, except that an untouched weight is not 0/0.
     settings.optimizer.eps = std::max(settings.optimizer.eps, 0x1p-80f);

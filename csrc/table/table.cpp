@@ -182,7 +182,8 @@ void Table::raise_peak(Magnitude stored) noexcept {
 
 void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noexcept {
   create_rows(rows, false);
-  for (size_t n = 0; keeps_slots && n < arrived_; ++n) reset_slots(targets()[arrivals()[n].position]);
+  for (size_t n = 0; keeps_slots && n < arrived_; ++n)
+    reset_slots(targets()[arrivals()[n].position]);
   for (size_t n = 0; n < (replace ? rows.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals()[n].position;
     undo_.take_out(rows.keys()[i]);

@@ -31,6 +31,7 @@ def run(*arguments, **options):
         "docs/guides/library.md",
         "docs/guides/stores.md",
         "docs/guides/pytorch.md",
+        "docs/reference/pytorch.md",
         "docs/guides/serving.md",
     ],
 )
@@ -45,15 +46,36 @@ def test_the_programs_in_the_docs_print_what_they_say(page, tmp_path):
         assert run("-c", program, cwd=tmp_path).stdout.splitlines() == promised
 
 
-def test_the_guides_program_for_several_ranks_trains_and_saves(tmp_path):
+def test_the_pytorch_guides_first_and_last_day_are_one_program():
+    page = (ROOT / "docs/guides/pytorch.md").read_text()
+    first, _, last = re.findall(r"```python\n(.*?)```", page, re.S)
+    promised = re.findall(r"print\(.*  # (.*)", first + last)
+    assert len(promised) == 2
+    assert run("-c", first + last).stdout.splitlines() == promised
+
+
+def test_the_pytorch_guides_recipes_follow_one_job(tmp_path):
     page = (ROOT / "docs/guides/pytorch.md").read_text()
     (tmp_path / "train.py").write_text(re.search(r"py`:\n\n```python\n(.*?)```", page, re.S)[1])
+    every_day, new_feature, bad_day, lost_disk = re.findall(r"\ntorchrun (.*)  # (.*)", page)
+    urls = [fresh_url("shm"), fresh_url("shm")]
+    environment = os.environ | {"STEPWIRE_SERVERS": ",".join(urls), "GLOO_SOCKET_IFNAME": "lo"}
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    with sw.Server(url := fresh_url("shm")), sw.connect(url) as client:
-        environment = os.environ | {"STEPWIRE_SERVERS": url, "GLOO_SOCKET_IFNAME": "lo"}
-        run(*torchrun, "--nproc-per-node=2", "train.py", cwd=tmp_path, env=environment)
-        assert client.table("0.weight").step == 100
-    assert (tmp_path / "run/latest/model.pt").is_file()
+
+    def steps_after(arguments, promised):
+        printed = run(*torchrun, *arguments.split(), cwd=tmp_path, env=environment).stdout
+        assert printed == promised + "\n"
+        with sw.connect(urls) as client:
+            names = sorted(each["name"] for each in client.stats()[0]["tables"])
+            return [client.table(name).step for name in names]
+
+    with sw.Server(urls[0]):
+        with sw.Server(urls[1]):
+            assert steps_after(*every_day) == [100, 100]
+            assert steps_after(*new_feature) == [50, 150, 150]
+            assert steps_after(*bad_day) == [100, 200, 200]
+        with sw.Server(urls[1]):
+            assert steps_after(*lost_disk) == [150, 250, 250]
 
 
 def test_the_guides_server_in_cpp_gives_the_digest_of_ours(tmp_path):

@@ -18,6 +18,7 @@ OPTIMIZERS = {
     "ADAGRAD": sw.Adagrad,
     "ROWWISE_ADAGRAD": sw.RowwiseAdagrad,
     "ADAM": sw.Adam,
+    "ADAM_LATE_EPS": lambda lr: sw.Adam(lr, late_eps=True),
     "GROUP_ADAGRAD": sw.GroupAdagrad,
     "GROUP_ADAM": sw.GroupAdam,
     "ADAMW": sw.AdamW,

@@ -3,6 +3,7 @@
 import numpy as np
 
 import stepwire as sw
+from stepwire._runs._claims import Claim
 from tests.simulation.plan import WORLD_MAX
 from tests.simulation.process import Process
 from tests.support.shares import read_share
@@ -107,6 +108,8 @@ class Faults:
         def work(client):
             table = client.table(self.SIDE, 2, optimizer=sw.Adagrad(1), evict_after=3)
             table.assign(range(6), np.ones((6, 2)), slots=np.full((6, 2), 2.0))
+            table.assign(range(4, 8), np.zeros((4, 2)), slots="keep")
+            Claim("chores").write(table._remote)
             client.save(path := self.job.folder / "side", tables=[self.SIDE])
             table.delete([1, 2])
             client.load(path, discard_old=self.world.chance(0.5))

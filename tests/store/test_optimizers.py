@@ -1,5 +1,7 @@
 """Each optimizer against its oracle, under a learning rate schedule and with empty steps."""
 
+from functools import partial
+
 import msgspec
 import numpy as np
 import pytest
@@ -89,6 +91,7 @@ def test_rowwise_adagrad_follows_fbgemms_rule(client, decay):
         (sw.Adagrad, torch.optim.Adagrad, {}),
         (sw.AdamW, torch.optim.AdamW, ADAM),
         (sw.Adam, torch.optim.Adam, {"eps": 1e-20}),  # The two add it at different points.
+        (partial(sw.Adam, late_eps=True), torch.optim.Adam, ADAM),
     ],
 )
 def test_decay_is_torchs_for_the_rows_of_a_step(client, ours, theirs, options):
@@ -137,6 +140,20 @@ def test_assigned_slots_carry_an_optimizers_state_and_outlast_a_restart(running)
     with running() as client, client.table("t").session() as session:
         session.commit([7], [[4, 4]])
         np.testing.assert_allclose(session.pull(7), [1 - 4 / 5, 0], atol=1e-7)
+
+
+def test_an_assign_can_keep_the_slots(running):
+    with running() as client:
+        table = client.table("t", 2, optimizer=sw.Adagrad(1, eps=1e-20))
+        table.assign([7], [[0, 0]], slots=[[9, 0]])
+        table.assign([7, 8], np.ones((2, 2)), slots="keep")
+        with pytest.raises(ValueError, match="an array or 'keep'"):
+            table.assign([7], [[5, 5]], slots="same")
+        with pytest.raises(ValueError, match="Ftrl computes each row from its slots"):
+            client.table("f", 2, optimizer=sw.Ftrl(1)).assign([7], [[5, 5]], slots="keep")
+    with running() as client, client.table("t").session() as session:
+        session.commit([7, 8], np.full((2, 2), 4))
+        np.testing.assert_allclose(session.pull([7, 8]), [[1 - 4 / 5, 0], [0, 0]], atol=1e-7)
 
 
 def group_lasso(how, initial):

@@ -5,6 +5,7 @@ Its argument is the device.
 
 import contextlib
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import stepwire as sw
-from stepwire.torch import distribute
+from stepwire.torch import Checkpoints, distribute
 from tests.torch import models
 from tests.torch.models import assert_same_weights, batch, joined, padding_batch, train
 
@@ -125,6 +126,27 @@ def overflow_in_one_ranks_rows(name, unscale_first):
     assert_same_weights(model, original)
 
 
+def second_run_and_a_restore(name):
+    model, ddp, optimizer = convert(name)
+    with tempfile.TemporaryDirectory() as folder:  # Only rank 0's is used.
+        checkpoints = Checkpoints(folder, model, optimizer)
+        with optimizer:
+            train(ddp, optimizer, [share(0, RANK)])
+        torch.manual_seed(RANK)
+        checkpoints.save()
+        drawn = torch.rand(3, device=DEVICE)
+        model, ddp, optimizer = convert(name)
+        with pytest.raises(sw.StepwireError, match=r"restore\(\).*resume=True"):
+            train(ddp, optimizer, [share(1, RANK)])
+        Checkpoints(folder, model, optimizer).restore()
+    assert torch.equal(torch.rand(3, device=DEVICE), drawn)
+    with optimizer:
+        train(DistributedDataParallel(model), optimizer, [share(1, RANK)])
+    original, stock = make("Adagrad")
+    train(original, stock, map(joint, range(2)))
+    assert_same_weights(model, original)
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     DEVICE, RANK, CLIENT = sys.argv[1], distributed.get_rank(), sw.connect()
@@ -139,6 +161,7 @@ if __name__ == "__main__":
         (accumulation_and_clipping, {"dense_on_server": True}),
         (overflow_in_one_ranks_rows, {"unscale_first": False}),
         (overflow_in_one_ranks_rows, {"unscale_first": True}),
+        (second_run_and_a_restore, {}),
     ]
     for number, (scenario, options) in enumerate(scenarios):
         scenario(f"job{number}", **options)

@@ -331,3 +331,26 @@ def test_a_layer_of_another_size_is_refused_before_the_tables_change(client, dat
     with pytest.raises(ValueError, match=r"'heads\.b\.weight' has shape \(3, 2\), not \(1, 2\)"):
         checkpoints.restore()
     assert model.tables.a.table.step == 3
+
+
+def test_a_checkpoint_that_has_the_eps_of_sparse_adam_goes_into_adam(client, data):
+    def job(kind):
+        model = nn.Embedding(4, 2, sparse=True)
+        model, optimizer = distribute(model, kind(model.parameters()), client, sparse_updates=True)
+        return model, optimizer, Checkpoints(data, model, optimizer)
+
+    model, optimizer, checkpoints = job(optim.SparseAdam)
+    with optimizer:
+        model(torch.tensor([1])).sum().backward()
+        optimizer.step()
+    checkpoints.save()
+    rows = model.weight.clone()
+    model, _, checkpoints = job(optim.Adam)
+    with pytest.raises(ValueError, match="late_eps"):
+        checkpoints.restore()
+    # Release 0.2.0 gave both optimizers that eps, and its files have no layout.
+    training = torch.load(file := data / "latest/training.pt")
+    torch.save({key: value for key, value in training.items() if key != "layout"}, file)
+    checkpoints.restore()
+    assert model.table.optimizer == sw.Adam(late_eps=True)
+    assert torch.equal(model.weight, rows)

@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 import torchrec
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch import distributed, nn, optim
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, PoolingType

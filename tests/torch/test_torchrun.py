@@ -20,4 +20,4 @@ def test_two_ranks_with_ddp_match_one_process_on_the_joint_batch(device):
             text=True,
         )
     assert ended.returncode == 0, ended.stderr
-    assert sorted(ended.stdout.splitlines()) == [f"rank {r} passed 10 scenarios" for r in (0, 1)]
+    assert sorted(ended.stdout.splitlines()) == [f"rank {r} passed 11 scenarios" for r in (0, 1)]

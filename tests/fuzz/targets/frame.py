@@ -132,6 +132,8 @@ def _model_session(settings, place, flags):
 
 def _contents(flags):
     yield _piece(Op.ASSIGN, pieces.json(replace=True) + b"\n" + _KEYS.tobytes() + _ROWS.tobytes())
+    yield _piece(Op.NOTE, pieces.json(text="a run"))
+    yield _piece(Op.STATUS, pieces.json(usage=True))
     yield _piece(Op.SAVE, pieces.json(shard=0, shards=1, group=""), transfer=9)
     yield _piece(Op.DIGEST, table=0, transfer=9, flags=WORKERS_WAIT)
     yield _piece(Op.DELETE, _KEYS[:1].tobytes())

@@ -148,7 +148,9 @@ class Collection(nn.Module):
                 mode=str(use.module.mode),
                 per_sample_weights=None if weights is None else weights[own].to(rows.dtype),
             )
-            pooled.append(result if inverse is None else result[inverse[use.feature].to(result.device)])
+            pooled.append(
+                result if inverse is None else result[inverse[use.feature].to(result.device)]
+            )
         if len(set(map(len, pooled))) > 1:
             raise ValueError(
                 "every feature needs as many bags, one for each sample of the batch; give a batch "
