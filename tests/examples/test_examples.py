@@ -66,16 +66,15 @@ def test_the_pytorch_guides_recipes_follow_one_job(tmp_path):
         printed = run(*torchrun, *arguments.split(), cwd=tmp_path, env=environment).stdout
         assert printed == promised + "\n"
         with sw.connect(urls) as client:
-            names = sorted(each["name"] for each in client.stats()[0]["tables"])
-            return [client.table(name).step for name in names]
+            return [client.table(each["name"]).step for each in client.stats()[0]["tables"]]
 
     with sw.Server(urls[0]):
         with sw.Server(urls[1]):
             assert steps_after(*every_day) == [100, 100]
-            assert steps_after(*new_feature) == [50, 150, 150]
-            assert steps_after(*bad_day) == [100, 200, 200]
+            assert steps_after(*new_feature) == [150] * 3
+            assert steps_after(*bad_day) == [200] * 3
         with sw.Server(urls[1]):
-            assert steps_after(*lost_disk) == [150, 250, 250]
+            assert steps_after(*lost_disk) == [250] * 3
 
 
 def test_the_guides_server_in_cpp_gives_the_digest_of_ours(tmp_path):

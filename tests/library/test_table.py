@@ -112,7 +112,7 @@ def test_every_option(client, optimizer, fields, settings):
     ("optimizer", "fields", "says"),
     [
         ("SGD", {"dim": 0}, "dim must be from 1 to 65536, not 0"),
-        ("SGD", {"optimizer": 8}, "optimizer must be from 0 to 7"),
+        ("SGD", {"optimizer": 9}, "optimizer must be from 0 to 8"),
         ("SGD", {"initializer": 3}, "initializer must be"),
         ("SGD", {"initial_accumulator": 1}, "has no initial_accumulator"),
         ("ADAM", {"l1": 1}, "has no l1"),

@@ -152,7 +152,7 @@ def test_an_assign_can_keep_the_slots(running):
         with pytest.raises(ValueError, match="Ftrl computes each row from its slots"):
             client.table("f", 2, optimizer=sw.Ftrl(1)).assign([7], [[5, 5]], slots="keep")
     with running() as client, client.table("t").session() as session:
-        session.commit([7, 8], np.full((2, 2), 4))
+        session.commit([7, 8], np.full((2, 2), 4.0))
         np.testing.assert_allclose(session.pull([7, 8]), [[1 - 4 / 5, 0], [0, 0]], atol=1e-7)
 
 

@@ -1,4 +1,4 @@
-"""Whatever the installed PyTorch and TorchRec offer is honoured, at its default, or refused by name.
+"""All that this PyTorch and TorchRec offer is honoured, at its default, or refused by name.
 
 A release with something new fails here, until the lists have it.
 """
@@ -98,7 +98,8 @@ def fused(client, kind, **keywords):
 
 
 def test_every_keyword_of_fbgemm_is_honoured_or_refused_by_name(client):
-    assert _fused.DEFAULTS.keys() >= (accepted := _fused.HONOURED | _fused.WITHOUT_EFFECT)
+    accepted = _fused.HONOURED | _fused.WITHOUT_EFFECT
+    assert _fused.DEFAULTS.keys() >= accepted
     for keyword in {*_fused.DEFAULTS, "misspelt"} - accepted - {"self"}:
         with pytest.raises(ValueError, match=f"{keyword}=7"):
             fused(client, RowWiseAdagrad, **{keyword: 7})

@@ -1,4 +1,4 @@
-"""`Checkpoints` after a lost shard, on a later day, and in a directory that has been moved about."""
+"""`Checkpoints` after a lost shard, on a later day, and in a directory that has been moved."""
 
 import random
 import re

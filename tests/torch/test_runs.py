@@ -152,7 +152,7 @@ def test_ranks_that_cannot_tell_two_launches_apart_are_told_what_to_give(client)
         launch(client, world=2)
     with pytest.raises(ValueError, match="a job of its own"):
         launch(client, seed=1, world=2)
-    with pytest.raises(sw.StepTimeout, match="no upload from this run.*rank 0 uploads"):
+    with pytest.raises(sw.StepTimeout, match=r"no upload from this run.*rank 0 uploads"):
         launch(client, rank=1, world=2, job="other", timeout=0.1)
 
 
@@ -176,6 +176,16 @@ def test_a_forward_with_no_backward_takes_nobodys_seat(connect, moment, resume):
     assert evaluator.users(torch.tensor(3)).tolist() == model.users.table.pull(3).tolist()
     assert bool(client.stats()[0]["tables"][0]["session"]) == (moment == "in a session")
     train(model, optimizer, map(batch, range(done, 2)))
+    assert_same_weights(model, original_after(2))
+
+
+def test_a_forward_after_the_last_epoch_takes_no_seat(connect):
+    model, optimizer = launch(client := connect())
+    for step in range(2):
+        with optimizer:
+            train(model, optimizer, [batch(step)])
+        model(*batch(7))
+        assert not client.stats()[0]["tables"][0]["session"]
     assert_same_weights(model, original_after(2))
 
 

@@ -54,9 +54,9 @@ class Binding(Generic[Handle]):
     def to_table(
         cls, client: Client, name: str, given: dict[str, Any], initializer: Initializer | None
     ) -> "Binding[Table]":
-        """`initializer` is for a new table. One that exists keeps its own, unless one is `given`."""
+        """`initializer` is for a new table. One that exists keeps its own, unless `given` one."""
         _checks.label("the table's name", name)
-        fields = {
+        fields: dict[str, Any] = {
             key: value
             for key, value in ({"initializer": initializer} | given).items()
             if value is not None

@@ -112,8 +112,8 @@ def await_upload(
         elif time.monotonic() > deadline:
             late = StepTimeout(
                 "timeout",
-                f"table {binding.name!r} has had no upload from this run for {patience:g} s; rank 0 "
-                "uploads it, so check that it calls distribute() too, and with the same job",
+                f"table {binding.name!r} has had no upload from this run for {patience:g} s; "
+                "rank 0 uploads it, so check that it calls distribute() too, and with the same job",
             )
             late.missing = [0]
             raise late

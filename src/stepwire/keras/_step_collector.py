@@ -39,7 +39,7 @@ class StepCollector:
 
     @classmethod
     def join(cls, collectors: Sequence["StepCollector"]) -> None:
-        """Gives all their members one new collector, with the gradients that are not yet applied."""
+        """Gives all their members one new collector, with the gradients not yet applied."""
         members = [member for each in collectors for member in each._members]
         joint = cls(members, collectors[0].options)
         for each in collectors:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -126,11 +125,11 @@ class Checkpoints:
             draft, saves = self._directory.begin(), lock.enter_context(contextlib.ExitStack())
             for number, (client, tables) in enumerate(names.items()):
                 base = self._directory.base_for(number) if self._deltas else None
-                save = partial(client.save, share_of(draft, number), base, tables=tables)
+                share = share_of(draft, number)
                 if wait:
-                    save()
+                    client.save(share, base, tables=tables)
                 else:
-                    saves.callback(save(wait=False).wait)
+                    saves.callback(client.save(share, base, tables=tables, wait=False).wait)
 
             def finish(held: contextlib.ExitStack) -> None:
                 with held:

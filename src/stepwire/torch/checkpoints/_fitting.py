@@ -151,7 +151,7 @@ class Fitting:
         is_same = self._layout["optimizers"] == self._saved_layout["optimizers"]
         if not is_same:
             self.differences.append(_other_optimizers(self._layout, self._saved_layout))
-        resized = {name for name in self._job.names().values()} - {
+        resized = set(self._job.names().values()) - {
             key.replace(COMPILED, "") for key in self._model
         }
         layouts, in_order, fitted = iter(self._layout["optimizers"]), iter(groups), []
@@ -161,7 +161,8 @@ class Fitting:
                 kind, state["state"] = layout["kind"], {}
                 for group, names in zip(state["param_groups"], layout["groups"], strict=True):
                     shared = (g for g in groups if g[0] == kind and set(g[1]) & set(names))
-                    earlier = next(in_order if is_same else shared, (kind, names, {}))[2]
+                    found = next(in_order if is_same else shared, None)
+                    earlier = found[2] if found else {}
                     group.update(
                         {k: v for k, v in earlier.items() if k not in ("params", "param_names")}
                     )
@@ -178,7 +179,7 @@ class Fitting:
         saved = {name: each for state in self._states for name, each in state["tables"].items()}
         tables = {}
         for name, group in own._groups.of_table.items():
-            earlier = {}
+            earlier: dict[str, Any] = {}
             if name in self.tables and name in saved:
                 rules = (
                     self._saved[name].settings.optimizer,

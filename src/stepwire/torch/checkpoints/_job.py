@@ -87,8 +87,10 @@ class Job:
     @property
     def parts(self) -> list[Weight | ServerParameters]:
         """Each table and dense parameter on the servers, once."""
-        trained = [part for each in self.trainers for part in (*each.weights, *each.on_server)]
-        return list({each.name: each for each in (*trained, *self._model_parts())}.values())
+        parts: list[Weight | ServerParameters] = []
+        for trainer in self.trainers:
+            parts += [*trainer.weights, *trainer.on_server]
+        return list({each.name: each for each in parts + self._model_parts()}.values())
 
     def names(self) -> dict[Tensor, str]:
         return {each: name.replace(COMPILED, "") for name, each in self.model.named_parameters()}
@@ -203,8 +205,11 @@ def read_files(folder: Path) -> list[Any]:
 
 def random_state(device: torch.device) -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest)}  # type: ignore[attr-defined]
-    state["cpu"] = torch.get_rng_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (kind, keys.tolist(), *rest),  # type: ignore[attr-defined]
+        "cpu": torch.get_rng_state(),
+    }
     if hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
         state[device.type] = module.get_rng_state(device)  # type: ignore[union-attr]
     return state

@@ -1,7 +1,7 @@
 """A TorchRec table whose optimizer is applied in backward trains as FBGEMM would train it.
 
-That is what `DistributedModelParallel` does, whose place `distribute` takes. Only a program that has
-TorchRec imports this module.
+That is what `DistributedModelParallel` does, whose place `distribute` takes. Only a program that
+has TorchRec imports this module.
 """
 
 import inspect

@@ -37,22 +37,24 @@ def to_torch(model: _Model, num_embeddings: Mapping[str, int] | None = None) -> 
                 f"a collection that was built by hand, as for {module.names[0]!r}, has no plain "
                 "namesake; build the model with TorchRec's, and convert it with distribute()"
             )
-        if isinstance(module, TableModule) and type(module) not in _PLAIN:
-            if paddings.setdefault(module._remote.name, module.padding_idx) != module.padding_idx:
-                raise ValueError(
-                    f"the modules on table {module._remote.name!r} differ in their padding_idx, so "
-                    "no one weight serves them; copy each with module.to_torch()"
-                )
-        if isinstance(module, TableModule) and (name := module._remote.name) not in sizes:
-            if type(module) not in _PLAIN:
-                raise ValueError(
-                    f"table {name!r} has no bound on its ids; give num_embeddings={{{name!r}: n}}"
-                )
-            sizes[name] = vars(module)["num_embeddings"]
+        if not isinstance(module, TableModule):
+            continue
+        name, padding = module._remote.name, module.padding_idx
+        if type(module) in _PLAIN:
+            sizes.setdefault(name, vars(module)["num_embeddings"])
+        elif name not in sizes:
+            raise ValueError(
+                f"table {name!r} has no bound on its ids; give num_embeddings={{{name!r}: n}}"
+            )
+        elif paddings.setdefault(name, padding) != padding:
+            raise ValueError(
+                f"the modules on table {name!r} differ in their padding_idx, so no one weight "
+                "serves them; copy each with module.to_torch()"
+            )
     for parameters in ServerParameters.of(inner):
         parameters.renew()
     weights = {each.name: _parameter(each, sizes[each.name]) for each in weights_of(inner)}
-    twin = copy.deepcopy(inner, {SHARES_ROWS: True})  # type: ignore[dict-item]
+    twin = copy.deepcopy(inner, {SHARES_ROWS: True})
     for module in list(twin.modules()):
         for parameters in ServerParameters.of(module):
             parameters.detach_from(module)

@@ -26,7 +26,8 @@ STEPPED = weakref.WeakSet[torch.optim.Optimizer]()  # Checkpoints look here for 
 def _refuse_loss(_: Tensor) -> NoReturn:
     raise RuntimeError(
         "the loss uses model.parameters(), which has only stand-ins for a table's rows; penalise "
-        "module.weight or the batch's rows instead, and leave out the parameters with '_remote.' in their names"
+        "module.weight or the batch's rows instead, and leave out the parameters with "
+        "'_remote.' in their names"
     )
 
 

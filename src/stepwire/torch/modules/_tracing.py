@@ -49,7 +49,7 @@ def stop_capture(table: str) -> None:
 
 
 def refuse_quantizing(table: str) -> NoReturn:
-    """A quantizer gives every module a `qconfig`, and then passes over the classes that it lacks."""
+    """A quantizer gives every module a `qconfig`, and passes over the classes that it lacks."""
     raise RuntimeError(
         f"the model cannot be quantized, because {table!r} is on the servers; quantize the plain "
         "copy that stepwire.torch.to_torch() gives"

@@ -25,15 +25,8 @@ _NEEDS_NO_ROWS = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
     *("dtype", "device", "layout", "element_size", "nbytes", "get_device", "__hash__", "grad_fn"),
     *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_leaf", "is_floating_point"),
-    *(
-        "is_complex",
-        "is_contiguous",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "new_tensor",
-    ),
+    *("is_complex", "is_contiguous"),
+    *("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
 
 
@@ -111,7 +104,7 @@ class _Remote(Tensor):
             else np.asarray(self.numpy(), dtype)
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -123,12 +116,12 @@ class _Remote(Tensor):
 
 class Excerpt(_Remote):
     pulled: _Pulled
-    inner: Tensor
+    viewed: Tensor
 
     @classmethod
     def of(cls, pulled: _Pulled, inner: Tensor) -> "Excerpt":
         excerpt = inner.as_subclass(cls)
-        excerpt.pulled, excerpt.inner = pulled, inner
+        excerpt.pulled, excerpt.viewed = pulled, inner
         return excerpt
 
 
@@ -146,7 +139,7 @@ class WeightView(_Remote):
             )
         view.weight, view.is_detached = weight, is_detached
         if not is_detached:
-            view._is_param = True  # type: ignore[attr-defined]
+            view._is_param = True
             with torch._C.DisableTorchFunctionSubclass():
                 view._backward_hooks = OrderedDict(
                     {0: functools.partial(_refuse_as_leaf, weight.name)}
@@ -207,8 +200,9 @@ class WeightView(_Remote):
             raise _not_a_parameter(self.weight.name)
         return self
 
-    requires_grad = property(  # type: ignore[assignment]
-        lambda self: not self.is_detached and trained_of([self.weight], True)[0], requires_grad_
+    requires_grad = property(
+        lambda self: not self.is_detached and trained_of([self.weight], True)[0],
+        lambda self, mode: self.requires_grad_(mode),
     )
 
     def _get_grad(self) -> Tensor | None:
@@ -219,7 +213,7 @@ class WeightView(_Remote):
     def _set_grad(self, given: Tensor | None) -> None:
         self.weight.slot.gradient.spread(len(self), given is not None).set_tensor(given)
 
-    grad = property(_get_grad, _set_grad)  # type: ignore[assignment]
+    grad = property(_get_grad, _set_grad)
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         slot, size = self.weight.slot, len(self)
@@ -235,10 +229,11 @@ class WeightView(_Remote):
 
 
 def view_of(weight: Weight) -> WeightView:
-    view, switch = weight.view, weight.switcher.tensor
+    view: WeightView | None = weight.view
+    switch = weight.switcher.tensor
     if view is None or (view.dtype, view.device) != (switch.dtype, switch.device):
         vars(weight)["view"] = view = WeightView.of(weight)
-    return view  # type: ignore[no-any-return]
+    return view
 
 
 def _call(func: Any, args: Any, kwargs: Any, wraps: bool = True) -> Any:
@@ -247,12 +242,12 @@ def _call(func: Any, args: Any, kwargs: Any, wraps: bool = True) -> Any:
     def opened(given: Any) -> Tensor:
         excerpt = given.pull() if isinstance(given, WeightView) else given
         excerpt.pulled.refresh()
-        used.append((excerpt, _edits(excerpt.inner)))
-        return excerpt.inner  # type: ignore[no-any-return]
+        used.append((excerpt, _edits(excerpt.viewed)))
+        return excerpt.viewed
 
     def closed(result: Tensor) -> Tensor:
         for excerpt, _ in used:
-            if result is excerpt.inner:
+            if result is excerpt.viewed:
                 return excerpt
             if type(result) is Tensor and excerpt.pulled.shares_memory_with(result):
                 return Excerpt.of(excerpt.pulled, result)
@@ -261,7 +256,7 @@ def _call(func: Any, args: Any, kwargs: Any, wraps: bool = True) -> Any:
     args, kwargs = tree_map_only(_Remote, opened, (args, kwargs))
     result = func(*args, **kwargs)
     for excerpt, edits in used:
-        if _edits(excerpt.inner) != edits:
+        if _edits(excerpt.viewed) != edits:
             excerpt.pulled.write_back()
     is_wrapped = wraps and isinstance(result, Tensor | tuple)
     return (
@@ -292,10 +287,9 @@ def _not_a_parameter(table: str) -> RuntimeError:
 @functools.cache
 def _watch_registrations() -> None:
     def refuse(module: nn.Module, name: str, parameter: Any) -> None:
-        if isinstance(parameter, _Remote):
-            weight = (
-                parameter.weight if isinstance(parameter, WeightView) else parameter.pulled.weight
-            )
-            raise _not_a_parameter(weight.name)
+        if isinstance(parameter, WeightView):
+            raise _not_a_parameter(parameter.weight.name)
+        if isinstance(parameter, Excerpt):
+            raise _not_a_parameter(parameter.pulled.weight.name)
 
     register_module_parameter_registration_hook(refuse)

@@ -14,8 +14,9 @@ from stepwire._runs._versions import is_followed, mixed
 from stepwire.torch.modules._gradient import Arrays, on_host
 from stepwire.torch.modules._stand_ins import Slot, SlotHolder, Switch
 
-Keys, Rows = NDArray[np.int64], NDArray[np.float32]
-SHARES_ROWS = "shares rows"  # A deep copy with this in its memo takes no snapshots.
+Keys = NDArray[np.int64]
+Rows = NDArray[np.float32]
+SHARES_ROWS = -1  # A deep copy with this key in its memo takes no snapshots. No id is negative.
 
 
 class Trainer(Protocol):

@@ -87,7 +87,7 @@ class Groups:
         self._note_settings()
 
     def listed(self) -> list[Any]:
-        """The groups of the dense optimizers, of those that step in backward, and the tables' own."""
+        """The groups of the dense optimizers, of those that step in backward, and of tables."""
         local = [
             self._shared.get((optimizer, place), group)
             for optimizer in self._dense

@@ -34,8 +34,8 @@ class ServerParameters:
         vars(model).setdefault(_ATTRIBUTE, []).append(self)
         self._hooks = [
             model.register_forward_pre_hook(self._before_forward),
-            model.register_state_dict_pre_hook(self.renew),
-            model.register_load_state_dict_post_hook(self._after_load),
+            model.register_state_dict_pre_hook(self.renew),  # type: ignore[no-untyped-call]
+            model.register_load_state_dict_post_hook(self._after_load),  # type: ignore[no-untyped-call]
         ]
         if binding.is_open:
             self.read(binding.client)
@@ -106,8 +106,8 @@ class ServerParameters:
         if not (_close(held, self._values_read) or _close(held, self._pulled(self.binding.client))):
             raise RuntimeError(
                 f"the parameters of {self.name!r} have been changed here, but the servers "
-                "hold them and would undo that; initialise them before distribute(), load the whole model's state, or "
-                "do without dense_on_server"
+                "hold them and would undo that; initialise them before distribute(), load the "
+                "whole model's state, or do without dense_on_server"
             )
 
     @uncompiled

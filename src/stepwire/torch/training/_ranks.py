@@ -30,7 +30,7 @@ def _has_group(world: int) -> bool:
 
 
 def _name_of_group() -> str:
-    """The first rank to come decides. A collective would hang ranks that come at different times."""
+    """The first rank to come decides. A collective would hang ranks that come far apart."""
     store = distributed.distributed_c10d._get_default_store()
     return store.compare_set("stepwire/job", "", f"torch-{secrets.token_hex(8)}").decode()
 
@@ -70,7 +70,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def _group_device(device: torch.device) -> torch.device:
-    """A program need not make its model's GPU the current one, and NCCL hangs if ranks share one."""
+    """A model's GPU need not be the current one, and NCCL hangs if ranks share one."""
     if "cpu:" in distributed.get_backend_config():
         return torch.device("cpu")
     if device.type == "cpu":

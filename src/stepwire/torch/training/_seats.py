@@ -72,6 +72,7 @@ class Seats:
         self._rules = [each.settings.optimizer for each in bindings]
         self.has_local_state = False
         self._is_awaited: bool | None = None
+        self._is_done = False  # A job of one rank has closed, and left no half step.
         self._shared = _Shared()
         self._stepping_thread: int | None = None
         self.expect()
@@ -87,7 +88,7 @@ class Seats:
 
     def source(self, binding: Binding[Any]) -> sw.ModelSession | sw.Client:
         """A forward that no step follows must take no seat, so the first reads with no session."""
-        if self._shared.sessions or self.bindings[0].has_trained or self._finds_its_seat():
+        if self._shared.sessions or (not self._is_done and self._finds_its_seat()):
             return self.session(binding)
         client: sw.Client = binding.table.client
         return client
@@ -97,8 +98,9 @@ class Seats:
 
         Several ranks also open at once, so that each hears if another fails.
         """
+        if (first := self.bindings[0]).has_trained:
+            return True
         if self._is_awaited is None:
-            first = self.bindings[0]
             found = first.standing()
             is_vacant = not found.has_connected_rank or self.rank in found.absent_ranks
             is_ours = first.is_ours(found) and not first.is_in_another_run(found)
@@ -148,6 +150,7 @@ class Seats:
         }
         for binding, standing in zip(self.bindings, found, strict=True):
             binding.claim(standing)
+        self._is_done = False
         self._options.pop("step", None)  # `step` says where the job starts, and not each epoch.
         return sessions
 
@@ -191,6 +194,7 @@ class Seats:
                     session.close()
                 else:
                     session.finish_thread()
+                self._is_done = self.world * self.threads == 1
             self._finish()
 
     def abort(self, cause: BaseException) -> None:
