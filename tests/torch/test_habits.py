@@ -217,14 +217,15 @@ def test_what_cannot_work_says_what_to_do(client, mistake, message, dense_on_ser
 def test_a_module_from_before_still_serves_with_its_hooks_and_its_weight_is_refused(client):
     model, optimizers = make()
     kept, weight, model.users.label = model.users, model.users.weight, "mine"
-    hook = kept.register_forward_hook(lambda _, __, rows: 2 * rows)
+    rows, graph = weight.detach().clone(), weight.sum()
+    hook = kept.register_forward_hook(lambda _, __, output: 2 * output)
     distribute(model, optimizers, client)
     assert (kept is model.users, kept.label) == (True, "mine")
-    torch.testing.assert_close(kept(torch.arange(ROWS)), 2 * weight)
+    torch.testing.assert_close(kept(torch.arange(ROWS)), 2 * rows)
     hook.remove()
-    torch.testing.assert_close(kept(torch.arange(ROWS)), weight)
+    torch.testing.assert_close(kept(torch.arange(ROWS)), rows)
     with pytest.raises(RuntimeError, match="from the module again"):
-        weight.sum().backward()
+        graph.backward()
 
 
 @pytest.mark.parametrize(

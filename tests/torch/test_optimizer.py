@@ -313,8 +313,11 @@ def test_the_state_records_the_clocks_and_checks_them(client):
         resumed.load_state_dict(state)
     with sw.connect("local://") as empty, raises("step_mismatch", "at step 0"):
         distribute(*make("Adagrad"), empty)[1].load_state_dict(state)
-    for foreign in (two_tables(client)[1], make()[1][0]):
-        with pytest.raises(ValueError, match="this optimizer has the tables"):
+    for foreign, says in (
+        (two_tables(client)[1], "has the tables"),
+        (make()[1][0], "before distr"),
+    ):
+        with pytest.raises(ValueError, match=says):
             resumed.load_state_dict(foreign.state_dict())
 
 

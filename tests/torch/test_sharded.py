@@ -96,6 +96,11 @@ def step(model, optimizer, given, rng):
     optimizer.step()
 
 
+def two_forwards(model, optimizer, given, rng):
+    (model(given) + 2 * model(given)).backward()
+    optimizer.step()
+
+
 def accumulate(model, optimizer, given, rng):
     model(given).backward()
 
@@ -127,7 +132,7 @@ def test_a_converted_model_trains_as_the_sharded_one(client, seed):
         stages = [warmup.WarmupStage(max_iters=9, value=0.01)]
         jobs = [(model, warmup.WarmupOptimizer(each, stages, lr=0.3)) for model, each in jobs]
     for habit in rng.choices(
-        [step, step, step, accumulate, clip, change_the_rates, evaluate], k=25
+        [step, two_forwards, step, step, accumulate, clip, change_the_rates, evaluate], k=25
     ):
         draws = rng.random()
         for _, optimizer in jobs:

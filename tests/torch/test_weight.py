@@ -298,3 +298,55 @@ def test_the_padding_row_is_never_evicted_and_reads_alike_everywhere(device):
             for each in (model, build(reader, "cpu")[0], build(reader, "meta")[0]):
                 assert torch.equal(each.items(IDS)[0], expected)
         assert len(model.items.table) == 1 + (device == "cpu")
+
+
+def test_an_alias_keeps_its_values_when_data_is_replaced(client):
+    results = []
+    for model in (Catalogue(), converted(client)[0]):
+        weight, state = model.items.weight, model.state_dict()
+        backup = weight.data
+        weight.data *= 2
+        weight.data = torch.ones(8, 4)
+        backup[1] = 5
+        seen = [model().detach(), state["items.weight"].clone()]
+        weight.data = backup
+        results.append([*seen, model().detach(), weight.detach().clone()])
+    torch.testing.assert_close(*results)
+
+
+def take_as_data(model, old, optimizer):
+    Catalogue().items.weight.data = model.items.weight.data
+
+
+def pick_by_name(model, old, optimizer):
+    for name, parameter in model.named_parameters():
+        if name.endswith(".weight"):
+            nn.init.zeros_(parameter)
+
+
+def replace_the_state(model, old, optimizer):
+    optimizer.state = {}
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("habit", "says"),
+    [
+        (take_as_data, "incompatible tensor type"),
+        (lambda m, old, o: torch.ones(8, 4).copy_(list(m.parameters())[1]), "use module.weight"),
+        (pick_by_name, "use module.weight"),
+        (replace_the_state, "cannot be reset"),
+        (lambda m, old, o: o.state.clear(), "cannot be reset"),
+        (lambda m, old, o: nn.utils.clip_grad_norm_(old, 1), "from the module again"),
+        (lambda m, old, o: old[0][1], "from the module again"),
+        (lambda m, old, o: old[0].requires_grad_(False), "from the module again"),
+        (lambda m, old, o: torch.autograd.grad(m().sum(), m.items.weight), r"call backward\("),
+        (lambda m, old, o: steps(m, optim.SGD(m.parameters(), 0)), r"to distribute\(\) too"),
+        (lambda m, old, o: Optimizer(m, optim.SGD(m.parameters(), 0)), r"to distribute\(\) too"),
+    ],
+)
+def test_habits_that_would_miss_the_table_are_errors(client, habit, says):
+    old = list((model := Catalogue()).parameters())
+    model, optimizer = converted(client, model)
+    with pytest.raises(RuntimeError, match=says):
+        habit(model, old, optimizer)

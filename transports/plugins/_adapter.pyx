@@ -166,7 +166,8 @@ cdef int64_t peer_user_of_stream(void* adapted) noexcept with gil:
     if stream.ended:
         return -1
     try:
-        if (user := stream.plugin.peer_user()) is None:
+        user = stream.plugin.peer_user()
+        if user is None:
             return -1
         if type(user) is not int or not 0 <= user < UINT32_MAX:
             raise ValueError(f"peer_user() must return a user's id or None, not {user!r}")
@@ -179,7 +180,8 @@ cdef void* accept_stream(void* adapted, int* fd, Error* shortage) noexcept with 
     cdef Adapted listener = <Adapted>adapted
     cdef Adapted stream
     try:
-        if (plugin := listener.plugin.accept()) is None:
+        plugin = listener.plugin.accept()
+        if plugin is None:
             return NULL
         stream = Adapted(plugin, listener.scheme, "lost a connection")
     except OSError as cause:

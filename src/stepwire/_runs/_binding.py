@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from stepwire._runs._claims import UNFINISHED, Claim, Run, Standing
+from stepwire._runs._versions import is_followed
 from stepwire.client._client import Client, Dense, Table
 from stepwire.client._dense_layout import DenseLayout
 from stepwire.client.checkpoints._altering import find_table
@@ -40,6 +41,9 @@ class Binding(Generic[Handle]):
         self._keeps_initializer = keeps_initializer
         self.run = Run("", 0, 1, False)
         self.has_run = self.has_trained = False
+        self.is_imported = False
+        """The run has found rows that no launch has uploaded, and has not trained since."""
+        self.before_training: Callable[[], None] | None = None
         self.start_afresh: Callable[[], None] | None = None
         """Makes the table anew from the model's weights. It is kept until the table is open."""
         self._seen, self._is_entitled, self._is_rejoined = "", False, False
@@ -151,13 +155,15 @@ class Binding(Generic[Handle]):
                 Code.CONFIG_MISMATCH,
                 f"table {self.name!r} is at step {standing.step} of another run, so this one "
                 f"cannot {verb} it; to go on with that run, call Checkpoints.restore() or give "
-                "resume=True, and to start afresh, give another prefix or client.drop() the tables",
+                "resume=True, and to start afresh, give another prefix or client.drop() each table",
             )
         return standing
 
     def claim(self, standing: Standing) -> None:
         """The rank has opened a session, after check_is_ours() gave `standing`."""
-        self._seen, self.has_trained = standing.note, True
+        if self.before_training is not None:
+            self.before_training()
+        self._seen, self.has_trained, self.is_imported = standing.note, True, False
         if standing.is_loaded and self.run.rank and standing.author != "asker":
             return
         # Rank 0 renews a claim that a restart has found, so that it shows as running again.
@@ -177,6 +183,9 @@ class Binding(Generic[Handle]):
 
     def write(self, keys: NDArray[np.int64] | None, values: NDArray[np.float32]) -> None:
         """Sets rows, or a whole dense parameter, as an edit of a weight would: slots stay."""
+        if is_followed(self.table):
+            advice = "take its parameters out of the state, and load the rest with strict=False"
+            raise error(Code.READ_ONLY, f"table {self.name!r} is on a follower; {advice}")
         standing = self.check_is_ours("change")
         is_taken = standing.has_connected_rank and not standing.is_claimed_by(self.run)
         if is_taken or self.is_in_another_run(standing):

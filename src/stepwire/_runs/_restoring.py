@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stepwire._runs._binding import BROKEN, Binding
 from stepwire._runs._claims import Standing
+from stepwire._runs._versions import model_id
 from stepwire.checkpoint._altered import altered_part
 from stepwire.checkpoint._checkpoint import Checkpoint, SavedTable
 from stepwire.checkpoint._columns import part_with
@@ -44,8 +45,9 @@ def as_saved(binding: Binding[Any], saved: SavedTable) -> Restored:
     """The saved rows, under the binding's settings as `Table.alter` would leave them."""
     wanted = binding.wanted_of(saved.settings)
     if not saved.settings.differences(wanted):
-        return Restored(binding, saved, lambda: read_ahead(saved.files))
-    table = replace(TableDescription.of([saved]), settings=wanted, history=secrets.randbits(63))
+        return Restored(binding, replace(saved, name=binding.name), lambda: read_ahead(saved.files))
+    table = TableDescription.of([saved])
+    table = replace(table, name=binding.name, settings=wanted, history=secrets.randbits(63))
     return Restored(
         binding, table, lambda: (altered_part(p, saved.settings, table) for p in saved.parts())
     )
@@ -96,11 +98,13 @@ def restore_tables(
     bindings: Sequence[Binding[Any]],
     wanted: Mapping[str, Restored],
     patience: float,
-    commit: Callable[[], object],
+    commit: Callable[[bool], object],
+    has_model_ids: bool,
 ) -> None:
     """Calls `commit` once nothing more can be checked, and only then changes any table.
 
-    A binding that is not `wanted` keeps its table, unless that cannot be used.
+    `commit` is told whether these servers have trained the tables. A binding that is not `wanted`
+    keeps its table, unless that cannot be used.
     """
     by_client: dict[Client, list[Restored]] = {}
     for each in wanted.values():
@@ -111,7 +115,19 @@ def restore_tables(
         for _ in each.parts():  # The old rows go first, so the new ones must be known to be whole.
             pass
     found = _await_idle(bindings, patience)
-    commit()
+    trained = {b: table for b, (table, now) in found.items() if now.step and not now.is_loaded}
+    others = {b: table for b, table in trained.items() if not b.is_ours(found[b][1])}
+    models = {each.table.version.partition("-")[0] for each in wanted.values()}
+    if has_model_ids and others and models.isdisjoint(map(model_id, trained.values())):
+        raise _in_the_way(
+            next(iter(others)), "has been trained by another job than the checkpoint's"
+        )
+    step = max((each.table.clock for each in wanted.values()), default=0)
+    for binding, (_, now) in found.items():
+        is_kept = binding.name not in wanted and binding.start_afresh is None
+        if is_kept and (binding in others or now.step > step):
+            raise _in_the_way(binding, f"is not in the checkpoint, and has had {now.step} steps")
+    commit(bool(trained) or any(each.has_trained for each in bindings))
     for binding, (table, standing) in found.items():
         if standing.has_session and (binding.name in wanted or not binding.is_open):
             table.abort()
@@ -120,6 +136,14 @@ def restore_tables(
     for binding in bindings:
         if binding.name not in wanted and binding.start_afresh is not None:
             binding.start_afresh()
+
+
+def _in_the_way(binding: Binding[Any], why: str) -> StepwireError:
+    return error(
+        Code.CONFIG_MISMATCH,
+        f"table {binding.name!r} {why}, so nothing was restored; check the directory and the "
+        f"prefix, or give up its rows with client.drop({binding.name!r}) before distribute()",
+    )
 
 
 def _found(binding: Binding[Any]) -> BaseTable | None:

@@ -61,6 +61,9 @@ def establish(binding: Binding[Any], source: Source, run: Run, resumes: bool) ->
         remote, made_it = binding.find(binding.settings), True
     standing = Standing.of(remote)  # A plug-in store may give a new table rows and steps.
     is_leftover = _is_leftover(remote, standing)
+    if is_leftover and resumes and standing.author == "connected" and run.world == 1:
+        binding.join(run, binding.standing(), True)  # Its run may yet train it.
+        return
     is_fresh = is_leftover or not (standing.step or standing.has_connected_rank)
     try:
         if is_leftover and _replace_leftover(binding, source, run, remote, standing):
@@ -71,6 +74,7 @@ def establish(binding: Binding[Any], source: Source, run: Run, resumes: bool) ->
             if not (rows := _rows(remote)):
                 _upload(binding, source, run, remote, made_it, replace=False)
                 return
+            binding.is_imported = not standing.is_loaded
             if rows < source.rows:
                 source.upload(Table(remote, binding.client), replace=False)
     except StepwireError as failure:

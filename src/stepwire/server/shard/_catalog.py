@@ -85,10 +85,11 @@ class Catalog:
             )
         if Capability.SNAPSHOT in self.storage.capabilities:
             return (
-                "the server no longer has this table: it has been dropped, a load with discard_old "
-                "has yet to finish, or the server has been restarted without its rows. Start it on "
-                "its --data-dir, or load a checkpoint or create the table, and then ask for it "
-                "again with client.table()"
+                "the server no longer has this table: it has been dropped, as by the distribute() "
+                "of another model with the same prefix; or a load with discard_old has yet to "
+                "finish; or the server has been restarted without its rows. Start it on its "
+                "--data-dir, or load a checkpoint or create the table, and then ask for it again "
+                "with client.table()"
             )
         return (
             "the server has been restarted, and its plug-in store did not list this table. Call "

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 import stepwire as sw
 from stepwire._disk import _files
 from stepwire._runs._restoring import restore_tables
-from stepwire.torch.checkpoints._directory import LATEST, Directory, check_name, share_of
+from stepwire.torch.checkpoints._directory import Directory, check_name, share_of
 from stepwire.torch.checkpoints._fitting import Fitted, Fitting
 from stepwire.torch.checkpoints._job import Job, random_state, set_random_state
 from stepwire.torch.modules._weight import Weight
@@ -60,6 +61,7 @@ class Checkpoints:
             raise ValueError(f"keep must be a whole number from 1 on, not {keep!r}")
         self._job, self._directory = Job(model, optimizer), Directory(directory)
         self._keep, self._deltas, self._writing = keep, deltas, _Writing()
+        self._has_restored = False
         if self._job.world > 1:
             _ranks.require_group("Checkpoints", self._job.world)
 
@@ -120,6 +122,10 @@ class Checkpoints:
                 part.binding.check_is_ours("save")
             names.setdefault(part.binding.client, []).append(part.name)
         files = self._job.files(extra, random_states)
+        if (go_back := parts[0].binding.before_training) is not None:
+            go_back()
+        elif not self._has_restored:
+            self._directory.check_is_of([each.name for each in parts])
         step = max(part.binding.table.step for part in parts)
         with self._directory.locked("the earlier checkpoints are whole") as lock:
             draft, saves = self._directory.begin(), lock.enter_context(contextlib.ExitStack())
@@ -155,21 +161,34 @@ class Checkpoints:
             self._writing.wait()
         directory = self._directory
         directory.check_is_no_checkpoint()
-        if directory.find(name) is None:
-            self._save_untrained(states)
-            return None
-        with directory.locked("restore it again"):
-            folder = directory.find(name)
-            assert folder is not None
-            fitting = Fitting(self._job, folder)
-            _judge(fitting, str(folder), strict)
-            restore_tables(
-                [each.binding for each in self._job.parts],
-                fitting.tables,
-                KEEPALIVE_SECONDS if follows_a_dead_job() else _HANG_UP_SECONDS,
-                # A job that dies from here on goes back to this folder.
-                lambda: directory.link(LATEST, folder),
-            )
+        # A reader takes no lock, so that it cannot fail the saves of a job that is running.
+        while (folder := directory.find(name)) is not None:
+            try:
+                return self._restore_from(Fitting(self._job, folder, name is None), folder, strict)
+            except sw.StepwireError:
+                if folder.exists():  # Otherwise that job has removed it, and has saved a newer one.
+                    raise
+        self._save_untrained(states)
+        return None
+
+    def _restore_from(self, fitting: Fitting, folder: Path, strict: bool) -> Fitted:
+        bindings = [each.binding for each in self._job.parts]
+        _judge(fitting, str(folder), strict)
+        directory, self._has_restored = self._directory, True
+
+        def go_back() -> None:
+            """A job that dies from here on goes back to this folder."""
+            directory.go_back(folder)
+            bindings[0].before_training = None
+
+        def commit(has_trained_here: bool) -> None:
+            """On other servers this may be an evaluator, which must leave `latest` alone."""
+            bindings[0].before_training = go_back
+            if has_trained_here:
+                go_back()
+
+        patience = KEEPALIVE_SECONDS if follows_a_dead_job() else _HANG_UP_SECONDS
+        restore_tables(bindings, fitting.tables, patience, commit, not fitting.is_from_0_2_0)
         for difference in fitting.differences:
             log.warning("restored %r, though %s", folder.name, difference)
         return fitting.fitted

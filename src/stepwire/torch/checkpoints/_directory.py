@@ -3,16 +3,19 @@
 import contextlib
 import re
 import shutil
+from collections import deque
 from pathlib import Path
 
 import stepwire as sw
 from stepwire._disk import _files
 from stepwire.checkpoint import _manifest
 from stepwire.checkpoint._checkpoint import Checkpoint
+from stepwire.checkpoint._share import read_ahead
 
 _FOLDER = re.compile(r"(\d{6,})-step-\d+")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,99}")
 LATEST, _DRAFT = "latest", ".draft"
+_ABANDONED = "abandoned"  # A folder has this file once the job has gone back to an earlier one.
 # A restore reads the whole chain, so a full checkpoint follows so many deltas.
 _DELTAS_MAX = 16
 _DELTA_BASE_BYTES_MIN = 64 << 10  # Below this, a folder that stands alone is worth more.
@@ -44,12 +47,25 @@ class Directory:
     def __init__(self, path: _files.PathLike) -> None:
         self.path = _files.as_path(path)
         self.draft = self.path / _DRAFT
+        self._has_saved = False
 
     def check_is_no_checkpoint(self) -> None:
         if _is_checkpoint(self.path) or _FOLDER.fullmatch(self.path.name):
             raise ValueError(
                 f"{str(self.path)!r} is one checkpoint, and not a job's directory of them; give "
                 f"Checkpoints {str(self.path.parent)!r}, and call restore({self.path.name!r})"
+            )
+
+    def check_is_of(self, tables: list[str]) -> None:
+        """Saves into another model's directory would in time remove all of its checkpoints."""
+        saved = []
+        with contextlib.suppress(sw.StepwireError):  # A damaged checkpoint must not stop a save.
+            if (latest := self.find(None)) is not None:
+                saved = [each.name for each in _manifest.read(latest).tables]
+        if saved and set(saved).isdisjoint(tables):
+            raise ValueError(
+                f"{str(self.path)!r} is another model's, with table {saved[0]!r}, so nothing was "
+                "saved; give each model a directory of its own"
             )
 
     def locked(self, outcome: str) -> contextlib.ExitStack:
@@ -67,6 +83,9 @@ class Directory:
         found = [each for each in self.path.glob("*") if _FOLDER.fullmatch(each.name)]
         return sorted(found, key=_number)
 
+    def _by_worth(self) -> list[Path]:
+        return sorted(self._folders(), key=lambda each: not (each / _ABANDONED).exists())
+
     def _names(self) -> list[Path]:
         """A copy that follows links has made folders of them."""
         named = (each for each in self.path.glob("*") if _NAME.fullmatch(each.name))
@@ -82,7 +101,7 @@ class Directory:
 
     def find(self, name: str | None) -> Path | None:
         """Returns None only if nothing has ever been saved here."""
-        folders, names, chosen = self._folders(), self._names(), self.path / (name or LATEST)
+        folders, names, chosen = self._by_worth(), self._names(), self.path / (name or LATEST)
         if chosen in (*folders, *names) and chosen.exists():
             return self._resolved(chosen)
         if name is None and (folders or not names):
@@ -112,7 +131,10 @@ class Directory:
             recent = (_manifest.read(share_of(each, client)) for each in reversed(folders))
             last = next((_bytes(each) for each in recent if each.base), 0)
             pays = full >= _DELTA_BASE_BYTES_MIN and 2 * last < full and sum(deltas) + last < full
-            return base if pays and len(deltas) < _DELTAS_MAX else None
+            if pays and len(deltas) < _DELTAS_MAX:
+                # Every later save would be lost with a base that was damaged between two launches.
+                deque(read_ahead([] if self._has_saved else files), 0)
+                return base
         return None
 
     def publish(self, step: int, name: str | None) -> None:
@@ -123,6 +145,17 @@ class Directory:
         _files.sync_directory(self.path)
         for link in filter(None, (name, LATEST)):
             self.link(link, folder)
+        self._has_saved = True
+
+    def go_back(self, folder: Path) -> None:
+        if not folder.exists() or (self.path / LATEST).resolve() == folder:
+            return
+        with self.locked("restore it again"):
+            self.link(LATEST, folder)
+            if folder in (folders := self._folders()):
+                (folder / _ABANDONED).unlink(missing_ok=True)
+                for later in folders[folders.index(folder) + 1 :]:
+                    (later / _ABANDONED).touch()
 
     def _next_folder(self, step: int) -> Path:
         return self.path / f"{1 + max(map(_number, self._folders()), default=0):06}-step-{step}"
@@ -143,7 +176,7 @@ class Directory:
 
     def remove_old(self, keep: int) -> None:
         folders = self._folders()
-        needed = {*folders[-keep:], *(each.resolve() for each in self._names())}
+        needed = {*self._by_worth()[-keep:], *(each.resolve() for each in self._names())}
         for share in [share for folder in needed for share in shares_in(folder)]:
             try:
                 layers = Checkpoint(share).layers

@@ -28,15 +28,18 @@ class Fitted(NamedTuple):
 
 
 class Fitting:
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._layout = job, job.layout()
+    def __init__(self, job: Job, folder: Path, keeps_imports: bool) -> None:
+        self._job, self._layout, self._keeps_imports = job, job.layout(), keeps_imports
         model, self._training = read_files(folder)
         self._saved = saved_tables(shares_in(folder))
+        self.is_from_0_2_0 = "layout" not in self._training
         self._states = [self._training["optimizer"], *self._training.get("others", ())]
         self.differences: list[str] = []
         self.tables: dict[str, Restored] = {}
         self._model = self._fit_model(without_wrappers(model))
         self._saved_layout = self._training.get("layout") or self._layout_of_0_2_0()
+        self._check_none_has_moved(without_wrappers(model))
+        self._follow_prefix()
         self._fit_tables()
         optimizers = self._fit_optimizers()
         self.fitted = Fitted(
@@ -89,7 +92,30 @@ class Fitting:
         ours = [list(map(len, each["groups"])) for each in self._layout["optimizers"]]
         if not self.differences and sizes == ours:
             return self._layout
-        return {"optimizers": [{"kind": "", "groups": []} for _ in local], "dense": {}}
+        return {
+            "optimizers": [{"kind": "", "groups": []} for _ in local],
+            "dense": {},
+            "tables": {},
+        }
+
+    def _check_none_has_moved(self, saved_state: dict[str, Any]) -> None:
+        """Such a weight would seem to be new, and start untrained."""
+        now, then = (_by_key(each) for each in (self._layout, self._saved_layout))
+        local = (then.keys() - now.keys()) & set(self._job.names().values())
+        if moved := local | (now.keys() & saved_state.keys()):
+            raise ValueError(
+                f"{min(moved)!r} has moved to or from the servers, so nothing was restored; "
+                "restore with the earlier `include`, and then distribute a copy from to_torch()"
+            )
+
+    def _follow_prefix(self) -> None:
+        """A weight keeps its rows when its table gets another name."""
+        earlier = _by_key(self._saved_layout)
+        for key, name in _by_key(self._layout).items():
+            old = earlier.get(key, name)
+            if name not in self._saved and old not in self._layout["tables"]:
+                self._saved[name] = self._saved.pop(old)
+                self.differences.append(f"table {name!r} had the name {old!r}")
 
     def _fit_tables(self) -> None:
         parts = self._job.parts
@@ -101,6 +127,13 @@ class Fitting:
             is_same = list(members.items()) == list(
                 self._saved_layout["dense"].get(name, {}).items()
             )
+            if (
+                self._keeps_imports
+                and binding.is_imported
+                and saved is not None
+                and not saved.clock
+            ):
+                continue  # A launch that never trained has saved rows that came before the import.
             if isinstance(part, ServerParameters) and not is_same:
                 self._rearrange(part, members)
             elif saved is None:
@@ -115,7 +148,13 @@ class Fitting:
             else:
                 self.tables[name], then = as_saved(binding, saved), saved.settings
                 wanted = binding.wanted_of(then)
-                if "layout" not in self._training:
+                rows, saved_rows = (
+                    each["tables"].get(own, {}).get("rows")
+                    for each, own in ((self._layout, name), (self._saved_layout, saved.name))
+                )
+                if rows and saved_rows and rows != saved_rows:
+                    self.differences.append(f"table {name!r} has {rows:,} rows, not {saved_rows:,}")
+                if self.is_from_0_2_0:
                     then = replace(
                         then, optimizer=_as_now_matched(then.optimizer, wanted.optimizer)
                     )
@@ -180,14 +219,11 @@ class Fitting:
         tables = {}
         for name, group in own._groups.of_table.items():
             earlier: dict[str, Any] = {}
-            if name in self.tables and name in saved:
-                rules = (
-                    self._saved[name].settings.optimizer,
-                    self.tables[name].table.settings.optimizer,
-                )
-                earlier = saved[name]["group"] if len(set(map(type, rules))) == 1 else {}
+            if name in self.tables and (old := self._saved.get(name)) and old.name in saved:
+                rules = old.settings.optimizer, self.tables[name].table.settings.optimizer
+                earlier = saved[old.name]["group"] if len(set(map(type, rules))) == 1 else {}
             now = {key: group[key] for key in group if key not in ("params", "param_names")}
-            kept = {k: v for k, v in earlier.items() if k not in (*FIXED, "param_names")}
+            kept = {k: v for k, v in earlier.items() if k not in (*FIXED, "param_names", "table")}
             tables[name] = {"group": now | kept}
         wrappers = {k: v for state in self._states for k, v in state.get("wrappers", {}).items()}
         known = {name for each in self._job.members if each.own for name in each.own.params}
@@ -197,6 +233,11 @@ class Fitting:
             "tables": tables,
             "wrappers": {k: v for k, v in wrappers.items() if k in own.params},
         }
+
+
+def _by_key(layout: dict[str, Any]) -> dict[str, str]:
+    """The tables' names, by those of their weights in a plain model's state."""
+    return {each["key"]: name for name, each in layout["tables"].items()}
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

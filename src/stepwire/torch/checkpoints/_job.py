@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import stepwire as sw
+from stepwire.checkpoint import _manifest
 from stepwire.torch.modules._stand_ins import STEPPED
 from stepwire.torch.modules._weight import Weight, weights_of
-from stepwire.torch.modules._weight_user import RowlessState
+from stepwire.torch.modules._weight_user import RowlessState, WeightUser
 from stepwire.torch.training._groups import State
 from stepwire.torch.training._optimizer import Optimizer
 from stepwire.torch.training._parameters import ServerParameters
@@ -96,13 +97,17 @@ class Job:
         return {each: name.replace(COMPILED, "") for name, each in self.model.named_parameters()}
 
     def layout(self) -> dict[str, Any]:
-        """Which parameter each place in the optimizers' states, and in dense arrays, is for."""
+        """Which parameter each table is for, and each place in the optimizers and dense arrays."""
         names = self.names()
 
         def named(parameters: list[Tensor], where: str) -> list[str]:
             return [names.get(each, f"{where}[{at}]") for at, each in enumerate(parameters)]
 
-        local = [each for member in self.members for each in member.local]
+        local, tables = [each for member in self.members for each in member.local], dict[str, Any]()
+        for path, module in self.model.named_modules():
+            if isinstance(module, WeightUser):
+                key = f"{path}.weight".replace(COMPILED, "").lstrip(".")
+                tables.setdefault(module._remote.name, {"key": key, "rows": module._remote.size})
         return {
             "optimizers": [
                 {
@@ -113,6 +118,7 @@ class Job:
                 }
                 for n, each in enumerate(local)
             ],
+            "tables": tables,
             "dense": {
                 part.name: dict(
                     zip(
@@ -190,6 +196,7 @@ def read_files(folder: Path) -> list[Any]:
     """Returns the model's state, and the rest."""
     try:
         files = [(folder / each).read_bytes() for each in (MODEL, TRAINING)]
+        (folder / _manifest.FILE_NAME).stat()  # `no_checkpoint` would suggest a fresh start.
         # torch.load does not look at the checksums that torch.save writes.
         if broken := next(
             filter(None, (zipfile.ZipFile(io.BytesIO(f)).testzip() for f in files)), None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stepwire.torch.converting._matching import Owner, ServerOptimizer, cannot_match, match_dense
 from stepwire.torch.modules._embeddings import TableModule
 from stepwire.torch.modules._stand_ins import Switch
+from stepwire.torch.modules._view import WeightView
 from stepwire.torch.training._optimizer import Optimizer
 from stepwire.torch.training._parameters import ServerParameters
 from stepwire.torch.training._wrappers import COMPILED
@@ -58,6 +59,8 @@ def find_owners(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> di
                 )
             is_in_backward = place >= len(optimizers)
             for each in group["params"]:
+                if isinstance(each, WeightView):
+                    raise TypeError("a table's `weight` is no parameter; give module.parameters()")
                 # A step in backward leaves no gradient for another optimizer.
                 is_second = each in owners and owners[each].is_in_backward == is_in_backward
                 owners[each] = Owner(optimizer, group, is_in_backward, is_second)

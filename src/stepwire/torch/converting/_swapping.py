@@ -3,20 +3,23 @@
 A module stays the same object, so its hooks, its attributes and any reference to it still hold.
 """
 
+import copy
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import stepwire as sw
 from stepwire._runs._binding import Binding
 from stepwire.torch.converting._finding import Found
 from stepwire.torch.modules._embeddings import Embedding, EmbeddingBag, TableModule
-from stepwire.torch.modules._gradient import on_host
+from stepwire.torch.modules._gradient import name_of, on_host
 from stepwire.torch.modules._reading import Reader
+from stepwire.torch.modules._view import NEEDS_NO_ROWS, OF_THE_OBJECT
 from stepwire.torch.modules._weight import Weight
 from stepwire.torch.modules._weight_user import WeightUser
 
@@ -58,7 +61,12 @@ def swap_modules(found: Found, binding: Binding[sw.Table], device: torch.device)
     if old.grad is not None and not old.is_meta:
         rows = on_host(old.grad.to_dense()).numpy()
         weight.slot.gradient.record((np.flatnonzero(kept := rows.any(1)), rows[kept]), weight.slot)
-    old.register_hook(partial(_refuse_old_weight, binding.name))  # type: ignore[no-untyped-call]
+    refusal = RuntimeError(
+        f"the program uses the weight that distribute() has replaced by table {binding.name!r}; "
+        "get `weight` or parameters() from the module again, after distribute()"
+    )
+    old.register_hook(partial(_raise, refusal))  # type: ignore[no-untyped-call]
+    old.__class__, vars(old)["refusal"] = _Replaced, refusal
     module: Any
     for module in set(found.modules.values()):
         del module._parameters["weight"]
@@ -67,8 +75,16 @@ def swap_modules(found: Found, binding: Binding[sw.Table], device: torch.device)
     return weight
 
 
-def _refuse_old_weight(table: str, _: Tensor) -> NoReturn:
-    raise RuntimeError(
-        f"the loss uses the weight that distribute() has replaced by table {table!r}, which would "
-        "never be trained; get `weight` from the module again, after distribute()"
-    )
+def _raise(refusal: RuntimeError, *_: object) -> NoReturn:
+    raise copy.copy(refusal)
+
+
+class _Replaced(nn.Parameter):
+    """The old weight, which a program may still hold, has values that no longer change."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) not in NEEDS_NO_ROWS | OF_THE_OBJECT:
+            _raise(vars(next(a for a in tree_leaves((args, kwargs)) if type(a) is cls))["refusal"])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})

@@ -19,6 +19,13 @@ from stepwire.torch.modules._tracing import uncompiled
 from stepwire.torch.modules._weight import Weight
 
 
+def no_autograd_grad() -> RuntimeError:
+    return RuntimeError(
+        "torch.autograd.grad cannot return a table's gradient; call backward(), or ask for that of "
+        "the module's output, or of the other parameters"
+    )
+
+
 class _Recorded(torch.autograd.Function):
     """Makes results part of the graph, and hands their gradients to `record`."""
 
@@ -35,10 +42,7 @@ class _Recorded(torch.autograd.Function):
         try:
             torch._C._will_engine_execute_node(context.next_functions[0][0])
         except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
-            raise RuntimeError(
-                "torch.autograd.grad cannot return a table's gradient; call backward(), or ask "
-                "for that of the module's output, or of the other parameters"
-            ) from None
+            raise no_autograd_grad() from None
         context.record(*gradients)
         return torch.zeros_like(context.switch), None, None
 

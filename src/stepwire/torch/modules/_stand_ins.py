@@ -46,7 +46,13 @@ class _Guarded(Tensor):
                 if isinstance(target, _Guarded):
                     target.slot.refuse_edit()
         with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except RuntimeError:  # A slot has no rows, so it fits no real weight.
+                for source in tensors_in(args[1:] if is_method else ()):
+                    if isinstance(source, _Guarded):
+                        source.slot.refuse_edit()
+                raise
             if name in ("data", "detach"):
                 result = result.as_subclass(_Guarded)
                 result.slot = args[0].slot
@@ -90,7 +96,7 @@ class Slot(_Guarded, nn.Parameter):
 
     def refuse_edit(self) -> NoReturn:
         raise RuntimeError(
-            f"an edit or average of the model's parameters cannot reach table "
+            f"an edit, copy or average of the model's parameters cannot reach table "
             f"{self.gradient.table!r}, which is on the servers; use module.weight, state_dict() or "
             "to_torch(), or leave out the parameters with '_remote.' in their names"
         )
@@ -130,8 +136,8 @@ class SlotHolder(StandIn):
     def __init__(self, table: str, dim: int) -> None:
         super().__init__()
         _watch_optimizers()
-        self.slot = Slot(torch.empty(0, dim))
-        self.slot.gradient = Gradient(table, dim)
+        self.weight = Slot(torch.empty(0, dim))  # Code that picks by this name must not miss it.
+        self.weight.gradient = Gradient(table, dim)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """DDP asks each module, and must not average the slot. A parent lists it all the same."""
@@ -140,7 +146,7 @@ class SlotHolder(StandIn):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A move or a cast, after which the slot is the same object, as optimizers expect."""
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            slot, moved = self.slot, fn(self.slot.data)
+            slot, moved = self.weight, fn(self.weight.data)
             if moved.dtype != slot.dtype or moved.device != slot.device:
                 slot.gradient.detach()
                 state, twin = copy.copy(vars(slot)), Slot(moved, slot.requires_grad)
@@ -163,7 +169,12 @@ def _refuse_slots(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for parameter in group["params"]:
             slot = getattr(parameter, "slot", None) if type(parameter) is not nn.Parameter else None
             if isinstance(slot, Slot) and slot.gradient.get() is not None:
-                raise RuntimeError(
-                    f"{type(optimizer).__name__} cannot train table {slot.gradient.table!r}; "
-                    "step stepwire.torch.Optimizer(model, optimizer) in its place"
-                )
+                raise cannot_train(optimizer, slot)
+
+
+def cannot_train(optimizer: torch.optim.Optimizer, slot: Slot) -> RuntimeError:
+    advice = "step stepwire.torch.Optimizer(model, optimizer) in its place"
+    if slot.is_converted:
+        advice = "give it to distribute() too, and step the optimizer that comes back"
+    kind = type(optimizer).__name__
+    return RuntimeError(f"{kind} cannot train table {slot.gradient.table!r}; {advice}")

@@ -5,6 +5,7 @@ that shares that tensor's memory is an excerpt, whose edits go back to the table
 """
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -17,24 +18,42 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from stepwire.torch.modules._gradient import name_of, on_host
-from stepwire.torch.modules._reading import recorded, trained_of
+from stepwire.torch.modules._reading import no_autograd_grad, recorded, trained_of
 from stepwire.torch.modules._tracing import check_not_traced, stop_capture, uncompiled
 from stepwire.torch.modules._weight import Keys, Weight
 
-_NEEDS_NO_ROWS = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
-    *("dtype", "device", "layout", "element_size", "nbytes", "get_device", "__hash__", "grad_fn"),
-    *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_leaf", "is_floating_point"),
-    *("is_complex", "is_contiguous"),
-    *("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
+NEEDS_NO_ROWS = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"),
+    *("dtype", "device", "layout", "element_size", "nbytes", "get_device"),
+    *("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_floating_point"),
+    *("is_complex", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
+OF_THE_OBJECT = {"__hash__", "grad_fn", "is_leaf", "stride", "is_contiguous"}
+
+
+class _Storage:
+    """What aliases of a weight share. After `weight.data = other` they keep its old values."""
+
+    rows: Tensor | None = None
+
+    @staticmethod
+    def in_use(weight: Weight) -> "_Storage | None":
+        return _STORAGES[weight]() if weight in _STORAGES else None
+
+    @classmethod
+    def of(cls, weight: Weight) -> "_Storage":
+        _STORAGES[weight] = weakref.ref(storage := cls.in_use(weight) or cls())
+        return storage
+
+
+_STORAGES = weakref.WeakKeyDictionary[Weight, weakref.ref[_Storage]]()
 
 
 class _Pulled:
     """Some of a table's rows in a plain tensor, which follows this process's changes to them."""
 
     def __init__(self, weight: Weight, keys: Keys, is_trained: bool) -> None:
-        self.weight, self._keys = weight, keys
+        self.weight, self._keys, self.storage = weight, keys, _Storage.of(weight)
         switch = weight.switcher.tensor
         if is_trained and weight.trainer is not None:
             weight.trainer.is_step_due = True
@@ -51,11 +70,16 @@ class _Pulled:
         return self.weight.changes_seen, self.weight.own_edits
 
     def refresh(self) -> None:
-        if self._as_of != self._now():
+        if (old := self.storage.rows) is not None:
+            self.rows.data.copy_(old[self._keys])
+        elif self._as_of != self._now():
             self.rows.data.copy_(torch.from_numpy(self.weight.pull(self._keys)))
             self._as_of = self._now()
 
     def write_back(self) -> None:
+        if (old := self.storage.rows) is not None:
+            old[self._keys] = self.rows.detach()
+            return
         self._as_of = None  # If the edit is refused, the next use undoes it here too.
         edit(self.weight, self._keys, self.rows)
         self._as_of = self._now()
@@ -79,10 +103,14 @@ class _Remote(Tensor):
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = name_of(func), args[0] if args else None
+        if func is torch.autograd.grad and any(type(each) is WeightView for each in args[1]):
+            raise no_autograd_grad()
         if type(first) is WeightView:
-            if name in _NEEDS_NO_ROWS and not any(isinstance(a, _Remote) for a in args[1:]):
+            if name in OF_THE_OBJECT:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs or {})
+            if name in NEEDS_NO_ROWS and not any(isinstance(a, _Remote) for a in args[1:]):
+                return func(first.like, *args[1:], **kwargs or {})
             if name in ("__getitem__", "__setitem__"):
                 args = (*first.narrowed(args[1]), *args[2:])
         return _call(func, args, kwargs or {})
@@ -128,6 +156,9 @@ class Excerpt(_Remote):
 class WeightView(_Remote):
     weight: Weight
     is_detached: bool
+    like: Tensor
+    """A tensor with the weight's shape, dtype and device, and one element."""
+    aliased: _Storage | None
 
     @classmethod
     def of(cls, weight: Weight, is_detached: bool = False) -> "WeightView":
@@ -135,9 +166,19 @@ class WeightView(_Remote):
         switch, shape = weight.switcher.tensor, (weight.size or 0, weight.dim)
         with torch.inference_mode(False):
             view: WeightView = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=switch.dtype, device=switch.device, requires_grad=not is_detached
+                # On any other device, `other.data = view` would leave `other` a null pointer.
+                cls,
+                shape,
+                dtype=switch.dtype,
+                device=torch.device("meta"),
+                requires_grad=not is_detached,
             )
-        view.weight, view.is_detached = weight, is_detached
+        view.weight, view.is_detached, view.like = (
+            weight,
+            is_detached,
+            switch.detach().expand(shape),
+        )
+        view.aliased = _Storage.of(weight) if is_detached else None
         if not is_detached:
             view._is_param = True
             with torch._C.DisableTorchFunctionSubclass():
@@ -162,6 +203,7 @@ class WeightView(_Remote):
         weight.check_whole()
         is_trained = not self.is_detached and trained_of([weight])[0]
         pulled = _Pulled(weight, np.arange(len(self)) if keys is None else keys, is_trained)
+        pulled.storage = self.aliased or pulled.storage
         return Excerpt.of(pulled, pulled.rows)
 
     def narrowed(self, index: Any) -> tuple[Excerpt, Any]:
@@ -180,7 +222,9 @@ class WeightView(_Remote):
         return self.pull(keys), (inner, *rest)
 
     def detach(self) -> Tensor:
-        return WeightView.of(self.weight, is_detached=True)
+        view = WeightView.of(self.weight, is_detached=True)
+        view.aliased = self.aliased or view.aliased
+        return view
 
     def _set_data(self, values: Tensor) -> None:
         if values.shape != self.shape:
@@ -189,7 +233,13 @@ class WeightView(_Remote):
                 "resize the module before distribute()"
             )
         self.weight.check_whole()
+        storage = _Storage.in_use(self.weight)
+        is_own = isinstance(values, Excerpt) and values.pulled.storage is storage
+        old = None if is_own or storage is None else self.plain()
         edit(self.weight, np.arange(len(self)), values.detach().to(self.dtype, copy=True))
+        if storage is not None and old is not None:
+            storage.rows = old
+            del _STORAGES[self.weight]
 
     data = property(detach, _set_data)
 
@@ -280,7 +330,7 @@ def _refuse_as_leaf(table: str, _: Tensor) -> None:
 def _not_a_parameter(table: str) -> RuntimeError:
     return RuntimeError(
         f"the rows of table {table!r} cannot become another parameter; tie the modules before "
-        "distribute(), or use weight.detach().clone() for a copy"
+        "distribute(), or copy them with weight.detach().clone() or copy.deepcopy(state)"
     )
 
 

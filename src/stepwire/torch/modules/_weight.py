@@ -84,7 +84,7 @@ class Weight(Switch):
         """A converted module's padding row is the table's if that has one, and otherwise zeros."""
         self._initial_padding: dict[int, Rows | None] = {}
         # The slot and the switcher stay out of torch's lists, where a lookup is slow.
-        vars(self).update(slot=self.gradient.slot, switcher=self, view=None)
+        vars(self).update(slot=self.gradient.weight, switcher=self, view=None)
 
     slot: Slot
     switcher: Switch

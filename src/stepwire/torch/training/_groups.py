@@ -141,8 +141,16 @@ def _changed(table: str, settings: list[Any], now: list[Any]) -> ValueError:
 class State(MutableMapping[Tensor, Any]):
     """The dense optimizers' state. `extra` has what a wrapper, such as a warm-up, puts here."""
 
-    def __init__(self, dense: list[torch.optim.Optimizer]) -> None:
-        self._dense, self.extra = dense, dict[Tensor, Any]()
+    def __init__(self, dense: list[torch.optim.Optimizer], has_slots: bool) -> None:
+        self._dense, self._has_slots, self.extra = dense, has_slots, dict[Tensor, Any]()
+
+    def clear(self) -> None:
+        if self._has_slots:
+            raise RuntimeError(
+                "the tables keep their optimizer's state, which cannot be reset here; convert a "
+                "copy from to_torch() under another prefix, with a new optimizer"
+            )
+        super().clear()
 
     def _home(self, key: Tensor) -> dict[Tensor, Any]:
         for optimizer in () if key in self.extra else self._dense:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+import stepwire as sw
 from stepwire.torch.modules._collections import Collection
-from stepwire.torch.modules._stand_ins import Switch
+from stepwire.torch.modules._stand_ins import Slot, Switch, cannot_train
 from stepwire.torch.modules._tracing import uncompiled
 from stepwire.torch.modules._weight import Weight
 from stepwire.torch.modules._weight_user import WeightUser
@@ -68,6 +69,10 @@ class Optimizer(torch.optim.Optimizer):
         **session_options: Any,
     ) -> None:
         parts: list[Part] = [*tie_weights(model), *ServerParameters.of(model)]
+        for local in listed(dense):  # Its rate and its rule would not reach a converted table.
+            for each in (p for group in local.param_groups for p in group["params"]):
+                if isinstance(each, Slot) and each.is_converted:
+                    raise cannot_train(local, each)
         self._set_up(
             model, dense, parts, _ranks.rank_and_world(rank, world), resume, session_options
         )
@@ -101,7 +106,8 @@ class Optimizer(torch.optim.Optimizer):
         self._groups = Groups(self._dense, own)
         super().__init__([{"params": []}], {"lr": parts[0].binding.settings.optimizer.lr})
         self.defaults["_save_param_groups"] = False  # TorchRec's CombinedOptimizer needs the key.
-        self.state = self._state = State(self._dense)  # type: ignore[assignment]
+        has_slots = any(not isinstance(b.settings.optimizer, sw.SGD) for b in seats.bindings)
+        self.state = self._state = State(self._dense, has_slots)  # type: ignore[assignment]
         self.params = dict(model.named_parameters())
         self._remote = {each for part in parts for each in parameters_of(part)}
         self._remote |= {each.switch for each in self._switches}
@@ -163,6 +169,9 @@ class Optimizer(torch.optim.Optimizer):
         self._trainer.check_no_step_is_pending()
         if list(map(id, self.param_groups)) != list(map(id, self._listed)):
             refuse_regrouping()
+        if self.state is not self._state:
+            self._state.clear()
+            self.state = self._state  # type: ignore[assignment]
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if grad_scaler is None and hasattr(self, "found_inf"):

@@ -45,11 +45,13 @@ def saved_state(
 def check_state(
     state: dict[str, Any], dense: int, tables: Sequence[sw.Table | sw.Dense], is_synchronous: bool
 ) -> None:
-    saved, names = state.get("tables", {}), [table.name for table in tables]
+    if "tables" not in state:
+        raise ValueError("the state is a plain optimizer's; load it into that before distribute()")
+    saved, names = state["tables"], [table.name for table in tables]
     if sorted(saved) != sorted(names) or len(state["dense"]) != dense:
         raise ValueError(
             f"this optimizer has the tables {names} and {dense} dense optimizer(s), and the state "
-            f"has {list(saved)} and {len(state.get('dense', ()))}"
+            f"has {list(saved)} and {len(state['dense'])}"
         )
     for table in tables:
         now, then = table.step, saved[table.name]["step"]
@@ -58,7 +60,8 @@ def check_state(
             raise sw.StepwireError(
                 "step_mismatch",
                 f"table {table.name!r} is at step {now}, but the optimizer's state was saved at "
-                f"step {then}; load the checkpoint that was saved with it first",
+                f"step {then}. It has no slots, so save the tables with it and load them first, "
+                "as stepwire.torch.Checkpoints does",
             )
 
 

@@ -69,7 +69,7 @@ class Trainer:
         for weight in self.weights:
             weight.snapshot = None
         for weight in self._in_backward:
-            weight.slot.gradient.before_backward = self._note_backward
+            weight.slot.gradient.before_backward = partial(self._note_backward, weight)
         self._has_lost_a_table = False
 
     def session(self, binding: Binding[Any]) -> sw.ModelSession:
@@ -93,15 +93,17 @@ class Trainer:
     def step_in_backward(self, weight: Weight) -> None:
         """The weight's gradient goes with the next step, or sooner if the table is used again."""
         self._in_backward.append(weight)
-        weight.slot.gradient.before_backward = self._note_backward
+        weight.slot.gradient.before_backward = partial(self._note_backward, weight)
 
     def catch_up(self) -> None:
         if self._unapplied_backward is not None and torch._C._current_graph_task_id() == -1:
             self._take_step(self._in_backward, [], [])
 
-    def _note_backward(self) -> None:
+    def _note_backward(self, weight: Weight) -> None:
+        """FBGEMM steps once for each forward of a collection, even within one backward."""
         task = torch._C._current_graph_task_id()
-        if self._unapplied_backward not in (None, task):
+        is_again = weight.switcher is not weight and weight.slot.gradient.get() is not None
+        if is_again or self._unapplied_backward not in (None, task):
             self._take_step(self._in_backward, [], [])
         if self._unapplied_backward is None:
             self._rates_in_backward = self._groups.rates()
