@@ -53,7 +53,7 @@ test-floors: system-packages
 	$(PYTHON) -m venv .floors
 	$(PYTHON) ci/floors.py > .floors/pins.txt
 	$(PYTHON) ci/floors.py build > .floors/build-pins.txt
-	$(FLOORS_PIP) install "pip>=26.3"
+	$(FLOORS_PIP) install "pip>=26.3" cmake ninja
 	$(FLOORS_PIP) install --no-compile -c .floors/pins.txt --build-constraint .floors/build-pins.txt \
 		-Cbuild-dir=.floors/build ".[keras,test]" tensorflow$(if $(filter x86_64,$(shell uname -m)),-cpu)
 	@$(MAKE) pytest BIN=.floors/bin MARKS="not cuda and (not heavy or keras)" \

@@ -48,12 +48,14 @@ def read(path: Path, choice: Choice) -> Incoming:
         if isinstance(kind, pa.FixedSizeListType):
             dim = kind.list_size
         elif isinstance(kind, _LISTS):
-            first = next(file.iter_batches(1, columns=names), None)
+            first = next(file.iter_batches(1, columns=names), None) if count else None
             dim = len(first.column(0)[0].as_py() or ()) if first else 0
     if count:
         check_dim(dim, "row 0: the dim is")
 
     def batches() -> Iterator[RowBlock]:
+        if not count:  # pyarrow 18 cannot iterate over a file with no row group.
+            return
         start, wanted = 0, names if key is None else [*names, key]
         with _opened(path) as file:
             for batch in file.iter_batches(BATCH_BYTES // (256 + 8 * dim), columns=wanted):

@@ -197,7 +197,7 @@ class Fitting:
         for member in self._job.members:
             local = [each.state_dict() for each in member.local]
             for state, layout in zip(local, layouts, strict=False):
-                kind, state["state"] = layout["kind"], {}
+                kind = layout["kind"]
                 for group, names in zip(state["param_groups"], layout["groups"], strict=True):
                     shared = (g for g in groups if g[0] == kind and set(g[1]) & set(names))
                     found = next(in_order if is_same else shared, None)
@@ -206,8 +206,9 @@ class Fitting:
                         {k: v for k, v in earlier.items() if k not in ("params", "param_names")}
                     )
                     for place, name in zip(group["params"], names, strict=True):
-                        if name not in resized and (kept := states.get((kind, name))):
-                            state["state"][place] = kept
+                        if name not in resized and (kind, name) in states:
+                            state["state"][place] = states[kind, name]
+                state["state"] = {place: own for place, own in state["state"].items() if own}
             fitted.append({"dense": local, **self._fit_groups(member.own)})
         return fitted
 
