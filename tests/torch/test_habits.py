@@ -2,7 +2,7 @@
 
 import copy
 import io
-import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -192,8 +192,11 @@ def exports_beside_a_gradient(model):
     [
         (lambda m: torch.autograd.grad(m(*batch(0)), trainable(m)), r"call backward\(\)"),
         (lambda m: sum(p.norm() for p in m.users.parameters()).backward(), "the batch's rows"),
-        (lambda m: torch.save(m, io.BytesIO()), r"to_torch\(\)"),
-        (lambda m: pickle.dumps(m.users), r"to_torch\(\)"),
+        (
+            lambda m: (m.users.table.assign([99], [[1.0] * 4]), torch.save(m, io.BytesIO())),
+            r"to_torch\(\)",
+        ),
+        (lambda m: ForkingPickler.dumps(m.users), r"to_torch\(\)"),
         (lambda m: torch.jit.trace(m, batch(0)), r"to_torch\(\)"),
         (lambda m: torch.jit.script(m.tags), r"to_torch\(\)"),
         (lambda m: torch.export.export(m, batch(0), strict=False), r"to_torch\(\)"),

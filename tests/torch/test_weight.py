@@ -2,6 +2,7 @@
 
 import copy
 import io
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -71,7 +72,8 @@ def test_a_loss_on_the_weight_trains_every_row_as_before(client, loss):
 
 def test_a_tied_output_layer_trains_and_comes_back_tied(client):
     def tied():
-        (model := Catalogue()).out = nn.Linear(4, 8)
+        model = Catalogue()
+        model.out = nn.Linear(4, 8)
         model.out.weight = model.items.weight
         return model
 
@@ -350,3 +352,20 @@ def test_habits_that_would_miss_the_table_are_errors(client, habit, says):
     model, optimizer = converted(client, model)
     with pytest.raises(RuntimeError, match=says):
         habit(model, old, optimizer)
+
+
+def test_a_pickle_has_the_plain_model_with_its_ties(client):
+    models = [Catalogue(), Catalogue()]
+    for model in models:
+        model.scores = nn.Linear(4, 8, bias=False)
+        model.scores.weight = model.items.weight
+    expected = steps(models[0], optim.Adagrad(models[0].parameters(), 0.1))
+    model = steps(*converted(client, models[1]))
+    torch.save(model, file := io.BytesIO())
+    assert b"stepwire" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert loaded.scores.weight is loaded.items.weight
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict())
+    assert copy.copy(model.items).table is model.items.table
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        ForkingPickler.dumps(model)

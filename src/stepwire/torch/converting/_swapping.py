@@ -5,7 +5,8 @@ A module stays the same object, so its hooks, its attributes and any reference t
 
 import copy
 from functools import partial
-from typing import Any, NoReturn
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -24,7 +25,31 @@ from stepwire.torch.modules._weight import Weight
 from stepwire.torch.modules._weight_user import WeightUser
 
 
-class _Converted(TableModule):
+class _PicklesAsPlain(WeightUser):
+    """A file gets the plain module, whose parameter is the pickle of the weight."""
+
+    def __init_subclass__(cls) -> None:
+        # Another process would train a copy, where PyTorch has it share the memory.
+        ForkingPickler.register(cls, lambda module: module._remote.binding.__reduce__())
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        fields = self.__getstate__()  # type: ignore[no-untyped-call]
+        del fields["_remote"], fields["_reader"]
+        fields["_modules"] = {k: v for k, v in self._modules.items() if k != "_remote"}
+        fields["_parameters"] = {"weight": self._remote, **self._parameters}
+        return object.__new__, (PLAIN[type(self)],), fields
+
+    def __copy__(self) -> Self:
+        vars(twin := object.__new__(type(self))).update(self.__getstate__())  # type: ignore[no-untyped-call]
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin).copy(), memo))
+        return twin
+
+
+class _Converted(_PicklesAsPlain, TableModule):
     def _clear_padding(self, row: NDArray[np.float32]) -> None:
         self._remote.clear_if_absent(int(self.padding_idx or 0), row)
 
@@ -42,7 +67,7 @@ class ConvertedEmbeddingBag(_Converted, EmbeddingBag, nn.EmbeddingBag):  # type:
     pass
 
 
-class TiedLinear(WeightUser, nn.Linear):
+class TiedLinear(_PicklesAsPlain, nn.Linear):
     """An output layer that shares an embedding's weight."""
 
 
@@ -51,6 +76,7 @@ CONVERTED: dict[type[nn.Module], type[WeightUser]] = {
     nn.EmbeddingBag: ConvertedEmbeddingBag,
     nn.Linear: TiedLinear,
 }
+PLAIN = {converted: plain for plain, converted in CONVERTED.items()}
 
 
 def swap_modules(found: Found, binding: Binding[sw.Table], device: torch.device) -> Weight:

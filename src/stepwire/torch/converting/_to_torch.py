@@ -5,20 +5,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 from torch import nn
 
-from stepwire.torch.converting._swapping import CONVERTED
+from stepwire.torch.converting._swapping import PLAIN
 from stepwire.torch.modules._collections import Collection
 from stepwire.torch.modules._embeddings import TableModule
-from stepwire.torch.modules._weight import SHARES_ROWS, Weight, weights_of
+from stepwire.torch.modules._weight import SHARES_ROWS, weights_of
 from stepwire.torch.modules._weight_user import WeightUser
 from stepwire.torch.training._parameters import ServerParameters
 from stepwire.torch.training._wrappers import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_PLAIN = {converted: plain for plain, converted in CONVERTED.items()}
 
 
 def to_torch(model: _Model, num_embeddings: Mapping[str, int] | None = None) -> _Model:
@@ -40,7 +37,7 @@ def to_torch(model: _Model, num_embeddings: Mapping[str, int] | None = None) -> 
         if not isinstance(module, TableModule):
             continue
         name, padding = module._remote.name, module.padding_idx
-        if type(module) in _PLAIN:
+        if type(module) in PLAIN:
             sizes.setdefault(name, vars(module)["num_embeddings"])
         elif name not in sizes:
             raise ValueError(
@@ -53,7 +50,7 @@ def to_torch(model: _Model, num_embeddings: Mapping[str, int] | None = None) -> 
             )
     for parameters in ServerParameters.of(inner):
         parameters.renew()
-    weights = {each.name: _parameter(each, sizes[each.name]) for each in weights_of(inner)}
+    weights = {each.name: each.as_parameter(sizes[each.name]) for each in weights_of(inner)}
     twin = copy.deepcopy(inner, {SHARES_ROWS: True})
     for module in list(twin.modules()):
         for parameters in ServerParameters.of(module):
@@ -67,24 +64,10 @@ def to_torch(model: _Model, num_embeddings: Mapping[str, int] | None = None) -> 
     return twin  # type: ignore[return-value]
 
 
-def _parameter(weight: Weight, size: int) -> nn.Parameter:
-    if weight.trainer is not None:
-        weight.trainer.settle()
-    switch = weight.switcher.tensor
-    try:
-        rows = torch.from_numpy(weight.pull(np.arange(size)))
-    except MemoryError:
-        raise ValueError(
-            f"{size:,} rows of table {weight.name!r} do not fit in memory; give a lower "
-            "num_embeddings, or use `stepwire export`"
-        ) from None
-    return nn.Parameter(rows.to(switch.device, switch.dtype), weight.slot.requires_grad)
-
-
 def _make_plain(module: Any, weight: nn.Parameter) -> None:
     fields = vars(module)
-    if type(module) in _PLAIN:
-        kind = _PLAIN[type(module)]
+    if type(module) in PLAIN:
+        kind = PLAIN[type(module)]
     else:
         kind = type(plain := (nn.EmbeddingBag if "mode" in fields else nn.Embedding)(0, 0))
         fields.update(vars(plain) | fields)

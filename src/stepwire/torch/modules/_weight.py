@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -227,8 +228,23 @@ class Weight(Switch):
                 raise mixed(self.table, f"step {metadata['step']}, not {self.table.step}")
             missing[:] = [key for key in missing if key != prefix.replace("_remote.", "weight")]
 
-    def __reduce__(self) -> NoReturn:
-        self.binding.__reduce__()
+    def as_parameter(self, size: int) -> nn.Parameter:
+        if self.trainer is not None:
+            self.trainer.settle()
+        try:
+            rows = torch.from_numpy(self.pull(np.arange(size)))
+        except MemoryError:
+            raise ValueError(
+                f"{size:,} rows of table {self.name!r} do not fit in memory; give a lower "
+                "num_embeddings, or use `stepwire export`"
+            ) from None
+        switch = self.switcher.tensor
+        return nn.Parameter(rows.to(switch.device, switch.dtype), self.slot.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.switcher is not self or not self.is_whole():
+            self.binding.__reduce__()
+        return self.as_parameter(self.size or 0).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise RuntimeError(
