@@ -93,16 +93,17 @@ def _configs(collection: Any) -> Any:
 
 
 def _described(collection: Any) -> list[Any]:
+    """Each forward comes here, and a module's attributes are slower than its dict."""
     return [
         (
             each,
-            vars(each).get("mode"),
-            each.padding_idx,
+            (fields := each.__dict__).get("mode"),
+            fields.get("padding_idx"),
             not (
-                each._forward_hooks
-                or each._forward_pre_hooks
-                or each._backward_hooks
-                or each._backward_pre_hooks
+                fields["_forward_hooks"]
+                or fields["_forward_pre_hooks"]
+                or fields["_backward_hooks"]
+                or fields["_backward_pre_hooks"]
             ),
         )
         for each in _members(collection).values()

@@ -127,8 +127,8 @@ class Weight(Switch):
         )
 
     def note_change(self) -> None:
-        self.changes[0] += 1
-        self.changes_seen = self.changes[0]
+        fields = vars(self)  # Each step comes here, and a module's attributes are slow.
+        fields["changes_seen"] = fields["changes"][0] = fields["changes"][0] + 1
 
     def note_restore(self) -> None:
         self.note_change()
