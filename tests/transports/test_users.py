@@ -115,6 +115,8 @@ def connection(listened, dialled, user):
         listener.listen()
         with making_sockets_as(user):
             peer = socket.socket(family_of(dialled))
+        # A port that connect() picks may be shared with other connections, and cannot be reused.
+        peer.bind((dialled, 0))
         peer.connect((dialled, listener.getsockname()[1]))
         with peer, listener.accept()[0] as accepted:
             yield peer, accepted, (accepted.getsockname(), accepted.getpeername())
