@@ -70,6 +70,54 @@ def test_a_loss_on_the_weight_trains_every_row_as_before(client, loss):
     torch.testing.assert_close(to_torch(found).state_dict(), original.state_dict())
 
 
+names_inputs = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="backward() tells its inputs nothing before torch 2.11"
+)
+
+
+@names_inputs
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda m, o: m.items.weight,
+        lambda m, o: [m.mix.bias, m.items.weight],
+        lambda m, o: list(m.mix.parameters()),
+        lambda m, o: list(m.parameters()),
+        lambda m, o: list(o.param_groups[0]["params"]),
+        lambda m, o: [p for name, p in m.named_parameters() if name.endswith(".weight")],
+    ],
+)
+def test_a_backward_trains_just_its_inputs(client, inputs):
+    def trained(model, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = model().sum() + model.items.weight[2:5].exp().sum()
+            loss.backward(inputs=inputs(model, optimizer))
+            optimizer.step()
+        return model
+
+    expected = trained(plain := Catalogue(), optim.Adagrad(plain.parameters(), 0.1))
+    found = trained(*converted(client))
+    torch.testing.assert_close(to_torch(found).state_dict(), expected.state_dict())
+
+
+@names_inputs
+def test_a_backward_into_one_table_leaves_the_rest_of_its_collection(client):
+    model = EmbeddingBagCollection({name: client.table(name, 2) for name in "ab"})
+    a, b = (p for name, p in model.named_parameters() if name.endswith(".weight"))
+    loss = model(dict.fromkeys("ab", (IDS, torch.tensor([4])))).sum()
+    loss.backward(inputs=[a], retain_graph=True)
+    assert b.grad is None
+    loss.backward()
+    assert (a.grad.sum(), b.grad.sum()) == (16, 8)
+
+
+def test_a_loss_that_reads_no_table_has_gradients_for_all_parameters(client):
+    model, _ = converted(client)
+    found = torch.autograd.grad(model.mix.bias.sum(), list(model.parameters()), allow_unused=True)
+    assert [each.tolist() for each in found if each is not None] == [[1] * 4]
+
+
 def test_a_tied_output_layer_trains_and_comes_back_tied(client):
     def tied():
         model = Catalogue()
@@ -343,6 +391,12 @@ def replace_the_state(model, old, optimizer):
         (lambda m, old, o: old[0][1], "from the module again"),
         (lambda m, old, o: old[0].requires_grad_(False), "from the module again"),
         (lambda m, old, o: torch.autograd.grad(m().sum(), m.items.weight), r"call backward\("),
+        (
+            lambda m, old, o: torch.autograd.grad(
+                m().sum(), list(m.parameters())[1], allow_unused=True
+            ),
+            r"call backward\(",
+        ),
         (lambda m, old, o: steps(m, optim.SGD(m.parameters(), 0)), r"to distribute\(\) too"),
         (lambda m, old, o: Optimizer(m, optim.SGD(m.parameters(), 0)), r"to distribute\(\) too"),
     ],

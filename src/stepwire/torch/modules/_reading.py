@@ -1,4 +1,4 @@
-"""How a module reads its tables in a forward, and hands their gradients over in backward."""
+"""How a module reads its tables in a forward."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,40 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwire.torch.modules import _fetching
+from stepwire.torch.modules._backward import recorded
 from stepwire.torch.modules._fetching import Ids, Prefetch
 from stepwire.torch.modules._gradient import Arrays, host_floats, on_host
 from stepwire.torch.modules._lookup import Lookup
 from stepwire.torch.modules._stand_ins import Switch
-from stepwire.torch.modules._tracing import uncompiled
 from stepwire.torch.modules._weight import Weight
-
-
-def no_autograd_grad() -> RuntimeError:
-    return RuntimeError(
-        "torch.autograd.grad cannot return a table's gradient; call backward(), or ask for that of "
-        "the module's output, or of the other parameters"
-    )
-
-
-class _Recorded(torch.autograd.Function):
-    """Makes results part of the graph, and hands their gradients to `record`."""
-
-    @staticmethod
-    def forward(
-        context: Any, switch: Tensor, results: list[Tensor], record: Callable[..., None]
-    ) -> tuple[Tensor, ...]:
-        context.switch, context.record = switch, record
-        return tuple(results)
-
-    @staticmethod
-    @uncompiled
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        try:
-            torch._C._will_engine_execute_node(context.next_functions[0][0])
-        except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
-            raise no_autograd_grad() from None
-        context.record(*gradients)
-        return torch.zeros_like(context.switch), None, None
 
 
 class Read:
@@ -106,29 +78,6 @@ class Read:
         self, results: list[Tensor], by_table: Callable[..., list[Arrays]]
     ) -> Sequence[Tensor]:
         return recorded(self._weights, self._trained, self._switch, results, by_table)
-
-
-def recorded(
-    weights: Sequence[Weight],
-    trained: list[bool],
-    switch: Tensor,
-    results: list[Tensor],
-    by_table: Callable[..., list[Arrays]],
-) -> Sequence[Tensor]:
-    """`by_table` turns the gradients of the results into those of the weights."""
-    if True not in trained:
-        return results
-
-    def record(*gradients: Tensor) -> None:
-        for weight, is_trained, arrays in zip(weights, trained, by_table(*gradients), strict=True):
-            if is_trained:
-                weight.slot.gradient.record(arrays, weight.slot)
-
-    # One table of a frozen collection can be thawed by itself.
-    if not switch.requires_grad:
-        switch = switch.detach().requires_grad_()
-    tracked: Sequence[Tensor] = _Recorded.apply(switch, results, record)  # type: ignore[no-untyped-call]
-    return tracked
 
 
 def _pieces(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:

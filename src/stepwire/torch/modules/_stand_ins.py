@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from stepwire.torch.modules._backward import backward_into, no_autograd_grad, reaches_a_table
 from stepwire.torch.modules._gradient import Gradient, name_of, tensors_in
 from stepwire.torch.modules._tracing import stop_capture
 
@@ -39,6 +40,10 @@ class _Guarded(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
+        if func is torch.autograd.grad and reaches_a_table(*args):
+            raise no_autograd_grad()
+        if func is torch.autograd.backward:
+            return backward_into(*args, **kwargs)
         is_method = name.endswith("_") and not name.endswith("__") and name not in _NO_EDITS
         sets_data = name == "__set__" and func.__self__.__name__ == "data"
         if is_method or sets_data or name in _IN_PLACE_OPERATORS:

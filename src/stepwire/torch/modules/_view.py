@@ -17,8 +17,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from stepwire.torch.modules._backward import backward_into, no_autograd_grad, recorded
 from stepwire.torch.modules._gradient import name_of, on_host
-from stepwire.torch.modules._reading import no_autograd_grad, recorded, trained_of
+from stepwire.torch.modules._reading import trained_of
 from stepwire.torch.modules._tracing import check_not_traced, stop_capture, uncompiled
 from stepwire.torch.modules._weight import Keys, Weight
 
@@ -105,6 +106,8 @@ class _Remote(Tensor):
         name, first = name_of(func), args[0] if args else None
         if func is torch.autograd.grad and any(type(each) is WeightView for each in args[1]):
             raise no_autograd_grad()
+        if func is torch.autograd.backward:
+            return backward_into(*args, **kwargs)
         if type(first) is WeightView:
             if name in OF_THE_OBJECT:
                 with torch._C.DisableTorchFunctionSubclass():

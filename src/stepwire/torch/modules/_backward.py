@@ -1,0 +1,100 @@
+"""How autograd hands a table its gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from stepwire.torch.modules._gradient import Arrays
+from stepwire.torch.modules._tracing import uncompiled
+
+
+class HasSlot(Protocol):
+    slot: Any
+
+
+def no_autograd_grad() -> RuntimeError:
+    return RuntimeError(
+        "torch.autograd.grad cannot return a table's gradient; call backward(), or ask for that of "
+        "the module's output, or of the other parameters"
+    )
+
+
+class _Recorded(torch.autograd.Function):
+    """Makes results part of the graph, and gives their gradients to the weights that train."""
+
+    @staticmethod
+    def forward(context: Any, switch: Tensor, results: list[Tensor], to: Any) -> tuple[Tensor, ...]:
+        context.switch = switch
+        context.weights, context.trained, context.by_table = to
+        return tuple(results)
+
+    @staticmethod
+    @uncompiled
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        try:
+            torch._C._will_engine_execute_node(context.next_functions[0][0])
+        except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
+            raise no_autograd_grad() from None
+        found = context.by_table(*gradients)
+        for weight, is_trained, arrays in zip(context.weights, context.trained, found, strict=True):
+            if is_trained:
+                weight.slot.gradient.record(arrays, weight.slot)
+        return torch.zeros_like(context.switch), None, None
+
+
+def recorded(
+    weights: Sequence[HasSlot],
+    trained: list[bool],
+    switch: Tensor,
+    results: list[Tensor],
+    by_table: Callable[..., list[Arrays]],
+) -> Sequence[Tensor]:
+    """`by_table` turns the gradients of the results into those of the weights."""
+    if True not in trained:
+        return results
+    # One table of a frozen collection can be thawed by itself.
+    if not switch.requires_grad:
+        switch = switch.detach().requires_grad_()
+    tracked: Sequence[Tensor] = _Recorded.apply(switch, results, (weights, trained, by_table))  # type: ignore[no-untyped-call]
+    return tracked
+
+
+def backward_into(losses: Sequence[Any], inputs: Sequence[Any] | None, **options: Any) -> None:
+    """`backward(inputs=...)`, where the inputs may name tables, which the graph does not have."""
+    named = _slots_in(inputs or ())
+    reads = {read: read.trained for read in _reads_behind(losses)} if inputs else {}
+    try:
+        for read, trained in reads.items():
+            read.trained = [
+                t and id(w.slot) in named for w, t in zip(read.weights, trained, strict=True)
+            ]
+        switches = [read.switch for read in reads if True in read.trained]
+        with torch._C.DisableTorchFunctionSubclass():
+            torch.autograd.backward(losses, inputs=inputs and [*inputs, *switches], **options)
+    finally:
+        for read, trained in reads.items():  # The graph may be kept for another backward.
+            read.trained = trained
+
+
+def reaches_a_table(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    named = _slots_in(inputs)
+    return any(id(w.slot) in named for read in _reads_behind(outputs) for w in read.weights)
+
+
+def _slots_in(inputs: Sequence[Any]) -> set[int]:
+    return {id(each.slot) for each in inputs if hasattr(each, "slot") and each.requires_grad}
+
+
+def _reads_behind(losses: Sequence[Any]) -> Iterator[Any]:
+    waiting: list[Any] = [
+        each.grad_fn if isinstance(each, Tensor) else each.node for each in losses
+    ]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+            if hasattr(node, "by_table"):
+                yield node
