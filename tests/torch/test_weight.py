@@ -43,10 +43,10 @@ def converted(client, model=None, **options):
     return distribute(model, optim.Adagrad(model.parameters(), 0.1), client, **options)
 
 
-def steps(model, optimizer, loss=lambda model: model().sum(), count=3):
+def steps(model, optimizer, loss=lambda model: model().sum(), count=3, inputs=lambda *_: None):
     for _ in range(count):
         optimizer.zero_grad()
-        loss(model).backward()
+        loss(model).backward(inputs=inputs(model, optimizer))
         optimizer.step()
     return model
 
@@ -88,16 +88,12 @@ names_inputs = pytest.mark.skipif(
     ],
 )
 def test_a_backward_trains_just_its_inputs(client, inputs):
-    def trained(model, optimizer):
-        for _ in range(3):
-            optimizer.zero_grad()
-            loss = model().sum() + model.items.weight[2:5].exp().sum()
-            loss.backward(inputs=inputs(model, optimizer))
-            optimizer.step()
-        return model
+    def loss(model):
+        return model().sum() + model.items.weight[2:5].exp().sum()
 
-    expected = trained(plain := Catalogue(), optim.Adagrad(plain.parameters(), 0.1))
-    found = trained(*converted(client))
+    plain = Catalogue()
+    expected = steps(plain, optim.Adagrad(plain.parameters(), 0.1), loss, inputs=inputs)
+    found = steps(*converted(client), loss, inputs=inputs)
     torch.testing.assert_close(to_torch(found).state_dict(), expected.state_dict())
 
 

@@ -61,10 +61,10 @@ def recorded(
     return tracked
 
 
-def backward_into(losses: Sequence[Any], inputs: Sequence[Any] | None, **options: Any) -> None:
+def backward_into(losses: Sequence[Any], inputs: Sequence[Any], **options: Any) -> None:
     """`backward(inputs=...)`, where the inputs may name tables, which the graph does not have."""
-    named = _slots_in(inputs or ())
-    reads = {read: read.trained for read in _reads_behind(losses)} if inputs else {}
+    named = _slots_in(inputs)
+    reads = {read: read.trained for read in _reads_behind(losses)}
     try:
         for read, trained in reads.items():
             read.trained = [
@@ -72,7 +72,7 @@ def backward_into(losses: Sequence[Any], inputs: Sequence[Any] | None, **options
             ]
         switches = [read.switch for read in reads if True in read.trained]
         with torch._C.DisableTorchFunctionSubclass():
-            torch.autograd.backward(losses, inputs=inputs and [*inputs, *switches], **options)
+            torch.autograd.backward(losses, inputs=[*inputs, *switches], **options)
     finally:
         for read, trained in reads.items():  # The graph may be kept for another backward.
             read.trained = trained

@@ -42,7 +42,7 @@ class _Guarded(Tensor):
         kwargs, name = kwargs or {}, name_of(func)
         if func is torch.autograd.grad and reaches_a_table(*args):
             raise no_autograd_grad()
-        if func is torch.autograd.backward:
+        if func is torch.autograd.backward and kwargs["inputs"]:
             return backward_into(*args, **kwargs)
         is_method = name.endswith("_") and not name.endswith("__") and name not in _NO_EDITS
         sets_data = name == "__set__" and func.__self__.__name__ == "data"

@@ -106,7 +106,7 @@ class _Remote(Tensor):
         name, first = name_of(func), args[0] if args else None
         if func is torch.autograd.grad and any(type(each) is WeightView for each in args[1]):
             raise no_autograd_grad()
-        if func is torch.autograd.backward:
+        if func is torch.autograd.backward and kwargs["inputs"]:
             return backward_into(*args, **kwargs)
         if type(first) is WeightView:
             if name in OF_THE_OBJECT:
