@@ -98,6 +98,13 @@ def test_a_backward_trains_just_its_inputs(client, inputs):
 
 
 @names_inputs
+def test_a_backward_may_start_from_a_slice_of_its_input(client):
+    weight = converted(client)[0].items.weight
+    weight[1].backward(torch.arange(4.0), inputs=[weight])
+    assert weight.grad.sum(1).tolist() == [0, 6, 0, 0, 0, 0, 0, 0]
+
+
+@names_inputs
 def test_a_backward_into_one_table_leaves_the_rest_of_its_collection(client):
     model = EmbeddingBagCollection({name: client.table(name, 2) for name in "ab"})
     a, b = (p for name, p in model.named_parameters() if name.endswith(".weight"))

@@ -106,6 +106,9 @@ class _Remote(Tensor):
         name, first = name_of(func), args[0] if args else None
         if func is torch.autograd.grad and any(type(each) is WeightView for each in args[1]):
             raise no_autograd_grad()
+        if func is Tensor.backward and kwargs["inputs"] is not None:
+            # The inputs must stay views, since a pull of their rows is in no graph.
+            return torch.autograd.backward(args, kwargs.pop("gradient"), **kwargs)
         if func is torch.autograd.backward and kwargs["inputs"]:
             return backward_into(*args, **kwargs)
         if type(first) is WeightView:
