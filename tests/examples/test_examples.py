@@ -20,7 +20,9 @@ ROOT = Path(__file__).parents[2]
 
 def run(*arguments, **options):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True, **options)
+    ended = subprocess.run(command, capture_output=True, text=True, **options)
+    assert ended.returncode == 0, ended.stderr
+    return ended
 
 
 @pytest.mark.parametrize(

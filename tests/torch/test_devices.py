@@ -162,9 +162,6 @@ def test_collectives_use_the_models_device_and_not_the_current_one(
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
     monkeypatch.setattr(distributed, "all_reduce", lambda given: seen.add(given.device.type))
-    monkeypatch.setattr(
-        distributed, "broadcast_object_list", lambda *_, device: seen.add(device.type)
-    )
     monkeypatch.setattr(distributed, "get_world_size", lambda: 2)
     seen = set()
     distributed.init_process_group("cuda:gloo", store=distributed.HashStore(), rank=0, world_size=1)

@@ -1,7 +1,9 @@
-"""The job that an optimizer's session gets when it names none."""
+"""What ranks find through their process group, such as the job of a session that names none."""
 
 import contextlib
+import os
 import threading
+import weakref
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import distributed, nn
 
 import stepwire as sw
 from stepwire.torch import Embedding, Optimizer
+from stepwire.torch.training import _ranks
 from tests.client.shards import Shards
 from tests.support.sites import raises, until
 from tests.torch.models import train
@@ -77,3 +80,31 @@ def test_no_job_is_drawn_outside_sync_or_over_a_name(shards, monkeypatch, inheri
     monkeypatch.setenv("STEPWIRE_JOB", inherited)
     with group():
         assert job_after_a_step(shards.connect(), **options) == job
+
+
+@pytest.mark.parametrize("collective", ["summed", "from_all", "from_rank_0"])
+def test_gloo_holds_no_tensor_once_a_collective_has_returned(monkeypatch, collective):
+    """One that gloo's thread frees while Python exits aborts the process."""
+
+    def watched(real):
+        def call(group, given, *rest):
+            tensors.extend(map(weakref.ref, given))
+            return real(group, given, *rest)
+
+        return call
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for name in ("allreduce", "broadcast"):
+        real = getattr(distributed.ProcessGroup, name)
+        monkeypatch.setattr(distributed.ProcessGroup, name, watched(real))
+    given = (lambda: 1) if collective == "from_rank_0" else torch.ones(1)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])  # On one core, the caller often overtakes gloo's threads.
+    try:
+        with group():
+            for _ in range(200):
+                tensors = []
+                getattr(_ranks, collective)(given, torch.device("cpu"))
+                assert {each() for each in tensors} == {None}
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -3,6 +3,8 @@
 import os
 import pickle
 import secrets
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from stepwire._runs._claims import Run
 from stepwire.torch.modules._gradient import Gradient, merged
 
 _Result = TypeVar("_Result")
+_RELEASE_SECONDS = 1.0  # Gloo needs only a turn on a core. Any other holder must not hang a rank.
 
 
 def is_distributed() -> bool:
@@ -78,10 +81,21 @@ def _group_device(device: torch.device) -> torch.device:
     return device
 
 
+def _holders(tensor: Tensor) -> tuple[int, int]:
+    return tensor._use_count(), sys.getrefcount(tensor)  # type: ignore[attr-defined]
+
+
 def summed(values: Tensor, device: torch.device) -> Tensor:
     """Returns the sum of the values over all ranks. `device` is the model's."""
     total = values.to(_group_device(device), copy=True)
+    ours = _holders(total)
     distributed.all_reduce(total)
+    # Gloo's thread lets go of the tensor after the call, and takes the GIL for that. If Python is
+    # exiting by then, the process aborts. So every collective of ours is this one, and waits.
+    if "gloo" in distributed.get_backend_config() and total.is_cpu:
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while _holders(total) != ours and time.monotonic() < deadline:
+            time.sleep(0)
     return total.to(values.device)
 
 
@@ -102,10 +116,14 @@ def joint_rows(gradient: Gradient, device: torch.device) -> Tensor:
     return torch.from_numpy(merged(keys, rows)[1])
 
 
+def _pickles(own: object, device: torch.device) -> list[memoryview]:
+    data = torch.frombuffer(bytearray(pickle.dumps(own)), dtype=torch.uint8)
+    return [each.numpy().data for each in _gathered(data, device)]
+
+
 def from_all(own: _Result, device: torch.device) -> list[_Result]:
     """Waits for every rank, and returns what each has given."""
-    data = torch.frombuffer(bytearray(pickle.dumps(own)), dtype=torch.uint8)
-    return [pickle.loads(each.numpy().tobytes()) for each in _gathered(data, device)]
+    return [pickle.loads(each) for each in _pickles(own, device)]
 
 
 def from_rank_0(work: Callable[[], _Result], device: torch.device) -> _Result:
@@ -116,10 +134,11 @@ def from_rank_0(work: Callable[[], _Result], device: torch.device) -> _Result:
             outcome[0] = work()
         except Exception as failure:
             outcome[1] = failure
-    failure_here = outcome[1]
-    distributed.broadcast_object_list(outcome, 0, device=_group_device(device))
+        _pickles(outcome, device)
+    else:
+        outcome = pickle.loads(_pickles(None, device)[0])
     if outcome[1] is not None:
-        raise failure_here or outcome[1]
+        raise outcome[1]
     result: _Result = outcome[0]
     return result
 
