@@ -133,12 +133,14 @@ def second_run_and_a_restore(name):
         with optimizer:
             train(ddp, optimizer, [share(0, RANK)])
         torch.manual_seed(RANK)
-        checkpoints.save()
+        # Plain pickle cannot carry the first, and the second has no address.
+        extra = [torch.ones(2, dtype=torch.uint32), torch.eye(2).to_sparse()]
+        checkpoints.save(extra)
         drawn = torch.rand(3, device=DEVICE)
         model, ddp, optimizer = convert(name)
         with pytest.raises(sw.StepwireError, match=r"restore\(\).*resume=True"):
             train(ddp, optimizer, [share(1, RANK)])
-        Checkpoints(folder, model, optimizer).restore()
+        torch.testing.assert_close(Checkpoints(folder, model, optimizer).restore(), extra)
     assert torch.equal(torch.rand(3, device=DEVICE), drawn)
     with optimizer:
         train(DistributedDataParallel(model), optimizer, [share(1, RANK)])

@@ -5,7 +5,7 @@ import pickle
 import random
 import zipfile
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -148,18 +148,24 @@ class Job:
 
     def _check_covers_all(self, extra: Any) -> None:
         covered, names = [each for member in self.members for each in member.local], self.names()
-        in_extra = {each.data_ptr() for each in tree_leaves(extra) if type(each) is Tensor}
+        in_extra = _places(tree_leaves(extra))
         for optimizer in set(STEPPED).difference(covered):
             for parameter, state in (
                 () if isinstance(optimizer.state, State) else optimizer.state.items()
             ):
-                held = {each.data_ptr() for each in state.values() if type(each) is Tensor}
+                held = _places(state.values())
                 is_in_backward = hasattr(parameter, "_in_backward_optimizers")
                 if parameter in names and held - in_extra and not is_in_backward:
                     raise ValueError(
                         f"a {type(optimizer).__name__} also trains {names[parameter]!r}, and its "
                         "state would be lost; give Checkpoints a list of all the optimizers"
                     )
+
+
+def _places(values: Iterable[Any]) -> set[int]:
+    """Where the tensors among the values lie. A sparse one has no address."""
+    tensors = (each for each in values if type(each) is Tensor)
+    return {each.data_ptr() if each.layout == torch.strided else id(each) for each in tensors}
 
 
 def without_wrappers(state: Any) -> OrderedDict[str, Any]:

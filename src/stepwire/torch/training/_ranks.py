@@ -1,7 +1,7 @@
 """What ranks that step together must agree on, found through `torch.distributed`."""
 
+import io
 import os
-import pickle
 import secrets
 import sys
 import time
@@ -116,14 +116,18 @@ def joint_rows(gradient: Gradient, device: torch.device) -> Tensor:
     return torch.from_numpy(merged(keys, rows)[1])
 
 
-def _pickles(own: object, device: torch.device) -> list[memoryview]:
-    data = torch.frombuffer(bytearray(pickle.dumps(own)), dtype=torch.uint8)
-    return [each.numpy().data for each in _gathered(data, device)]
+def _serialized_by_all(own: object, device: torch.device) -> list[Tensor]:
+    torch.save(own, file := io.BytesIO())  # Plain pickle cannot read back tensors of some dtypes.
+    return _gathered(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), device)
+
+
+def _deserialized(data: Tensor) -> Any:
+    return torch.load(io.BytesIO(data.numpy().data), weights_only=False)
 
 
 def from_all(own: _Result, device: torch.device) -> list[_Result]:
     """Waits for every rank, and returns what each has given."""
-    return [pickle.loads(each) for each in _pickles(own, device)]
+    return list(map(_deserialized, _serialized_by_all(own, device)))
 
 
 def from_rank_0(work: Callable[[], _Result], device: torch.device) -> _Result:
@@ -134,9 +138,9 @@ def from_rank_0(work: Callable[[], _Result], device: torch.device) -> _Result:
             outcome[0] = work()
         except Exception as failure:
             outcome[1] = failure
-        _pickles(outcome, device)
+        _serialized_by_all(outcome, device)
     else:
-        outcome = pickle.loads(_pickles(None, device)[0])
+        outcome = _deserialized(_serialized_by_all(None, device)[0])
     if outcome[1] is not None:
         raise outcome[1]
     result: _Result = outcome[0]
