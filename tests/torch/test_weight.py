@@ -85,6 +85,8 @@ names_inputs = pytest.mark.skipif(
         lambda m, o: list(m.parameters()),
         lambda m, o: list(o.param_groups[0]["params"]),
         lambda m, o: [p for name, p in m.named_parameters() if name.endswith(".weight")],
+        lambda m, o: [p for name, p in m.named_parameters() if "weight" not in name],
+        lambda m, o: [p for p in m.parameters() if p.ndim < 2],
     ],
 )
 def test_a_backward_trains_just_its_inputs(client, inputs):
@@ -95,6 +97,43 @@ def test_a_backward_trains_just_its_inputs(client, inputs):
     expected = steps(plain, optim.Adagrad(plain.parameters(), 0.1), loss, inputs=inputs)
     found = steps(*converted(client), loss, inputs=inputs)
     torch.testing.assert_close(to_torch(found).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda bag: bag(IDS[None]),
+        pytest.param(lambda bag: bag.weight[1:3], marks=names_inputs),
+        pytest.param(lambda bag: bag.weight.T, marks=names_inputs),
+    ],
+)
+def test_a_backward_into_rows_gives_them_a_gradient_and_the_table_none(client, rows):
+    bag = converted(client, nn.Sequential(nn.EmbeddingBag(8, 4)))[0][0]
+    found = rows(bag)
+    (found * 2).sum().backward(inputs=[found])
+    assert found.grad.unique().tolist() == [2]
+    assert bag.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.1),
+        lambda m: m.items.weight.grad[3].zero_(),
+        lambda m: setattr(m.items.weight, "grad", -m.items.weight.grad),
+    ],
+)
+def test_a_gradient_can_be_changed_in_inference_mode(client, change):
+    def trained(model, optimizer):
+        model().sum().backward()
+        with torch.inference_mode():
+            change(model)
+        optimizer.step()
+        return model.state_dict()["items.weight"].clone()
+
+    expected = trained(plain := Catalogue(), optim.SGD(plain.parameters(), 0.1))
+    found = trained(*distribute(model := Catalogue(), optim.SGD(model.parameters(), 0.1), client))
+    torch.testing.assert_close(found, expected)
 
 
 @names_inputs

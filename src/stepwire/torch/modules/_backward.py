@@ -9,6 +9,8 @@ from torch import Tensor
 from stepwire.torch.modules._gradient import Arrays
 from stepwire.torch.modules._tracing import uncompiled
 
+_TELLS_INPUTS = torch.__version__ >= "2.11"  # Earlier releases never lead to backward_into().
+
 
 class HasSlot(Protocol):
     slot: Any
@@ -26,7 +28,7 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, switch: Tensor, results: list[Tensor], to: Any) -> tuple[Tensor, ...]:
-        context.switch = switch
+        context.switch, context.named = switch, ()
         context.weights, context.trained, context.by_table = to
         return tuple(results)
 
@@ -34,12 +36,14 @@ class _Recorded(torch.autograd.Function):
     @uncompiled
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         try:
-            torch._C._will_engine_execute_node(context.next_functions[0][0])
+            is_wanted = torch._C._will_engine_execute_node(context.next_functions[0][0])
         except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
             raise no_autograd_grad() from None
+        # A filter of parameters that leaves out the table may keep its switch, so slots decide.
+        has_inputs = _TELLS_INPUTS and not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         found = context.by_table(*gradients)
         for weight, is_trained, arrays in zip(context.weights, context.trained, found, strict=True):
-            if is_trained:
+            if is_trained and (id(weight.slot) in context.named if has_inputs else is_wanted):
                 weight.slot.gradient.record(arrays, weight.slot)
         return torch.zeros_like(context.switch), None, None
 
@@ -64,18 +68,17 @@ def recorded(
 def backward_into(losses: Sequence[Any], inputs: Sequence[Any], **options: Any) -> None:
     """`backward(inputs=...)`, where the inputs may name tables, which the graph does not have."""
     named = _slots_in(inputs)
-    reads = {read: read.trained for read in _reads_behind(losses)}
+    reads = [r for r in _reads_behind(losses) if any(id(w.slot) in named for w in r.weights)]
+    # Of an excerpt of a weight, the graph has the tensor inside.
+    inputs = [getattr(each, "viewed", each) for each in inputs] + [read.switch for read in reads]
     try:
-        for read, trained in reads.items():
-            read.trained = [
-                t and id(w.slot) in named for w, t in zip(read.weights, trained, strict=True)
-            ]
-        switches = [read.switch for read in reads if True in read.trained]
+        for read in reads:
+            read.named = named
         with torch._C.DisableTorchFunctionSubclass():
-            torch.autograd.backward(losses, inputs=[*inputs, *switches], **options)
+            torch.autograd.backward(losses, inputs=inputs, **options)
     finally:
-        for read, trained in reads.items():  # The graph may be kept for another backward.
-            read.trained = trained
+        for read in reads:  # The graph may be kept for another backward.
+            read.named = ()
 
 
 def reaches_a_table(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:

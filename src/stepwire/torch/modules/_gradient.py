@@ -69,7 +69,8 @@ class Gradient:
             return self._arrays
         keys, rows = self._arrays[0], self._tensor.as_subclass(Tensor).detach()
         # Rows that zero_grad(set_to_none=False) has wiped are absent, or Adam would move them.
-        if not len(keys) or (rows._version != self._version and not rows.any()):
+        may_be_edited = self._version < 0 or rows._version != self._version
+        if not len(keys) or (may_be_edited and not rows.any()):
             return self.nothing()
         values = on_host(rows).numpy()
         return (keys[(kept := values.any(1))], values[kept]) if self._is_spread else (keys, values)
@@ -121,8 +122,10 @@ class Gradient:
         if self._tensor is None:
             keys, rows = self._arrays
             # Some norms cannot be taken of an empty tensor.
-            values = torch.from_numpy(rows if len(keys) else np.zeros((1, self.dim), np.float32))
-            self._tensor = _Rows.of(values.to(slot.device, slot.dtype), self, keys)
+            rows = rows if len(keys) else np.zeros((1, self.dim), np.float32)
+            with torch.inference_mode(False):  # An inference tensor would not count its edits.
+                values = torch.from_numpy(rows).to(slot.device, slot.dtype)
+                self._tensor = _Rows.of(values, self, keys)
             self._version = self._tensor._version
         return self._tensor
 
