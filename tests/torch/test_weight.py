@@ -136,6 +136,14 @@ def test_a_gradient_can_be_changed_in_inference_mode(client, change):
     torch.testing.assert_close(found, expected)
 
 
+def test_a_backward_with_no_inputs_reaches_the_table_from_inside_one_that_has(client):
+    model, _ = converted(client)
+    inner, outer = model.items(IDS).sum(), model.mix.bias.sum()
+    outer.register_hook(lambda _: inner.backward())
+    outer.backward(inputs=[model.mix.bias])
+    assert model.items.weight.grad[:, 0].tolist() == [0, 0, 0, 2, 0, 0, 0, 1]
+
+
 @names_inputs
 def test_a_backward_may_start_from_a_slice_of_its_input(client):
     weight = converted(client)[0].items.weight

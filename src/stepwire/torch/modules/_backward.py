@@ -10,6 +10,9 @@ from stepwire.torch.modules._gradient import Arrays
 from stepwire.torch.modules._tracing import uncompiled
 
 _TELLS_INPUTS = torch.__version__ >= "2.11"  # Earlier releases never lead to backward_into().
+# No caller can name this leaf, so only a backward that has no `inputs` reaches it.
+with torch.inference_mode(False):
+    _UNNAMED = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class HasSlot(Protocol):
@@ -27,25 +30,28 @@ class _Recorded(torch.autograd.Function):
     """Makes results part of the graph, and gives their gradients to the weights that train."""
 
     @staticmethod
-    def forward(context: Any, switch: Tensor, results: list[Tensor], to: Any) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, switch: Tensor, _: Tensor, results: list[Tensor], to: Any
+    ) -> tuple[Tensor, ...]:
         context.switch, context.named = switch, ()
         context.weights, context.trained, context.by_table = to
         return tuple(results)
 
     @staticmethod
     @uncompiled
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        (to_switch, _), (to_unnamed, _) = context.next_functions
         try:
-            is_wanted = torch._C._will_engine_execute_node(context.next_functions[0][0])
+            takes_all = torch._C._will_engine_execute_node(to_switch)
         except RuntimeError:  # The engine is about to return the switch's gradient, not keep it.
             raise no_autograd_grad() from None
-        # A filter of parameters that leaves out the table may keep its switch, so slots decide.
-        has_inputs = _TELLS_INPUTS and not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        if _TELLS_INPUTS:  # A filter of parameters that leaves out the table may keep its switch.
+            takes_all = torch._C._will_engine_execute_node(to_unnamed)
         found = context.by_table(*gradients)
         for weight, is_trained, arrays in zip(context.weights, context.trained, found, strict=True):
-            if is_trained and (id(weight.slot) in context.named if has_inputs else is_wanted):
+            if is_trained and (takes_all or id(weight.slot) in context.named):
                 weight.slot.gradient.record(arrays, weight.slot)
-        return torch.zeros_like(context.switch), None, None
+        return torch.zeros_like(context.switch), None, None, None
 
 
 def recorded(
@@ -61,7 +67,8 @@ def recorded(
     # One table of a frozen collection can be thawed by itself.
     if not switch.requires_grad:
         switch = switch.detach().requires_grad_()
-    tracked: Sequence[Tensor] = _Recorded.apply(switch, results, (weights, trained, by_table))  # type: ignore[no-untyped-call]
+    to = weights, trained, by_table
+    tracked: Sequence[Tensor] = _Recorded.apply(switch, _UNNAMED, results, to)  # type: ignore[no-untyped-call]
     return tracked
 
 
