@@ -75,7 +75,7 @@ def recorded(
 def backward_into(losses: Sequence[Any], inputs: Sequence[Any], **options: Any) -> None:
     """`backward(inputs=...)`, where the inputs may name tables, which the graph does not have."""
     named = _slots_in(inputs)
-    reads = [r for r in _reads_behind(losses) if any(id(w.slot) in named for w in r.weights)]
+    reads = list(_reads_of(named, losses))
     # Of an excerpt of a weight, the graph has the tensor inside.
     inputs = [getattr(each, "viewed", each) for each in inputs] + [read.switch for read in reads]
     try:
@@ -89,15 +89,15 @@ def backward_into(losses: Sequence[Any], inputs: Sequence[Any], **options: Any) 
 
 
 def reaches_a_table(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
-    named = _slots_in(inputs)
-    return any(id(w.slot) in named for read in _reads_behind(outputs) for w in read.weights)
+    return any(_reads_of(_slots_in(inputs), outputs))
 
 
 def _slots_in(inputs: Sequence[Any]) -> set[int]:
     return {id(each.slot) for each in inputs if hasattr(each, "slot") and each.requires_grad}
 
 
-def _reads_behind(losses: Sequence[Any]) -> Iterator[Any]:
+def _reads_of(slots: set[int], losses: Sequence[Any]) -> Iterator[Any]:
+    """The nodes behind the losses that have read one of these tables."""
     waiting: list[Any] = [
         each.grad_fn if isinstance(each, Tensor) else each.node for each in losses
     ]
@@ -106,5 +106,5 @@ def _reads_behind(losses: Sequence[Any]) -> Iterator[Any]:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             waiting += [each for each, _ in node.next_functions]
-            if hasattr(node, "by_table"):
+            if hasattr(node, "by_table") and any(id(w.slot) in slots for w in node.weights):
                 yield node
