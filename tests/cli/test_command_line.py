@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -124,9 +125,21 @@ def test_a_full_disk_under_the_output_is_one_line():
     assert "No space left" in result.stderr
 
 
+def to_the_group(process):
+    os.killpg(process.pid, signal.SIGINT)
+
+
+def to_another_thread(process):
+    """This leaves the main thread asleep, as a signal that comes just before its wait does."""
+    threads = Path(f"/proc/{process.pid}/task")
+    until(lambda: (threads / f"{process.pid}/stat").read_text().rpartition(") ")[2][0] == "S")
+    others = {int(each.name) for each in threads.iterdir()} - {process.pid}
+    os.kill(max(others), signal.SIGINT)
+
+
 @contextlib.contextmanager
-def ctrl_c_ends(*arguments):
-    """Sends it when the block ends, as a terminal does: to the whole group."""
+def ctrl_c_ends(*arguments, press=to_the_group):
+    """Sends it when the block ends."""
     with subprocess.Popen(
         [COMMAND, *arguments],
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -135,19 +148,21 @@ def ctrl_c_ends(*arguments):
     ) as process:
         try:
             yield
-            os.killpg(process.pid, signal.SIGINT)
+            press(process)
             assert process.communicate(timeout=PATIENCE) == ("", "stepwire: interrupted\n")
             assert process.returncode == 128 + signal.SIGINT
         finally:
             process.kill()
 
 
-@pytest.mark.parametrize("command", ["stats", "doctor"])
-def test_silent_servers_are_asked_side_by_side_until_ctrl_c(command):
+@pytest.mark.parametrize(
+    ("command", "press"), [("stats", to_another_thread), ("doctor", to_the_group)]
+)
+def test_silent_servers_are_asked_side_by_side_until_ctrl_c(command, press):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
         urls = [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in silent]
-        with ctrl_c_ends(command, *urls, "--timeout=inf"):
+        with ctrl_c_ends(command, *urls, "--timeout=inf", press=press):
             for each in silent:
                 each.settimeout(PATIENCE)
                 stack.enter_context(each.accept()[0])

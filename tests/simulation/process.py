@@ -20,7 +20,7 @@ TIMEOUT_TICKS = 50_000  # No delay comes near it, so a timeout is a hang.
 _MODULES = [
     module
     for name, module in sys.modules.items()
-    if name.startswith("stepwire.client.")
+    if name.startswith(("stepwire.client.", "stepwire._waits"))
     and name not in ("stepwire.client._client", _driver.__name__)
 ]
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import threading
 from types import SimpleNamespace
 
 import greenlet
 
-TIMEOUT_MAX = threading.TIMEOUT_MAX
 local = SimpleNamespace  # One thread of a process trains.
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ import pytest
 import torch
 
 import stepwire as sw
+from stepwire._disk import _files
 from stepwire.torch import Checkpoints, distribute
+from tests.support.ctrl_c import assert_ctrl_c_ends
 from tests.support.sites import fresh_url, raises
 from tests.support.torchrun import environment
 from tests.torch.models import assert_same_weights, batch, make, train
@@ -71,6 +74,17 @@ def test_closing_the_client_raises_a_failed_save_that_nobody_waited_for(job, cli
     with raises("file_error", "Is a directory"):
         (checkpoints.wait if is_seen else client.close)()
     client.close()
+
+
+def test_ctrl_c_ends_the_wait_for_a_save_which_goes_on(job, monkeypatch):
+    checkpoints, may_write, write = job()[2], threading.Event(), _files.write_file
+    monkeypatch.setattr(_files, "write_file", lambda *given: may_write.wait() and write(*given))
+    checkpoints.save(7, wait=False)
+    try:
+        assert_ctrl_c_ends(checkpoints.wait)
+    finally:
+        may_write.set()
+    assert checkpoints.restore() == 7
 
 
 def test_a_death_before_the_first_save_goes_back_to_step_0(job):

@@ -1,4 +1,5 @@
 import copy
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ from torch import nn, optim
 
 import stepwire as sw
 from stepwire.torch import Embedding, Optimizer, distribute
-from tests.support.sites import fresh_url, raises
+from tests.support.ctrl_c import assert_ctrl_c_ends
+from tests.support.sites import fresh_url, in_thread, raises
 from tests.torch.models import assert_same_weights, batch, make, train
 
 
@@ -65,6 +67,17 @@ def test_every_batch_of_every_rank_and_thread_counts_once(mode, threads, expecte
         list(ranks.map(rank, range(2)))
         with sw.connect(server.urls) as client:
             assert totals(client) == (expected, expected)
+
+
+def test_ctrl_c_ends_the_wait_for_the_other_threads_to_close(client):
+    first = counter(client, mode=sw.HalfAsync(threads=2), timeout=math.inf)
+    second = copy.deepcopy(first)
+    stepping = in_thread(train, *second, [()])
+    count(first, [1])
+    stepping.result()
+    assert_ctrl_c_ends(train, *first, [()])
+    second[1].close()
+    assert totals(client) == (2, 2)
 
 
 @pytest.mark.parametrize("mode", [sw.HalfAsync(threads=1), sw.Geo(every=3)])

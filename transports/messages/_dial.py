@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 
+from stepwire._waits import wait_for_any
 from stepwire.transports._registry import find_endpoint
 from stepwire.transports._urls import check_url
 from stepwire.transports.hello._hello import find_token
@@ -17,8 +18,8 @@ _PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.005, 0.25
 _ATTEMPT_SECONDS_MIN = 0.15
 # After this long an attempt starts again, and a caller who has given up is noticed.
 _ATTEMPT_SECONDS_MAX = 10.0
-# A signal that goes to another thread does not interrupt a wait, so waits are this short.
-_SLICE_SECONDS = 0.05
+# An attempt that has just run out gets this long to say why.
+_GRACE_SECONDS = 0.05
 
 
 def dial(url: str, timeout: float = 60.0, *, token: str | None = None) -> Connection:
@@ -42,10 +43,7 @@ class _Dialling:
     def result(self) -> Connection:
         threading.Thread(target=self._run, name="stepwire-dialler", daemon=True).start()
         try:
-            # The extra slice lets an attempt that has just run out say why.
-            end = self._attempts_end + _SLICE_SECONDS
-            while not self._outcome.done() and (left := end - time.monotonic()) > 0:
-                wait([self._outcome], min(left, _SLICE_SECONDS))
+            wait_for_any([self._outcome], self._attempts_end + _GRACE_SECONDS)
         finally:
             gave_up = self._outcome.cancel()
         if gave_up or (connection := self._outcome.result()) is None:

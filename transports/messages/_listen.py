@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from typing import Self
 
+from stepwire._waits import next_slice
 from stepwire.transports._forks import StopStack, close_in_children
 from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
@@ -27,8 +28,6 @@ from stepwire.wire._messages import FRAME_BYTES_MIN
 
 # So many peers may wait for accept() after their hello, which is enough for the largest world.
 _BACKLOG_MAX = 1 << 16
-# A signal that goes to another thread does not interrupt a wait, so waits are this short.
-_SLICE_SECONDS = 0.1
 
 
 class _Backlog:
@@ -98,9 +97,7 @@ class MessageListener:
         """The next peer that has been admitted. Raises `StepTimeout` if none comes in time."""
         seconds = self._timeout if timeout is None else _checks.seconds(timeout)
         deadline = time.monotonic() + seconds
-        while (
-            link := self._backlog.take(min(deadline - time.monotonic(), _SLICE_SECONDS))
-        ) is None:
+        while (link := self._backlog.take(next_slice(deadline))) is None:
             if time.monotonic() >= deadline:
                 raise nobody_connected(self.url, seconds)
         return accepted(link, self._message_bytes, self._timeout)

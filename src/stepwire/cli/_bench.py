@@ -7,13 +7,14 @@ import multiprocessing
 import secrets
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import stepwire as sw
+from stepwire._waits import wait_for_any
 from stepwire.cli import _moving, _servers
 from stepwire.cli._workloads import LR, WARMUP, WORKLOADS, Rows, Workload, scatter
 
@@ -120,8 +121,12 @@ def _run_ranks(
                 ]
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for rank in as_completed(ranks):
-                rank.result()
+            running = set(ranks)
+            while running:
+                wait_for_any(running)
+                for rank in [each for each in running if each.done()]:
+                    rank.result()
+                    running.remove(rank)
         except BrokenExecutor:
             raise ValueError("a rank was killed; if for lack of memory, try --max-rows") from None
         except BaseException:

@@ -9,11 +9,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
+from stepwire._waits import wait_for_any
 from stepwire.checkpoint._checkpoint import Checkpoint, Paths
 from stepwire.server._core import Core
 from stepwire.server._sizing import default_threads, memory_limits
@@ -188,12 +189,13 @@ class Server:
 
         Only a follower is not ready at once: it first needs a copy of its leader's tables.
         """
-        _wait_for_any([self._ready, self._stopped], timeout)
+        seconds = math.inf if timeout is None else _checks.seconds(timeout)
+        wait_for_any([self._ready, self._stopped], time.monotonic() + seconds)
         return self._ready.done() and not self._stopped.done()
 
     def wait(self) -> None:
         """Returns once the server is closed. Raises if it stopped on failing to log a change."""
-        _wait_for_any([self._stopped], None)
+        wait_for_any([self._stopped])
         if (failure := self._stopped.result()) is not None:
             raise failure
 
@@ -219,14 +221,6 @@ class LocalServer(Server):
     """The server of `local://`. Its user expects the tables to end with the client."""
 
     _unsaved_level = logging.INFO
-
-
-def _wait_for_any(futures: list[Future[Any]], timeout: float | None) -> None:
-    deadline = math.inf if timeout is None else time.monotonic() + _checks.seconds(timeout)
-    # The wait is in slices, since a signal that goes to another thread does not end a wait.
-    while (left := deadline - time.monotonic()) > 0:
-        if wait(futures, min(left, 0.25), FIRST_COMPLETED).done:
-            return
 
 
 def _find_read_token(given: str | None, secret: bytes | None) -> bytes | None:

@@ -3,9 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from time import monotonic
 
+from stepwire._waits import wait_for_any
 from stepwire.client.checkpoints._transfer import Transfer
 from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._cluster import Cluster
@@ -14,9 +15,6 @@ from stepwire.wire._codes import Code
 from stepwire.wire._errors import error
 
 log = logging.getLogger("stepwire")
-
-# A signal that goes to another thread does not interrupt a wait, so waits are this short.
-_SLICE_SECONDS = 0.1
 
 
 class PendingSave:
@@ -29,8 +27,7 @@ class PendingSave:
         transfer.on_fixed = lambda: fixed.set_result(None)
         threading.Thread(target=self._run, args=(run, transfer), name="stepwire-saver").start()
         _unfinished.add(cluster, self._finish)
-        while not wait([fixed, self._outcome], _SLICE_SECONDS, FIRST_COMPLETED).done:
-            pass
+        wait_for_any([fixed, self._outcome])
         if self._outcome.done() and not (fixed.done() and self._outcome.exception()):
             self.wait()
 
@@ -40,14 +37,12 @@ class PendingSave:
         With no `timeout`, it waits for as long as the servers go on answering.
         """
         seconds = float("inf") if timeout is None else _checks.seconds(timeout)
-        end = monotonic() + seconds
-        while not wait([self._outcome], max(min(end - monotonic(), _SLICE_SECONDS), 0)).done:
-            if monotonic() >= end:
-                late = error(
-                    Code.TIMEOUT, f"{self._what} is still running after {seconds:g} s; wait again"
-                )
-                late.pending = self
-                raise late
+        if not wait_for_any([self._outcome], monotonic() + seconds):
+            late = error(
+                Code.TIMEOUT, f"{self._what} is still running after {seconds:g} s; wait again"
+            )
+            late.pending = self
+            raise late
         _unfinished.discard(self._finish)
         self._outcome.result()
 

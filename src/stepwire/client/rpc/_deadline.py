@@ -1,6 +1,5 @@
 """When a call has to end."""
 
-import threading
 from time import monotonic
 from typing import NamedTuple, Self
 
@@ -12,11 +11,6 @@ _OVERTIME_SECONDS_MAX = 1.0
 def overtime(timeout: float) -> float:
     """The seconds past a timeout for what an error needs: who is awaited, and telling the rest."""
     return min(_OVERTIME_FRACTION * max(timeout / 10, 0.25), _OVERTIME_SECONDS_MAX)
-
-
-def seconds_until(deadline: float) -> float:
-    """Returns the time that is left, as a timeout that any lock or thread accepts."""
-    return min(max(deadline - monotonic(), 0), threading.TIMEOUT_MAX)
 
 
 class Deadline(NamedTuple):

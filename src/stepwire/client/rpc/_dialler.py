@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
-from stepwire.client.rpc._deadline import seconds_until
+from stepwire._waits import next_slice
 from stepwire.client.rpc._driver import Driver
 from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
@@ -19,8 +19,6 @@ from stepwire.wire._messages import Welcome
 
 # An attempt to dial and say hello has this long. One that outlasts its caller serves the next.
 _DIAL_SECONDS_MIN, _DIAL_SECONDS_MAX = 1.0, 10.0
-# A signal that goes to another thread does not interrupt a wait, so waits are this short.
-_SLICE_SECONDS = 0.1
 
 Dialled = tuple[Link, Welcome] | BaseException
 
@@ -51,7 +49,7 @@ class Dialler:
     def wait(self, deadline: float) -> tuple[int, Dialled] | None:
         """Takes the outcome of some shard's attempt, but may give up well before the deadline."""
         if not any(self._attempts.values()):
-            self.changed.wait(min(seconds_until(deadline), _SLICE_SECONDS))
+            self.changed.wait(next_slice(deadline))
         for shard, outcome in self._attempts.items():
             if outcome:
                 del self._attempts[shard]
@@ -82,7 +80,8 @@ class Dialler:
             else:
                 link.close()
         for closer in filter(None, closers):
-            closer.join(seconds_until(deadline))
+            while closer.is_alive() and (left := next_slice(deadline)):
+                closer.join(left)
 
     def _attempt(self, shard: int, pause: float, seconds: float) -> None:
         outcome: Dialled

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwire._waits import next_slice
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
-from stepwire.client.rpc._deadline import Deadline, seconds_until
+from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.sessions._local import Merger
 from stepwire.client.sessions._membership import Membership
 from stepwire.transports._forks import close_in_children
@@ -117,7 +118,7 @@ class Outbox:
         with self._changed:
             while not reached() and not self._stopped:
                 self._ensure_sender()
-                if not (left := seconds_until(deadline)):
+                if not (left := next_slice(deadline)):
                     break
                 self._changed.wait(left)
             return reached()

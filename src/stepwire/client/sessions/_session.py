@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from time import monotonic
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -13,8 +14,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwire._waits import in_slices
 from stepwire.client.rpc._call import Call
-from stepwire.client.rpc._deadline import Deadline, seconds_until
+from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._driver import Outcome
 from stepwire.client.rpc._route import not_in_session
 from stepwire.client.rpc._unfinished import Leaving
@@ -165,7 +167,7 @@ class Session(ABC):
 
     def _await_turn(self, deadline: float, timeout: float | None = None) -> None:
         """Takes `_turn`, which a thread that began later may hold until its own deadline."""
-        if not self._turn.acquire(timeout=seconds_until(deadline)):
+        if not in_slices(partial(self._turn.acquire, True), deadline):
             raise error(
                 Code.TIMEOUT,
                 f"{self._title}: another thread's call kept rank {self._rank}'s "

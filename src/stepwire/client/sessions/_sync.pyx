@@ -16,8 +16,9 @@ import weakref
 from functools import partial
 from time import monotonic
 
+from stepwire._waits import next_slice
 from stepwire.client.rpc import _unfinished
-from stepwire.client.rpc._deadline import Deadline, seconds_until
+from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire._errors import StepTimeout, StepwireError, error
@@ -27,6 +28,14 @@ cdef enum InterruptedWait:
     NONE
     OWN  # The caller may think that the batch was not sent, and send it again.
     PULL  # A pull was waiting for the step.
+
+
+cdef bint is_acquired_by(lock, double deadline) except -1:
+    """Unlike `in_slices`, this runs no Python with the lock held, where Ctrl-C would leak it."""
+    while not lock.acquire(timeout=next_slice(deadline)):
+        if monotonic() >= deadline:
+            return False
+    return True
 
 
 cdef inline double after(double seconds) except? -1:
@@ -197,7 +206,7 @@ cdef class SyncCalls:
             self.driver.start(step.call)
 
     cdef acquire(self, lock, double deadline, str holder):
-        if not (lock.acquire(False) or lock.acquire(timeout=seconds_until(deadline))):
+        if not (lock.acquire(False) or is_acquired_by(lock, deadline)):
             raise error(
                 Code.TIMEOUT,
                 f"{self._title}: {holder} held this call up for {self._timeout:g} s; that "
@@ -287,7 +296,7 @@ cdef class SyncCalls:
 
     cdef send_again(self, StepState pending, Call call, deadline):
         """Waits for the repair that a step has met, and sends it and its prefetches once more."""
-        if not self.resending.acquire(timeout=seconds_until(deadline.at)):
+        if not is_acquired_by(self.resending, deadline.at):
             late = f"{self._title}: another thread is still sending step {pending.step} again"
             raise self._stays_pending(error(Code.TIMEOUT, late), pending)
         try:

@@ -12,6 +12,7 @@ from torch import nn
 import stepwire as sw
 from stepwire._disk import _files
 from stepwire._runs._restoring import restore_tables
+from stepwire._waits import wait_for_any
 from stepwire.torch.checkpoints._directory import Directory, check_name, share_of
 from stepwire.torch.checkpoints._fitting import Fitted, Fitting
 from stepwire.torch.checkpoints._job import Job, random_state, set_random_state
@@ -34,7 +35,7 @@ class _Writing:
     def wait(self) -> None:
         """Raises a failure only once."""
         if (future := self.future) is not None:
-            future.exception()
+            wait_for_any([future])
             if self.future is future:
                 self.future = None
                 future.result()

@@ -9,10 +9,12 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import stepwire as sw
 from stepwire._runs._binding import Binding
+from stepwire._waits import in_slices
 from stepwire.torch.training import _ranks
 
 # The other ranks are told of an exception within this time, so a dead server cannot hold it up.
@@ -113,7 +115,8 @@ class Seats:
             return session
         patience = self._options.get("timeout") or PATIENCE_SECONDS
         with shared.changed:
-            if not shared.changed.wait_for(lambda: self not in shared.finished, patience):
+            others_close = partial(shared.changed.wait_for, lambda: self not in shared.finished)
+            if not in_slices(others_close, time.monotonic() + patience):
                 raise sw.StepTimeout(
                     "timeout",
                     f"after {patience:g} s, only {len(shared.finished)} of this rank's "

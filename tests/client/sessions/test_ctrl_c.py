@@ -1,0 +1,43 @@
+"""Ctrl-C ends the waits for a session's other threads, whichever thread gets the signal."""
+
+import math
+
+import pytest
+
+import stepwire as sw
+from tests.client.shards import KEYS, Shards, grads, seat, totals
+from tests.support.ctrl_c import assert_ctrl_c_ends
+from tests.support.sites import ServerProcess, fresh_url, in_thread, until
+
+
+@pytest.mark.parametrize("mode", [sw.Async(), sw.Geo(every=1)], ids=repr)
+def test_a_flush_of_queued_steps(mode):
+    with ServerProcess(fresh_url("shm")) as server, Shards(0) as shards:
+        table = shards.table(shards.connect(server.url))
+        with table.session(mode=mode, timeout=math.inf) as session:
+            session.pull(KEYS)
+            with server.frozen():
+                session.submit(KEYS, grads(1))
+                assert_ctrl_c_ends(session.flush)
+        assert totals(table.pull(KEYS)) == {1}
+
+
+def test_a_step_behind_another_threads_step():
+    with Shards(1) as shards:
+        ours, theirs = seat(shards.table(), 0, timeout=math.inf), seat(shards.table(), 1)
+        first = in_thread(ours.commit, KEYS, grads(1))
+        until(lambda: ours.step == 1)
+        assert_ctrl_c_ends(ours.commit, KEYS, grads(4))
+        theirs.commit(KEYS, grads(2))
+        assert (first.result(), ours.step, totals(theirs)) == (0, 1, {3})
+
+
+def test_a_step_behind_another_threads_pull():
+    with ServerProcess(fresh_url("shm")) as server, Shards(1) as shards:
+        table = shards.table(shards.connect([*shards.urls, server.url]))
+        session, out = seat(table, 0, 1, timeout=math.inf), grads(1)
+        with server.frozen():
+            pull = in_thread(session.pull, KEYS, out)
+            until(lambda: 0 in out)
+            assert_ctrl_c_ends(session.submit, KEYS, grads(1))
+        assert (totals(pull.result()), session.commit(KEYS, grads(1))) == ({0}, 0)
