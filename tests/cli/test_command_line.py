@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import stepwire as sw
 from stepwire.cli import _parser, main
 from tests.support.commands import COMMAND, PIPES, run
-from tests.support.sites import PATIENCE, fresh_url, until
+from tests.support.sites import PATIENCE, ServerProcess, fresh_url, until
 
 (_SUBPARSERS,) = [a for a in _parser()._actions if isinstance(a, argparse._SubParsersAction)]
 COMMANDS = _SUBPARSERS.choices
@@ -138,7 +139,7 @@ def to_another_thread(process):
 
 
 @contextlib.contextmanager
-def ctrl_c_ends(*arguments, press=to_the_group):
+def ctrl_c_ends(*arguments, press=to_the_group, saying=""):
     """Sends it when the block ends."""
     with subprocess.Popen(
         [COMMAND, *arguments],
@@ -149,7 +150,8 @@ def ctrl_c_ends(*arguments, press=to_the_group):
         try:
             yield
             press(process)
-            assert process.communicate(timeout=PATIENCE) == ("", "stepwire: interrupted\n")
+            out, err = process.communicate(timeout=PATIENCE)
+            assert re.fullmatch(f"stepwire: interrupted{saying}\n", out + err), (out, err)
             assert process.returncode == 128 + signal.SIGINT
         finally:
             process.kill()
@@ -173,3 +175,21 @@ def test_ctrl_c_in_mid_benchmark_leaves_no_table():
         with ctrl_c_ends("bench", *server.urls, "--workload=wide", "--max-rows=1000"):
             until(lambda: any(table["session"] for table in client.stats()[0]["tables"]))
         assert client.stats()[0]["tables"] == []
+
+
+def test_ctrl_c_ends_a_benchmark_whose_server_has_stopped():
+    bench = [
+        "bench",
+        url := fresh_url("shm"),
+        "--workload=wide",
+        "--max-rows=1000",
+        "--timeout=inf",
+    ]
+    with (
+        ServerProcess(url) as server,
+        sw.connect(url, PATIENCE) as client,
+        contextlib.ExitStack() as stack,
+        ctrl_c_ends(*bench, saying="; `stepwire drop` removes the tables stepwire-bench-wide-.*"),
+    ):
+        until(lambda: any(table["session"] for table in client.stats()[0]["tables"]))
+        stack.enter_context(server.frozen())

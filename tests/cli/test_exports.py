@@ -262,6 +262,14 @@ def test_a_server_that_fills_up_says_how_far_the_import_came(stepwire):
     assert "of the file's 20,000 rows; importing it again is safe" in said
 
 
+def test_ctrl_c_says_how_far_the_import_came(stepwire, monkeypatch):
+    write("safetensors", np.arange(3), np.ones((3, 2)))
+    monkeypatch.setattr(sw.Table, "assign", lambda *_: signal.raise_signal(signal.SIGINT))
+    status, _, said = stepwire.run(["import", "items", "file"])
+    assert status == 128 + signal.SIGINT
+    assert "interrupted. Table 'items' has at least 0 of the file's 3 rows" in said
+
+
 def test_a_terminal_shows_progress(stepwire, monkeypatch):
     monkeypatch.setattr("stepwire._disk._progress._QUIET_SECONDS", 0)
     stepwire.fill("items", *sample())

@@ -29,7 +29,7 @@ cdef extern from "transports/binding.hpp" namespace "stepwire" nogil:
         bint stops_for_signals
         void stop_borrowing() noexcept
         bint is_claim_in_stream() noexcept
-        void close(int64_t deadline) noexcept
+        bint close(int64_t deadline, bint is_final) noexcept
         Error not_sent(double seconds) noexcept
 
     const uint32_t kMessageBytesDefault "stepwire::MessageLink::kMessageBytesDefault"
@@ -250,6 +250,7 @@ cdef class Connection:
         while not self.receiving.acquire(True, min(seconds, SLICE_NS / 1e9)):
             if now_ns() >= deadline:
                 raise to_exception(not_received(seconds))
+            PyErr_CheckSignals()
         try:
             while not self.fill_incoming(end_of_slice(deadline), in_place):
                 if now_ns() >= deadline:
@@ -273,8 +274,18 @@ cdef class Connection:
     def close(self, timeout=LINGER_SECONDS):
         """Gives the messages that were sent `timeout` seconds to leave, and ends the connection."""
         cdef int64_t deadline = deadline_after(self.seconds(timeout))
-        with nogil:
-            self.owned.get().close(deadline)
+        cdef int64_t end
+        cdef bint is_closed = False
+        while not is_closed:
+            try:
+                PyErr_CheckSignals()
+            except BaseException:
+                deadline = 0  # The connection ends all the same.
+                raise
+            finally:
+                end = end_of_slice(deadline)
+                with nogil:
+                    is_closed = self.owned.get().close(end, end == deadline)
 
     def __enter__(self):
         return self

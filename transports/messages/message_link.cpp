@@ -319,23 +319,28 @@ void MessageLink::show_ready(bool is_ready) noexcept {
   is_ready ? watch_->ready.set() : watch_->ready.clear();
 }
 
-void MessageLink::close(int64_t deadline) {
-  if (origin.is_inherited()) return;
+bool MessageLink::close(int64_t deadline, bool is_final) {
+  if (origin.is_inherited()) return true;
+  const auto goes_on_later = [&] { return !is_final && now_ns() >= deadline; };
   Error ignored;  // Whatever keeps the last messages from leaving, the connection still closes.
   attempt(&ignored, [&] {
     while (!wait_until_sent(posted_bytes(), deadline) && now_ns() < deadline) {
     }
   });
+  if (goes_on_later()) return false;
   Lock lock(mutex_);
-  if (std::exchange(closed_, true)) return;
-  wakeup_.set();
+  if (!std::exchange(closed_, true)) wakeup_.set();
   changed_.notify_all();
   changed_.wait(lock, [&] { return !asleep_; });
+  if (stream_closed_) return true;
   watch_.reset();
   wakeup_.close();
   link_->linger(deadline);
   link_->stream->drain(deadline);
+  if (goes_on_later()) return false;
   link_->stream->close();
+  stream_closed_ = true;
+  return true;
 }
 
 Error MessageLink::not_sent(double seconds) {

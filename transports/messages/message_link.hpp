@@ -47,7 +47,8 @@ class MessageLink {
   int fd();
 
   // Other threads that are waiting throw. Unsent messages get until the deadline to leave.
-  void close(int64_t deadline);
+  // Unless `is_final`, it returns false if they have not, and is to be called again.
+  bool close(int64_t deadline, bool is_final = true);
 
   Error not_sent(double seconds);
   static Error not_received(double seconds);
@@ -96,7 +97,7 @@ class MessageLink {
   enum class Claim { kNone, kWaiting, kInStream, kInBuffer } claim_ = Claim::kNone;
   size_t claimed_bytes_ = 0;
   Array<char> claimed_;
-  bool asleep_ = false, sleeper_writes_ = false, closed_ = false;
+  bool asleep_ = false, sleeper_writes_ = false, closed_ = false, stream_closed_ = false;
   bool woke_for_input_ = false;  // A socket says that it has unread bytes only by ending a sleep.
   Error fault_;                  // The fault is set if the peer has broken the protocol.
 };

@@ -90,8 +90,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     except MemoryError:
         return _fail("this command has run out of memory; free some, or raise `ulimit -v`")
-    except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT)
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "interrupted", 128 + signal.SIGINT)
     return status or 0
 
 

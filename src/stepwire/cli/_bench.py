@@ -20,6 +20,7 @@ from stepwire.cli._workloads import LR, WARMUP, WORKLOADS, Rows, Workload, scatt
 
 _Keys = list[NDArray[np.uint64]]
 _Step = Callable[[int], None]
+_PROBE_SECONDS = 5.0
 
 
 class Measured(NamedTuple):
@@ -80,8 +81,7 @@ def measure(workload: Workload, urls: list[str], timeout: float) -> Measured:
     rows = np.split(
         workload.initial_table(), np.cumsum([len(each) for each in keys[:-1]], dtype=int)
     )
-    with sw.connect(urls, timeout=timeout) as client, contextlib.ExitStack() as stack:
-        tables = [stack.enter_context(_scratch_table(client, workload)) for _ in keys]
+    with _scratch_tables(workload, urls, timeout) as (client, tables):
         for table, own in zip(tables, keys, strict=True):
             table.assign(own, rows.pop(0))
         before = client.stats()[0]["seconds"]
@@ -92,18 +92,32 @@ def measure(workload: Workload, urls: list[str], timeout: float) -> Measured:
 
 
 @contextlib.contextmanager
-def _scratch_table(client: sw.Client, workload: Workload) -> Iterator[sw.Table]:
-    name, table = f"stepwire-bench-{workload.name}-{secrets.token_hex(6)}", None
-    try:
-        table = client.table(name, workload.dim, optimizer=sw.SGD(LR))
-        yield table
-    except BaseException:
-        with contextlib.suppress(sw.StepwireError):  # The first failure is the one to tell.
-            if table is not None:
-                table.abort()
+def _scratch_tables(
+    workload: Workload, urls: list[str], timeout: float
+) -> Iterator[tuple[sw.Client, list[sw.Table]]]:
+    prefix = f"stepwire-bench-{workload.name}-{secrets.token_hex(6)}"
+    names = [f"{prefix}-{number}" for number in range(workload.tables)]
+    tables: list[sw.Table] = []
+    with sw.connect(urls, timeout) as client:
+        try:
+            for name in names:
+                tables.append(client.table(name, workload.dim, optimizer=sw.SGD(LR)))
+            yield client, tables
+        except BaseException as failure:
+            try:
+                # Servers that have stopped must not hold the failure up for a whole timeout.
+                sw.connect(urls, min(timeout, _PROBE_SECONDS)).close()
+                for table in tables:
+                    table.abort()
+                for name in names:
+                    client.drop(name)
+            except sw.StepwireError:  # The first failure is the one to tell.
+                if isinstance(failure, KeyboardInterrupt):
+                    left = f"`stepwire drop` removes the tables {prefix}-N, which may be left"
+                    raise KeyboardInterrupt(f"interrupted; {left}") from None
+            raise
+        for name in names:
             client.drop(name)
-        raise
-    client.drop(name)
 
 
 def _run_ranks(

@@ -91,7 +91,8 @@ def _assign(table: sw.Table, rows: Incoming, count: int) -> None:
                 done += len(keys)
                 advance(len(keys))
     except (sw.StepwireError, OSError, BadFile, KeyboardInterrupt) as failure:
-        raise ValueError(
+        kind = KeyboardInterrupt if isinstance(failure, KeyboardInterrupt) else ValueError
+        raise kind(
             f"{str(failure) or 'interrupted'}. Table {table.name!r} has at least {done:,} of the "
             f"file's {count:,} rows; importing it again is safe"
         ) from None

@@ -1,6 +1,10 @@
 """Ctrl-C ends the waits for a session's other threads, whichever thread gets the signal."""
 
+import contextlib
 import math
+import signal
+import threading
+import time
 
 import pytest
 
@@ -8,6 +12,24 @@ import stepwire as sw
 from tests.client.shards import KEYS, Shards, grads, seat, totals
 from tests.support.ctrl_c import assert_ctrl_c_ends
 from tests.support.sites import ServerProcess, fresh_url, in_thread, until
+
+
+@contextlib.contextmanager
+def held_by_another_thread(session):
+    is_held, may_go = threading.Event(), threading.Event()
+
+    def hold():
+        with session._turn:
+            is_held.set()
+            may_go.wait()
+
+    holding = in_thread(hold)
+    is_held.wait()
+    try:
+        yield may_go.set
+    finally:
+        may_go.set()
+        holding.result()
 
 
 @pytest.mark.parametrize("mode", [sw.Async(), sw.Geo(every=1)], ids=repr)
@@ -41,3 +63,27 @@ def test_a_step_behind_another_threads_pull():
             until(lambda: 0 in out)
             assert_ctrl_c_ends(session.submit, KEYS, grads(1))
         assert (totals(pull.result()), session.commit(KEYS, grads(1))) == ({0}, 0)
+
+
+def test_finishing_behind_another_threads_call():
+    with Shards(1) as shards, shards.table().session(mode=sw.HalfAsync(threads=1)) as session:
+        with held_by_another_thread(session):
+            assert_ctrl_c_ends(session.finish_thread)
+        assert session.commit(KEYS, grads(1)) == 0
+
+
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async()], ids=repr)
+def test_ctrl_c_just_as_its_turn_comes_leaves_the_session_to_other_threads(mode):
+    def press_and_let_go(let_go):
+        time.sleep(0.02)
+        signal.raise_signal(signal.SIGINT)
+        let_go()
+
+    def flush(let_go):
+        in_thread(press_and_let_go, let_go)
+        session.flush()
+
+    with Shards(1) as shards, shards.table().session(mode=mode) as session:
+        with held_by_another_thread(session) as let_go, pytest.raises(KeyboardInterrupt):
+            flush(let_go)
+        assert in_thread(session.commit, KEYS, grads(1)).result() == 0

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stepwire._waits._locks import Holding
 from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._modes import HalfAsync
@@ -77,7 +78,7 @@ class HalfAsyncSession(QueuedSession):
                 f"called finish_thread() during {cause!r}; if that only ends the thread's data, "
                 "call it after the except block. Start a new session to go on"
             )
-            with self._turn:
+            with Holding(self._turn):
                 self._note_unfinished()
                 self._sender_failed(error(Code.SESSION_FAILED, message))
         else:
@@ -130,7 +131,7 @@ class HalfAsyncSession(QueuedSession):
         return self._arrived_rates | {name: rates[name] for name in batch}
 
     def _finish(self, member: _Member) -> None:
-        with self._turn:
+        with Holding(self._turn):
             if member.finished_in == self._generation:
                 return
             member.finished_in = self._generation

@@ -1,11 +1,10 @@
 """One rank's session, in any mode: its calls, its end, and what it makes of a refusal."""
 
-import contextlib
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from time import monotonic
 from types import TracebackType
@@ -14,7 +13,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepwire._waits import in_slices
+from stepwire._waits._locks import Holding
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._driver import Outcome
@@ -165,23 +164,17 @@ class Session(ABC):
     def __repr__(self) -> str:
         return f"<Session on {self._title.partition(' ')[2]}: rank {self._rank}, step {self.step}>"
 
-    def _await_turn(self, deadline: float, timeout: float | None = None) -> None:
+    def _in_turn(self, deadline: float, timeout: float | None = None) -> Holding:
         """Takes `_turn`, which a thread that began later may hold until its own deadline."""
-        if not in_slices(partial(self._turn.acquire, True), deadline):
-            raise error(
-                Code.TIMEOUT,
-                f"{self._title}: another thread's call kept rank {self._rank}'s "
-                f"session for {self._timeout if timeout is None else timeout:g} s, so this one has "
-                "done nothing; that call's error says what it waited for",
-            )
+        return Holding(self._turn, deadline, partial(self._turn_was_kept, timeout))
 
-    @contextlib.contextmanager
-    def _in_turn(self, deadline: float, timeout: float | None = None) -> Iterator[None]:
-        self._await_turn(deadline, timeout)
-        try:
-            yield
-        finally:
-            self._turn.release()
+    def _turn_was_kept(self, timeout: float | None) -> StepwireError:
+        return error(
+            Code.TIMEOUT,
+            f"{self._title}: another thread's call kept rank {self._rank}'s "
+            f"session for {self._timeout if timeout is None else timeout:g} s, so this one has "
+            "done nothing; that call's error says what it waited for",
+        )
 
     def _seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else _checks.seconds(timeout)

@@ -16,7 +16,7 @@ import weakref
 from functools import partial
 from time import monotonic
 
-from stepwire._waits import next_slice
+from stepwire._waits._locks import is_acquired_by
 from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._unfinished import Leaving
@@ -28,14 +28,6 @@ cdef enum InterruptedWait:
     NONE
     OWN  # The caller may think that the batch was not sent, and send it again.
     PULL  # A pull was waiting for the step.
-
-
-cdef bint is_acquired_by(lock, double deadline) except -1:
-    """Unlike `in_slices`, this runs no Python with the lock held, where Ctrl-C would leak it."""
-    while not lock.acquire(timeout=next_slice(deadline)):
-        if monotonic() >= deadline:
-            return False
-    return True
 
 
 cdef inline double after(double seconds) except? -1:
@@ -206,7 +198,7 @@ cdef class SyncCalls:
             self.driver.start(step.call)
 
     cdef acquire(self, lock, double deadline, str holder):
-        if not (lock.acquire(False) or is_acquired_by(lock, deadline)):
+        if not is_acquired_by(lock, deadline):
             raise error(
                 Code.TIMEOUT,
                 f"{self._title}: {holder} held this call up for {self._timeout:g} s; that "
@@ -219,8 +211,8 @@ cdef class SyncCalls:
         if self.driver.closed:
             self.driver.check_usable()
         cdef double deadline = after(self._timeout)
-        if not self._turn.acquire(False):
-            self._await_turn(deadline)
+        if not (self._turn.acquire(False) or is_acquired_by(self._turn, deadline)):
+            raise self._turn_was_kept(None)
         try:
             if self._end is not None:
                 raise self._ended()
