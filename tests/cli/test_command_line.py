@@ -151,15 +151,15 @@ def ctrl_c_ends(*arguments, press=to_the_group, saying=""):
             yield
             press(process)
             out, err = process.communicate(timeout=PATIENCE)
-            assert re.fullmatch(f"stepwire: interrupted{saying}\n", out + err), (out, err)
+            assert out == ""
+            assert re.fullmatch(f"stepwire: interrupted{saying}\n", err), err
             assert process.returncode == 128 + signal.SIGINT
         finally:
             process.kill()
 
 
-@pytest.mark.parametrize(
-    ("command", "press"), [("stats", to_another_thread), ("doctor", to_the_group)]
-)
+@pytest.mark.parametrize("press", [to_the_group, to_another_thread])
+@pytest.mark.parametrize("command", ["stats", "doctor"])
 def test_silent_servers_are_asked_side_by_side_until_ctrl_c(command, press):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
@@ -168,6 +168,11 @@ def test_silent_servers_are_asked_side_by_side_until_ctrl_c(command, press):
             for each in silent:
                 each.settimeout(PATIENCE)
                 stack.enter_context(each.accept()[0])
+
+
+def test_a_mistaken_url_is_told_without_waiting_for_the_servers_after_it():
+    result = run("stats", "tcp://127.0.0.1:port", fresh_url("shm"), "--timeout=inf")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
 
 
 def test_ctrl_c_in_mid_benchmark_leaves_no_table():

@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
+_Result = TypeVar("_Result")
 _SLICE_SECONDS = 0.1
 
 
@@ -28,3 +29,8 @@ def in_slices(attempt: Callable[[float], object], deadline: float = math.inf) ->
 
 def wait_for_any(futures: Collection[Future[Any]], deadline: float = math.inf) -> bool:
     return in_slices(lambda seconds: wait(futures, seconds, FIRST_COMPLETED).done, deadline)
+
+
+def result_of(future: Future[_Result]) -> _Result:
+    wait_for_any([future])
+    return future.result()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import stepwire as sw
-from stepwire._waits import wait_for_any
+from stepwire._waits import result_of
 
 _Answer = TypeVar("_Answer")
 
@@ -73,9 +73,7 @@ def ask_each(ask: Callable[[str], _Answer], urls: Sequence[str]) -> list[_Answer
     # Ctrl-C would wait for an executor's threads, and multiprocessing's pool needs /dev/shm.
     for answer, url in zip(answers, urls, strict=True):
         threading.Thread(target=fill, args=(answer, url), daemon=True).start()
-    for answer in answers:
-        wait_for_any([answer])
-    return [answer.result() for answer in answers]
+    return [result_of(answer) for answer in answers]
 
 
 def no_table(name: str) -> sw.StepwireError:

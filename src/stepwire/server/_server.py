@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NoReturn, Self
 
 from stepwire._disk._files import as_path
-from stepwire._waits import wait_for_any
+from stepwire._waits import result_of, wait_for_any
 from stepwire.checkpoint._checkpoint import Checkpoint, Paths
 from stepwire.server._core import Core
 from stepwire.server._sizing import default_threads, memory_limits
@@ -195,8 +195,7 @@ class Server:
 
     def wait(self) -> None:
         """Returns once the server is closed. Raises if it stopped on failing to log a change."""
-        wait_for_any([self._stopped])
-        if (failure := self._stopped.result()) is not None:
+        if (failure := result_of(self._stopped)) is not None:
             raise failure
 
     def close(self) -> None:
