@@ -7,21 +7,11 @@ from pathlib import Path
 import pytest
 
 import stepwire as sw
-from stepwire.transports import dial, listen
+from stepwire.testing.test_messages import connected
 from tests.support.ctrl_c import assert_ctrl_c_ends
-from tests.support.sites import PATIENCE, REMOTE, fresh_url, in_thread, raises, until
+from tests.support.sites import PATIENCE, REMOTE, in_thread, raises, until
 
 RECEIVE_BUFFER_BYTES = int(Path("/proc/sys/net/ipv4/tcp_rmem").read_text().split()[1])
-
-
-@contextlib.contextmanager
-def connected(transport):
-    with (
-        listen(fresh_url(transport)) as listener,
-        dial(listener.url, PATIENCE) as near,
-        listener.accept() as far,
-    ):
-        yield near, far
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from stepwire.wire._codec cimport to_exception
 import threading
 import types
 
+from stepwire._waits._locks import is_acquired_by
 from stepwire.transports._links import LINGER_SECONDS
 from stepwire.wire import _checks
 
@@ -247,10 +248,8 @@ cdef class Connection:
         cdef int64_t deadline = deadline_after(seconds)
         if self.owned.get().origin.is_inherited():
             self.flush()  # flush() raises `forked`. A thread that we lack may hold the lock.
-        while not self.receiving.acquire(True, min(seconds, SLICE_NS / 1e9)):
-            if now_ns() >= deadline:
-                raise to_exception(not_received(seconds))
-            PyErr_CheckSignals()
+        if not (self.receiving.acquire(False) or is_acquired_by(self.receiving, deadline / 1e9)):
+            raise to_exception(not_received(seconds))
         try:
             while not self.fill_incoming(end_of_slice(deadline), in_place):
                 if now_ns() >= deadline:
