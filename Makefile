@@ -92,6 +92,7 @@ demo: install-demo
 
 bench: install-bench
 	@ci/install-tools --bench || true
+	@$(MAKE) .venv/paddle/installed || true
 	$(BIN)/pytest perf $(ARGS)
 
 # These two build in .hardening/, with clang. See docs/internals/hardening.md.
@@ -120,6 +121,12 @@ install: .venv/tools
 .venv/torch: ci/torchrec.txt | .venv/tools
 	$(PIP_INSTALL) torch==2.13.0 $(TORCH_INDEX:%=--index-url %)
 	$(PIP_INSTALL) --no-deps -r ci/torchrec.txt
+	touch $@
+
+# Where it has no wheel, the benchmark that needs it says so.
+.venv/paddle/installed: ci/paddle-ps.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --disable-pip-version-check --quiet install --no-compile -r $<
 	touch $@
 
 # pip uses one core, so it fetches an extra's packages while ours is compiled.
