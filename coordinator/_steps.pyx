@@ -431,6 +431,7 @@ cdef class Steps:
         session.committed = started.committed
         cdef int64_t staleness = -1
         terms = started.terms
+        session.is_narrow = terms is not None and terms.is_narrow
         if terms is not None and terms.mode == "sync":
             session.mode = Mode.kSync
         elif terms is not None:

@@ -24,11 +24,13 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
     cdef cppclass Session:
         WireHeader config
         Mode mode
+        bint is_narrow
         int64_t committed
         int failure
         bint is_live() noexcept
         bint is_opened() noexcept
         bint is_asynchronous() noexcept
+        bint narrows(const Member& table) noexcept
 
     cdef cppclass ChunkCollector:
         bint empty() noexcept
@@ -84,7 +86,7 @@ cdef extern from "coordinator/core/requests.hpp" namespace "stepwire" nogil:
         int64_t clock, skipped
         RepairState repair
         uint64_t generation, id
-        bint can_skip, can_undo
+        bint is_dense, can_skip, can_undo
         Steps* lead
         void* served_table
 

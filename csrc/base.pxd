@@ -69,3 +69,6 @@ cdef extern from "base/thread_pool.hpp" namespace "stepwire" nogil:
         Profile profile
         void help() noexcept
         void stop() noexcept
+
+cdef extern from "base/xxh3.hpp" namespace "stepwire" nogil:
+    uint64_t xxh3(const char* text, size_t size) noexcept

@@ -1,4 +1,5 @@
 from libc.stdint cimport int32_t, int64_t, uint32_t
+from libcpp cimport bool
 
 cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
     cdef enum class InitializerKind:
@@ -21,7 +22,7 @@ cdef extern from "kernels/settings.hpp" namespace "stepwire" nogil:
 
 cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
     ctypedef int32_t Magnitude
-    const Magnitude kInfinite
+    const Magnitude kInfinite, kInfiniteIfNarrowed
 
     cdef cppclass Kernels:
         const char* name
@@ -43,4 +44,21 @@ cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
     void pool "stepwire::kernels().pool" (const Bags* bags, const float* rows, float* out) noexcept
     void unpool "stepwire::kernels().unpool" (
         const Bags* bags, const float* gradient, float* sums
+    ) noexcept
+
+    cdef struct Spread:
+        const char* packed
+        const uint32_t* places
+        size_t count
+        uint32_t dim
+        bint is_narrow
+        float* out
+
+    Magnitude narrow "stepwire::kernels().narrow" (
+        const char* values, size_t count, char* out
+    ) noexcept
+    void spread "stepwire::kernels().spread" (const Spread* spread) noexcept
+    Magnitude sum_by_place "stepwire::kernels().sum_by_place" (
+        const float* terms, const uint32_t* places, const bool* is_repeat, size_t count,
+        uint32_t dim, float* sums,
     ) noexcept

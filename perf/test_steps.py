@@ -10,23 +10,28 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from perf import harness
+from perf.turns import TURNS
 from stepwire.cli._workloads import WORKLOADS
 
 _SHM = f"shm://bench-{os.getpid()}"
-OURS = {"shm_in_place": _SHM, "shm": _SHM, "tcp": "tcp://127.0.0.1:0"}
+OURS = {
+    "shm": [_SHM],
+    "shm_in_place": [_SHM, "in_place"],
+    "shm_2_shards": [_SHM, f"{_SHM}-2"],
+    "tcp": ["tcp://127.0.0.1:0"],
+}
 # To add rdma://, give a URL to listen on, such as rdma://10.0.0.1:0.
 if rdma_url := os.environ.get("STEPWIRE_BENCH_RDMA"):
-    OURS["rdma"] = rdma_url
+    OURS["rdma"] = [rdma_url]
 PEERS = ["gloo", "torch_rpc", "grpc_streams"]
-# A shared host changes speed from one minute to the next, so the contenders take several turns.
-TURNS = 3
-# gloo has no server, so with one rank it would send nothing.
+# gloo has no server, so with one rank it would send nothing. No dense table could hold `stream`.
 CASES = [
     (name, contender, turn)
     for name, workload in WORKLOADS.items()
     for turn in range(TURNS)
     for contender in (*OURS, *PEERS, "floor")
     if contender != "gloo" or workload.world > 1
+    if contender in OURS or name != "stream"
 ]
 
 
@@ -47,8 +52,7 @@ class Replay:
 def run(name: str, contender: str, report: harness.Report) -> list[float]:
     environment = os.environ | harness.ENVIRONMENT
     if contender in OURS:
-        arguments = ["perf.contenders.ours", name, OURS[contender]]
-        arguments += ["in_place"] * contender.endswith("in_place")
+        arguments = ["perf.contenders.ours", name, *OURS[contender]]
         if contender == "rdma":  # Its address is not loopback.
             environment["STEPWIRE_TOKEN"] = secrets.token_hex()
     else:

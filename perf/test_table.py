@@ -70,6 +70,27 @@ def test_endless_stream(served: Served, report: Report) -> None:
     report(f"new keys without end, 2M rows alive: {sizes}")
 
 
+@pytest.mark.parametrize("evict_after", [None, 40])
+def test_new_keys(served: Served, report: Report, evict_after: int | None) -> None:
+    """A step is a pull and a commit. Both tables have 2 million rows or more, and take turns."""
+    out, times = np.empty_like(GRADS), np.empty((160, 2))
+    tables = [served.client.table(name, DIM, evict_after=evict_after) for name in ("new", "old")]
+    with tables[0].session() as new, tables[1].session() as old:
+        for step in range(len(times)):
+            for turn, session, keys in ((0, new, new_keys(step)), (1, old, new_keys(step % 40))):
+                keys = np.random.default_rng(step).permutation(keys)
+                start = time.perf_counter()
+                session.pull(keys, out)
+                session.commit(keys, GRADS)
+                times[step, turn] = time.perf_counter() - start
+    assert [len(each) for each in tables] == [(evict_after or 160) * STEP_ROWS, 40 * STEP_ROWS]
+    of_new, of_old = np.median(times[80:], axis=0) * 1e3
+    report(
+        f"evict_after={evict_after}: a step of new keys takes {of_new:.2f} ms, which is "
+        f"{of_new / of_old:.1f} x one of old keys"
+    )
+
+
 def test_patterned_keys(report: Report) -> None:
     random = np.random.default_rng(0).integers(2**64, size=60 * STEP_ROWS, dtype=np.uint64)
     counting = np.arange(len(random), dtype=np.uint64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from perf import harness
 
-# A shared host changes speed from one minute to the next, so the two take several turns.
+# A shared host changes speed from one minute to the next, so the contenders take several turns.
 TURNS = 3
 
 

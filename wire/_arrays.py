@@ -1,12 +1,13 @@
 """Turns what callers pass as keys and gradients into the arrays that go on the wire."""
 
-import contextlib
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+
+from stepwire.wire._hashing import keys_of_objects, keys_of_padded, keys_of_slices
+
+_ARROW_STRINGS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
 
 
 def _as_array(values: Any) -> NDArray[Any]:
@@ -16,19 +17,27 @@ def _as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values)
 
 
-def _key_from_object(value: Any) -> int:
-    if isinstance(value, str | bytes):
-        return xxh3_64_intdigest(value.encode() if isinstance(value, str) else value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"keys must be integers or strings, not {type(value).__name__}")
-    key = operator.index(value)
-    if not -(2**63) <= key < 2**64:
-        raise ValueError(f"key {key} does not fit in 64 bits")
-    return key % 2**64
+def _arrow_strings(keys: Any) -> list[Any] | None:
+    """The chunks of a column of Arrow's, or of pandas in Arrow's form, if all in it are strings."""
+    if getattr(getattr(keys, "dtype", None), "storage", None) == "pyarrow":
+        keys = getattr(keys, "array", keys).__arrow_array__()
+    if getattr(keys, "null_count", None) != 0 or str(getattr(keys, "type", "")) not in _ARROW_STRINGS:
+        return None
+    return [each.cast("large_binary") for each in getattr(keys, "chunks", [keys]) if len(each)]
+
+
+def _keys_of_chunk(chunk: Any) -> NDArray[np.uint64]:
+    _, offsets, data = chunk.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+    return keys_of_slices(np.frombuffer(data or b"", np.uint8), ends)
 
 
 def as_keys(keys: Any) -> NDArray[np.uint64]:
     """Contiguous uint64, in the same shape. Signed keys keep their bits, and strings are hashed."""
+    if type(keys) is list and keys and isinstance(keys[0], int | str | bytes):
+        return keys_of_objects(keys)
+    if type(keys) is not np.ndarray and (chunks := _arrow_strings(keys)):
+        return np.concatenate([_keys_of_chunk(each) for each in chunks])
     # Left to itself numpy would make floats of [-1, 2**63] and strings of [1, "a"], drop a string's
     # last NULs, and pad every string to the longest.
     is_typed = hasattr(keys, "__array__") or isinstance(keys, range)
@@ -38,11 +47,10 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
         return np.require(array, wide, ["C", "A"]).view(np.uint64)
     if array.size and array.dtype.kind not in "OSTU":
         raise TypeError(f"keys must be integers or strings, not {array.dtype}")
-    values = array.ravel().tolist()
-    if {*map(type, values)} == {int}:
-        with contextlib.suppress(OverflowError):
-            return array.astype(np.int64, order="C").view(np.uint64)
-    return np.fromiter(map(_key_from_object, values), np.uint64).reshape(array.shape)
+    if array.dtype.kind in "SU":
+        flat = np.require(array.ravel(), array.dtype.newbyteorder("="), ["C", "A"])
+        return keys_of_padded(flat).reshape(array.shape)
+    return keys_of_objects(array.ravel().tolist()).reshape(array.shape)
 
 
 def as_floats(values: Any) -> NDArray[np.float32]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 import xxhash
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from stepwire.wire._codec import WORLD_MAX
 from stepwire.wire._codes import Code
@@ -75,6 +75,12 @@ class Terms(Struct, frozen=True):
     job: Name | None = None
     staleness: Count | None = None
     rank_timeout: Annotated[float, Meta(gt=0)] | None = None
+    # Logs have a hash of the terms as JSON, so float32 leaves the field out.
+    wire: Literal["bfloat16"] | UnsetType = UNSET
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.wire == "bfloat16"
 
     @property
     def divisor(self) -> int:
@@ -86,6 +92,8 @@ class Terms(Struct, frozen=True):
             text += f", mode {self.mode}"
         if self.staleness is not None:
             text += f", staleness={self.staleness}"
+        if self.is_narrow:
+            text += f", wire={self.wire!r}"
         return text if self.rank_timeout is None else f"{text}, rank_timeout={self.rank_timeout:g}"
 
 

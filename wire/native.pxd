@@ -11,6 +11,7 @@ cdef extern from "wire/codec.hpp" nogil:
         QUERY "STEPWIRE_QUERY"
         CLOSE "STEPWIRE_CLOSE"
         ABORT "STEPWIRE_ABORT"
+        KEEPS_REPLY "stepwire::kKeepsReply"
         WORLD_LIMIT "stepwire::kWorldMax"
         DIM_LIMIT "stepwire::kDimMax"
         CHUNKS_LIMIT "stepwire::kChunksMax"

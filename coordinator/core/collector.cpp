@@ -183,7 +183,9 @@ Status ChunkCollector::deal(uint32_t first, uint32_t end, std::span<TableStep> t
       if (place) grads = reinterpret_cast<float*>(held->area->at(*place++, 0));
       TableStep& step = tables[section.table];
       step.chunks = {step.chunks.data(), step.chunks.size() + 1};
-      step.chunks.back() = {keys, grads, section.rows, held->peak, place != nullptr};
+      // A raw session sums all its terms in one run, as RecStore does.
+      const uint32_t run = held->directory.sections ? held->rank : 0;
+      step.chunks.back() = {keys, grads, section.rows, held->peak, place != nullptr, run};
       step.rows += section.rows;
       keys += section.rows;
       grads += size_t{section.rows} * step.table->dim;

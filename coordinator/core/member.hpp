@@ -20,6 +20,7 @@ struct Member {
   RepairState repair{};
   uint64_t generation = 0;  // Each opened session on the table has a higher one.
 
+  bool is_dense = false;
   bool can_skip = false, can_undo = false;  // The table's store decides these two.
   uint32_t pauses = 0;
   Steps* lead = nullptr;  // The keeper of the table's live session, if there is one.

@@ -44,15 +44,47 @@ bool fits(const Steps& steps, const Chunk& chunk) noexcept {
   const std::span<Member* const> tables = steps.members();
   if (chunk.directory->count > tables.size()) return false;
   const uint64_t* place = chunk.directory->places;
-  if (place && !chunk.area) return false;
+  if (place && (!chunk.area || steps.session.is_narrow)) return false;
   uint64_t total = 0;
   for (const Section& section : std::span(chunk.directory->sections, chunk.directory->count)) {
     if (section.table >= tables.size()) return false;
-    const uint64_t bytes = uint64_t{section.rows} * tables[section.table]->dim * sizeof(float);
+    const Member& table = *tables[section.table];
+    const uint64_t bytes = uint64_t{section.rows} * table.dim * (steps.session.narrows(table) ? 2 : 4);
     if (place && !chunk.area->at(*place++, bytes)) return false;
     total += bytes;
   }
   return place || total == chunk.directory->bytes_after_keys;
+}
+
+// Gives a chunk that fits a payload in float32 in place of its own, and `wide` as its directory.
+Status widen(const Steps& steps, Chunk* chunk, Directory* wide) noexcept {
+  const Directory& given = *chunk->directory;
+  const std::span sections(given.sections, given.count);
+  const auto floats = [&](const Section& section) {
+    return size_t{section.rows} * steps.members()[section.table]->dim;
+  };
+  const char* from = reinterpret_cast<const char*>(given.keys + given.rows);
+  const size_t before = from - chunk->payload->bytes();
+  size_t size = before;
+  for (const Section& section : sections) size += floats(section) * sizeof(float);
+  Buffer* const payload = steps.workspace->pool.take(size);
+  if (!payload) return STEPWIRE_OUT_OF_MEMORY;
+  std::memcpy(payload->bytes(), chunk->payload->bytes(), before);
+  for (float* to = reinterpret_cast<float*>(payload->bytes() + before);
+       const Section& section : sections) {
+    const bool is_narrow = steps.session.narrows(*steps.members()[section.table]);
+    if (is_narrow) {
+      kernels().widen(from, floats(section), to);
+    } else {
+      std::memcpy(to, from, floats(section) * sizeof(float));
+    }
+    from += floats(section) * (is_narrow ? 2 : 4);
+    to += floats(section);
+  }
+  steps.workspace->pool.give(std::exchange(chunk->payload, payload));
+  chunk->directory = wide;
+  return stepwire_decode_directory(payload->bytes() + kHeaderBytes, size - kHeaderBytes, wide,
+                                   nullptr);
 }
 
 // OK if the sender has its seat in the live session.
@@ -113,9 +145,10 @@ Status commit(Steps* steps, const Header& header, Sender sender, Chunk* chunk, i
   const CommitRule& rule = rule_for(steps->session.mode);
   if (header.kind == STEPWIRE_SUBMIT) {
     const bool begins_step = steps->session.mode == Mode::kSync && steps->chunks.empty();
-    const Status status = fits(*steps, *chunk)
-                              ? rule.submit(steps, header, sender.earlier_steps, chunk)
-                              : STEPWIRE_BAD_SIZE;
+    Directory wide;
+    Status status = fits(*steps, *chunk) ? STEPWIRE_OK : STEPWIRE_BAD_SIZE;
+    if (!status && steps->session.is_narrow) status = widen(*steps, chunk, &wide);
+    if (!status) status = rule.submit(steps, header, sender.earlier_steps, chunk);
     // A rank sends a step only once every shard has the one before. If this chunk has completed
     // its step, nothing is left to confirm, so the journal gets no second record.
     if (begins_step) steps->confirm(header.step);

@@ -18,6 +18,7 @@ enum class Mode { kRaw, kSync, kAsync, kGeo };
 struct Session {
   Header config{};  // `config.session` is 0 if there has been none, or the last one has ended.
   Mode mode = Mode::kRaw;
+  bool is_narrow = false;  // The rows and gradients of sparse tables travel in bfloat16.
   int64_t committed = -1;
   Status failure = STEPWIRE_OK;
   std::string title;  // What messages call the session.
@@ -25,6 +26,7 @@ struct Session {
   bool is_live() const noexcept { return config.session && !failure; }
   bool is_opened() const noexcept { return mode != Mode::kRaw; }
   bool is_asynchronous() const noexcept { return mode == Mode::kAsync || mode == Mode::kGeo; }
+  bool narrows(const Member& table) const noexcept { return is_narrow && !table.is_dense; }
 };
 
 struct MergedStep {

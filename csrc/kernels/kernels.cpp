@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/initializers.hpp"
+#include "kernels/packing.hpp"
 #include "kernels/pooling.hpp"
 #include "kernels/rows.hpp"
 #include "kernels/update.hpp"
@@ -32,7 +33,11 @@ constexpr Kernels compiled_for(const char* name) noexcept {
           &Target::template run<kernel::update>,
           &Target::template run<kernel::copy_bounded>,
           &Target::template run<kernel::pool>,
-          &Target::template run<kernel::unpool>};
+          &Target::template run<kernel::unpool>,
+          &Target::template run<kernel::narrow>,
+          &Target::template run<kernel::widen>,
+          &Target::template run<kernel::spread>,
+          &Target::template run<kernel::sum_by_place>};
 }
 
 constexpr Kernels kBaseline = compiled_for<Baseline>("baseline");

@@ -33,6 +33,16 @@ struct Bags {
   bool is_mean;
 };
 
+// Row i of `out` is to be the packed row at `places[i]`.
+struct Spread {
+  const char* packed;
+  const uint32_t* places;
+  size_t count;
+  uint32_t dim;
+  bool is_narrow;  // The packed rows are in bfloat16.
+  float* out;
+};
+
 struct Kernels {
   const char* name;
   Magnitude (*peak)(const float* values, size_t count) noexcept;
@@ -53,6 +63,15 @@ struct Kernels {
   void (*pool)(const Bags* bags, const float* rows, float* out) noexcept;
   // Adds each bag's gradient to the sums of its ids' rows, in the order of the ids.
   void (*unpool)(const Bags* bags, const float* gradient, float* sums) noexcept;
+  // Rounds floats to the nearest even bfloat16, and returns their peak from before. Neither array
+  // need be aligned, and both may start at one address.
+  Magnitude (*narrow)(const char* values, size_t count, char* out) noexcept;
+  void (*widen)(const char* values, size_t count, float* out) noexcept;
+  void (*spread)(const Spread* spread) noexcept;
+  // Adds each term, in order, to the sum at its place, which starts at +0.0 unless `is_repeat`.
+  // Returns the peak of those sums.
+  Magnitude (*sum_by_place)(const float* terms, const uint32_t* places, const bool* is_repeat,
+                            size_t count, uint32_t dim, float* sums) noexcept;
 };
 
 // Returns the n-th set that this CPU can run, widest first, or null after the last.

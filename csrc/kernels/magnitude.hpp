@@ -12,6 +12,8 @@ namespace stepwire {
 // so one integer maximum tells both how large some floats are and whether all are finite.
 using Magnitude = int32_t;
 inline constexpr Magnitude kInfinite = 0x7F800000;
+// From here on, the nearest bfloat16 is infinity.
+inline constexpr Magnitude kInfiniteIfNarrowed = 0x7F7F8000;
 
 inline Magnitude magnitude_of(float x) noexcept { return std::bit_cast<int32_t>(x) & INT32_MAX; }
 

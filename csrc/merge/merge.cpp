@@ -72,7 +72,7 @@ MergeResult Merge::add(std::span<const Rows> chunks, uint32_t dim, Place place, 
       std::copy_n(chunk.keys, chunk.count, keys + row);
       for (size_t i = 0; i < chunk.count; ++i) grads[row++] = chunk.grads + i * dim;
     }
-    sum_repeats(&all, dim);
+    sum_repeats(&all, *result);
     for (size_t n = 0; n < all.unique; ++n) {
       const uint32_t at = result->origins_[n] = all.room[n];
       result->keys_[n] = keys[at];
@@ -127,7 +127,8 @@ void Merge::add_in_groups(Place place, Merged* result, ThreadPool* threads) noex
       }
       start += chunk.count;
     }
-    sum_repeats(&group, result->dim_);
+    group.positions = positions;
+    sum_repeats(&group, *result);
     peaks[number] = group.peak;
     for (size_t n = 0, at = unique.fetch_add(group.unique); n < group.unique; ++n, ++at) {
       result->keys_[at] = keys[group.room[n]];
@@ -141,8 +142,8 @@ void Merge::add_in_groups(Place place, Merged* result, ThreadPool* threads) noex
 }
 
 // Leaves each key's first row pointing at its sum.
-void Merge::sum_repeats(Group* group, uint32_t dim) noexcept {
-  const size_t count = group->count;
+void Merge::sum_repeats(Group* group, const Merged& result) noexcept {
+  const size_t count = group->count, dim = result.dim_;
   float** const grads = &grads_[group->first];
   uint32_t* const firsts = &firsts_[group->first];
   find_firsts(&keys_of_rows_[group->first], count, salt_, firsts, group->room);
@@ -153,21 +154,50 @@ void Merge::sum_repeats(Group* group, uint32_t dim) noexcept {
     unique_rows[unique] = repeated_rows[row - unique] = row;
     unique += firsts[row] == row;
   }
+  group->unique = unique;
+  if (unique < count && result.chunks_.front().rank != result.chunks_.back().rank)
+    order_by_rank(*group, result.chunks_);
   Repeat* const repeats = &repeats_[group->first];
   const uintptr_t own = reinterpret_cast<uintptr_t>(group->private_sums);
   for (size_t n = 0, taken = 0; n < count - unique; ++n) {
     const uint32_t row = repeated_rows[n];
     float *const so_far = grads[firsts[row]], *sum = so_far;
     if (own) {
-      const bool needs_room = reinterpret_cast<uintptr_t>(so_far) - own >= taken;
-      grads[firsts[row]] = sum = needs_room ? reinterpret_cast<float*>(own + taken) : so_far;
+      // A rank's own sum has room already, and taking that over keeps to one for two rows.
+      const auto is_own = [=](float* at) { return reinterpret_cast<uintptr_t>(at) - own < taken; };
+      sum = is_own(so_far) ? so_far : grads[row];
+      const bool needs_room = !is_own(sum);
+      grads[firsts[row]] = sum = needs_room ? reinterpret_cast<float*>(own + taken) : sum;
       taken += needs_room * dim * sizeof(float);
     }
     repeats[n] = {sum, so_far, grads[row]};
   }
   const StandardFloats standard;
   group->peak = kernels().add_repeats(repeats, count - unique, dim);
-  group->unique = unique;
+}
+
+// Has each repeated row added to its own rank's first row of the key. Those first rows then come
+// last, and are added to the key's very first.
+void Merge::order_by_rank(const Group& group, std::span<const Rows> chunks) noexcept {
+  const auto position = [&](uint32_t row) { return group.positions ? group.positions[row] : row; };
+  uint32_t* const firsts = &firsts_[group.first];
+  uint32_t *const repeated = group.room + group.count, *const heads = repeated + group.count;
+  const Rows* chunk = chunks.data();
+  size_t chunk_end = chunk->count, rank_start = 0, terms = 0, head_count = 0;
+  for (const uint32_t row : std::span(repeated, group.count - group.unique)) {
+    for (; position(row) >= chunk_end; chunk_end += (++chunk)->count) {
+      if (chunk[1].rank != chunk->rank) rank_start = chunk_end;
+    }
+    // The entry of the key's very first row is free, and keeps the latest rank's first.
+    const uint32_t first = firsts[row], head = firsts[first];
+    const bool is_head = position(head) < rank_start;
+    firsts[first] = is_head ? row : head;
+    firsts[row] = is_head ? first : head;
+    repeated[terms] = heads[head_count] = row;
+    terms += !is_head;
+    head_count += is_head;
+  }
+  std::copy_n(heads, head_count, repeated + terms);
 }
 
 bool Merge::keep_last(const uint64_t* keys, const float* rows, size_t count,

@@ -17,6 +17,8 @@ struct Rows {
   Magnitude peak = kInfinite;  // No gradient is larger. The default makes the step slower.
   // The gradients are in a client's memory. They are not written to, and `peak` is only its word.
   bool is_shared = false;
+  // A key's terms are summed within each run of chunks that have one rank, and then the runs are.
+  uint32_t rank = 0;
 };
 
 size_t count_rows(std::span<const Rows> chunks) noexcept;
@@ -102,6 +104,7 @@ class Merge : public Merged {
     size_t first, count;
     uint32_t* room;       // The search works here, and then the unique rows' positions come first.
     float* private_sums;  // Only shared gradients have private sums.
+    const uint32_t* positions = nullptr;  // Without these, the group has all the table's rows.
     size_t unique = 0;
     Magnitude peak = 0;
   };
@@ -111,7 +114,8 @@ class Merge : public Merged {
   Group group_at(Place place, size_t number, size_t start, size_t count,
                  const Merged& result) noexcept;
   void add_in_groups(Place place, Merged* result, ThreadPool* threads) noexcept;
-  void sum_repeats(Group* group, uint32_t dim) noexcept;
+  void sum_repeats(Group* group, const Merged& result) noexcept;
+  void order_by_rank(const Group& group, std::span<const Rows> chunks) noexcept;
 
   uint64_t salt_ = fresh_salt();
   // The next three arrays have the results.

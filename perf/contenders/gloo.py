@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from perf import harness
 from perf.contenders.dense import DenseTable
-from stepwire.cli._workloads import WORKLOADS
+from stepwire.cli._workloads import WORKLOADS, Workload
 
 
-def train(name: str, rank: int, store: str) -> None:
-    workload = WORKLOADS[name]
+def train(workload: Workload, rank: int, store: str) -> None:
+    workload.enter(rank)
     world = workload.world
     dist.init_process_group("gloo", store, timedelta(seconds=60), world, rank)
     table, batches = DenseTable(workload), workload.batches(rank)
@@ -39,20 +39,20 @@ def train(name: str, rank: int, store: str) -> None:
             table.apply(*inboxes.get(source, own))
 
     dist.barrier()
-    times = WORKLOADS[name].timed(step)
+    times = workload.timed(step)
     dist.barrier()
-    WORKLOADS[name].check(table.rows)
+    workload.check(table.rows)
     dist.barrier()
     if rank == 0:
         harness.report(times)
     dist.destroy_process_group()
 
 
-def main(name: str) -> None:
+def main(workload: Workload) -> None:
     with tempfile.TemporaryDirectory() as folder:  # A TCPStore would listen on every address.
         store = f"file://{folder}/store"
-        harness.launch(*[(train, name, rank, store) for rank in range(WORKLOADS[name].world)])
+        harness.launch(*[(train, workload, rank, store) for rank in range(workload.world)])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(WORKLOADS[sys.argv[1]])

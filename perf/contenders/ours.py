@@ -1,5 +1,6 @@
-"""stepwire's public API, against `stepwire serve`. Arguments: WORKLOAD URL [in_place]."""
+"""stepwire's public API, against `stepwire serve`. Arguments: WORKLOAD URL... [in_place]."""
 
+import contextlib
 import dataclasses
 import sys
 
@@ -8,10 +9,11 @@ from stepwire.cli._bench import measure
 from stepwire.cli._workloads import WORKLOADS
 
 
-def main(name: str, listen: str, in_place: str = "") -> None:
-    workload = dataclasses.replace(WORKLOADS[name], in_place=bool(in_place))
-    with harness.serving(listen) as (_, url):
-        measured = measure(workload, [url], timeout=120)
+def main(name: str, *words: str) -> None:
+    workload = dataclasses.replace(WORKLOADS[name], in_place="in_place" in words)
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(harness.serving(each))[1] for each in words if "://" in each]
+        measured = measure(workload, urls, timeout=120)
     print(measured.describe_server())
     harness.report(measured.seconds)
 

@@ -89,7 +89,7 @@ def a_row_wider_than_a_chunk(server):
 def more_chunks_than_a_payload_can_number(server):
     rows = 2 * 2**20 + 1
     with server.table.session() as session, raises("limit_exceeded", "1,048,576.*chunk_bytes"):
-        session.commit(np.zeros(rows, np.int64), np.zeros((rows, 5), np.float32))
+        session.commit(np.arange(rows), np.zeros((rows, 5), np.float32))
 
 
 @trial(frame_bytes=sw.Limits().frame_bytes)

@@ -8,7 +8,7 @@ namespace stepwire {
 // In every version, each side's first frame starts with these fields, whatever follows them.
 struct Preamble {
   char magic[8] = {'s', 't', 'e', 'p', 'w', 'i', 'r', 'e'};
-  uint32_t version = 5;
+  uint32_t version = 6;
 };
 static_assert(sizeof(Preamble) == 12);
 

@@ -6,9 +6,10 @@ import dataclasses
 import multiprocessing
 import secrets
 import signal
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,8 @@ from numpy.typing import NDArray
 import stepwire as sw
 from stepwire._waits import wait_for_any
 from stepwire.cli import _moving, _servers
-from stepwire.cli._workloads import LR, WARMUP, WORKLOADS, Rows, Workload, scatter
+from stepwire.cli._workloads import WARMUP, WORKLOADS, Workload, scatter
 
-_Keys = list[NDArray[np.uint64]]
 _Step = Callable[[int], None]
 _PROBE_SECONDS = 5.0
 
@@ -77,17 +77,12 @@ def run(options: argparse.Namespace) -> None:
 
 def measure(workload: Workload, urls: list[str], timeout: float) -> Measured:
     """Each rank has a process of its own."""
-    keys = [scatter(np.arange(each.start, each.stop)) for each in workload.table_ranges()]
-    rows = np.split(
-        workload.initial_table(), np.cumsum([len(each) for each in keys[:-1]], dtype=int)
-    )
     with _scratch_tables(workload, urls, timeout) as (client, tables):
-        for table, own in zip(tables, keys, strict=True):
-            table.assign(own, rows.pop(0))
+        check = workload.fill(tables)
         before = client.stats()[0]["seconds"]
         seconds = _run_ranks(workload, urls, timeout, [table.name for table in tables])
         after, steps = client.stats()[0]["seconds"], WARMUP + workload.steps
-        workload.check(np.concatenate([t.pull(own) for t, own in zip(tables, keys, strict=True)]))
+        check()
     return Measured(seconds, {name: (after[name] - before[name]) / steps for name in before})
 
 
@@ -101,7 +96,7 @@ def _scratch_tables(
     with sw.connect(urls, timeout) as client:
         try:
             for name in names:
-                tables.append(client.table(name, workload.dim, optimizer=sw.SGD(LR)))
+                tables.append(client.table(name, workload.dim, **workload.settings()))
             yield client, tables
         except BaseException as failure:
             try:
@@ -153,6 +148,7 @@ def _run_ranks(
 def _train(
     workload: Workload, urls: list[str], timeout: float, names: list[str], rank: int
 ) -> list[float]:
+    workload.enter(rank)
     keys, grads = [scatter(batch) for batch in workload.batches(rank)], workload.grads(rank)
     with sw.connect(urls, timeout=timeout) as client:
         tables = [client.table(name) for name in names]
@@ -161,33 +157,34 @@ def _train(
             out, plain, grads = client.empty(grads.shape), grads, client.empty(grads.shape)
             grads[:] = plain
         if len(tables) == 1:
-            with tables[0].session(rank, workload.world) as session:
-                return workload.timed(_table_step(workload, session, keys, grads, out))
-        with client.session(tables, rank, workload.world) as model:
-            return workload.timed(_model_step(model, names, keys, grads, out))
+            with tables[0].session(rank, workload.world, wire=workload.wire) as session:
+                commits = [(batch, grads) for batch in keys]
+                return workload.timed(_step(workload, session, keys, commits, out))
+        pulls = [_by_name(names, batch) for batch in keys]
+        shares, outs = _by_name(names, grads), None if out is None else _by_name(names, out)
+        batches = [({name: (pull[name], shares[name]) for name in names},) for pull in pulls]
+        with client.session(tables, rank, workload.world, wire=workload.wire) as model:
+            return workload.timed(_step(workload, model, pulls, batches, outs))
 
 
-def _table_step(
-    workload: Workload, session: sw.Session, keys: _Keys, grads: Rows, out: Rows | None
-) -> _Step:
+def _by_name(names: list[str], array: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    return dict(zip(names, np.split(array, len(names)), strict=True))
+
+
+def _step(workload: Workload, session: Any, pulls: list[Any], commits: list[Any], out: Any) -> _Step:
+    """`commits` has the arguments of each batch's commit."""
+    pending: list[Any] = []
+
     def step(batch: int) -> None:
-        session.pull(keys[batch], out)
+        if pending:
+            pending.pop().wait()
+        else:
+            session.pull(pulls[batch], out)
+        if workload.ahead:
+            pending.append(session.prefetch(pulls[(batch + 1) % len(pulls)], out, ahead=1))
+        if workload.compute_seconds:
+            time.sleep(workload.compute_seconds)
         if workload.commits:
-            session.commit(keys[batch], grads)
-
-    return step
-
-
-def _model_step(
-    session: sw.ModelSession, names: list[str], keys: _Keys, grads: Rows, out: Rows | None
-) -> _Step:
-    pulls = [dict(zip(names, np.split(batch, len(names)), strict=True)) for batch in keys]
-    shares = dict(zip(names, np.split(grads, len(names)), strict=True))
-    outs = None if out is None else dict(zip(names, np.split(out, len(names)), strict=True))
-    commits = [{name: (pull[name], shares[name]) for name in names} for pull in pulls]
-
-    def step(batch: int) -> None:
-        session.pull(pulls[batch], outs)
-        session.commit(commits[batch])
+            session.commit(*commits[batch])
 
     return step

@@ -4,9 +4,12 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+import stepwire as sw
 
 BATCHES, WARMUP, LR = 32, 32, 0.01
 Rows = NDArray[np.float32]
@@ -26,6 +29,29 @@ class Workload:
     commits: bool = True
     tables: int = 1  # The tables share `rows` evenly, and `universe` unevenly.
     in_place: bool = False  # Rows and gradients are in arrays of client.empty().
+    wire: Literal["float32", "bfloat16"] = "float32"
+    ahead: bool = False  # Each batch is prefetched while the one before it is computed.
+    compute_seconds: float = 0  # A rank sleeps so long before it commits, as if for a GPU.
+
+    @property
+    def batch_count(self) -> int:
+        """The steps go round so many batches."""
+        return BATCHES
+
+    def settings(self) -> dict[str, Any]:
+        return {"optimizer": sw.SGD(LR)}
+
+    def enter(self, rank: int) -> None:
+        """Runs first in each rank's process."""
+
+    def fill(self, tables: list[sw.Table]) -> Callable[[], None]:
+        """Readies the tables. Returns what checks them after the steps."""
+        keys = [scatter(np.arange(each.start, each.stop)) for each in self.table_ranges()]
+        ends = np.cumsum([len(each) for each in keys[:-1]], dtype=int)
+        pairs = list(zip(tables, keys, strict=True))
+        for (table, own), rows in zip(pairs, np.split(self.initial_table(), ends), strict=True):
+            table.assign(own, rows)
+        return lambda: self.check(np.concatenate([table.pull(own) for table, own in pairs]))
 
     def table_ranges(self) -> list[range]:
         """Each table's positions. The largest has 100,000 times as many as the smallest."""
@@ -46,7 +72,7 @@ class Workload:
         return np.ravel(starts + drawn)
 
     def batches(self, rank: int) -> list[NDArray[np.int64]]:
-        return [self.indices(rank, batch) for batch in range(BATCHES)]
+        return [self.indices(rank, batch) for batch in range(self.batch_count)]
 
     def grads(self, rank: int) -> Rows:
         shape = (self.rows, self.dim)
@@ -58,19 +84,23 @@ class Workload:
 
     def timed(self, step: Callable[[int], object]) -> list[float]:
         """The seconds that each call of step(batch number) takes, after the warm-up."""
-        times = []
+        times, batches = [], self.batch_count
         for count in range(WARMUP + self.steps):
             start = time.perf_counter_ns()
-            step(count % BATCHES)
+            step(count % batches)
             times.append(time.perf_counter_ns() - start)
         return [nanoseconds / 1e9 for nanoseconds in times[WARMUP:]]
 
     def check(self, final: Rows, at: NDArray[np.int64] | slice = slice(None)) -> None:
         """Raises unless these are the rows after the warm-up and the timed steps."""
-        want = self._reference()[at]
+        self._compare(final, self._reference()[at])
+
+    def _compare(self, final: Rows, want: Rows) -> None:
+        # A rank sends the same sums again and again, so their rounding errors add up.
+        tolerance = 2e-4 if self.wire == "float32" else 2e-2
         for i in range(0, len(want), 1 << 16):
             a, b = final[i : i + (1 << 16)], want[i : i + (1 << 16)]
-            if not (np.abs(a - b) <= 2e-4 * (1 + np.abs(b).max(axis=1, keepdims=True))).all():
+            if not (np.abs(a - b) <= tolerance * (1 + np.abs(b).max(axis=1, keepdims=True))).all():
                 raise ValueError(f"{self.name} ended with rows off by {np.abs(a - b).max():g}")
 
     def _reference(self) -> Rows:
@@ -89,6 +119,43 @@ class Workload:
         for i in range(0, len(touched), 4096):
             table[touched[i : i + 4096]] -= LR / self.world * total[:, i : i + 4096].T
         return table
+
+
+class Stream(Workload):
+    """An empty table, and a fresh batch at every step. Keys come in at their second step."""
+
+    EVICT_AFTER, SAMPLED = 50, 101
+
+    @property
+    def batch_count(self) -> int:
+        return WARMUP + self.steps
+
+    def settings(self) -> dict[str, Any]:
+        optimizer = sw.Adagrad(LR, initial_accumulator=1.0)
+        return {"optimizer": optimizer, "admission": sw.MinCount(2), "evict_after": self.EVICT_AFTER}
+
+    def fill(self, tables: list[sw.Table]) -> Callable[[], None]:
+        """Only a sample of the keys is checked."""
+        [table], drawn = tables, np.hstack([self.batches(rank) for rank in range(self.world)])
+        sample = np.unique(drawn[drawn % self.SAMPLED == 0])
+        initial, keys = table.pull(scatter(sample)), scatter(sample)
+        return lambda: self._compare(table.pull(keys), self._trained(drawn, sample, initial))
+
+    def _trained(self, drawn: NDArray[np.int64], sample: NDArray[np.int64], initial: Rows) -> Rows:
+        grads = np.vstack([self.grads(rank) for rank in range(self.world)]) / self.world
+        rows, squares = initial.copy(), np.ones_like(initial)
+        seen, last = np.zeros((2, len(sample)), int)
+        for step, ids in enumerate(drawn):
+            at = ids % self.SAMPLED == 0
+            used, places = np.unique(np.searchsorted(sample, ids[at]), return_inverse=True)
+            np.add.at(sums := np.zeros((len(used), self.dim)), places, grads[at])
+            seen[used], last[used] = seen[used] + 1, step
+            sums *= seen[used, None] >= 2
+            squares[used] += sums**2
+            rows[used] -= LR * sums / np.sqrt(squares[used])
+            gone = last == step - self.EVICT_AFTER
+            rows[gone], squares[gone], seen[gone] = initial[gone], 1, 0
+        return rows
 
 
 def scatter(indices: NDArray[np.int64]) -> NDArray[np.uint64]:
@@ -116,5 +183,6 @@ WORKLOADS = {
             steps=1600,
             commits=False,
         ),
+        Stream("stream", dim=16, world=2, rows=26_624, universe=10**9, skewed=True, steps=192),
     )
 }

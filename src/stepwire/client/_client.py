@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepwire._disk._files import PathLike
 from stepwire.checkpoint._checkpoint import Paths
-from stepwire.client._buffers import Buffers
 from stepwire.client._dense import BaseDense, attach_dense, create_dense
 from stepwire.client._dense_layout import DenseLayout
 from stepwire.client._known_tables import KnownTables
@@ -73,8 +72,8 @@ class Client:
 
     def __init__(self, cluster: Cluster, owned: contextlib.ExitStack) -> None:
         self._cluster = cluster
-        self._known_tables, self._buffers = KnownTables(cluster), Buffers(cluster)
-        owned.callback(self._buffers.close)
+        self._known_tables = KnownTables(cluster)
+        owned.callback(cluster.buffers.close)
         owned.callback(cluster.dialler.close, cluster.timeout)
         # Tables and sessions hold the cluster, so it lasts for as long as any of them is in use.
         # The collector can run on a local server's own thread, which could not wait for itself.
@@ -141,6 +140,7 @@ class Client:
         step: int | None = None,
         timeout: float | None = None,
         rank_timeout: float | None = None,
+        wire: Literal["float32", "bfloat16"] = "float32",
     ) -> ModelSession:
         """Joins the training job on these tables, whose steps are then applied to all or to none.
 
@@ -157,6 +157,7 @@ class Client:
             step=step,
             timeout=timeout,
             rank_timeout=rank_timeout,
+            wire=wire,
         )
         return ModelSession(session, dense)
 
@@ -178,7 +179,7 @@ class Client:
         With one shard, a server on `shm://` writes and reads it where it lies, and `rdma://` sends
         from it. Otherwise it is a plain array. The array stays valid while it is referenced.
         """
-        return self._buffers.empty(shape)
+        return self._cluster.buffers.empty(shape)
 
     def drop(self, name: str) -> bool:
         """Removes a table or a dense parameter, and frees its memory. False if there is none.

@@ -34,6 +34,10 @@ class PendingRows:
             raise
         return self._dense.rows(pulled, self._out)
 
+    def cancel(self) -> None:
+        """Gives the pull up. Its `out` is then the caller's again, with any rows in it."""
+        self._pull.cancel()
+
 
 class ModelSession(SessionWrapper):
     """One rank of a training job on several tables. Get one from `Client.session()`.
@@ -52,11 +56,11 @@ class ModelSession(SessionWrapper):
         return self._dense.rows(self._session.pull(*self._dense.keys(keys, out)), out)
 
     def prefetch(
-        self, keys: Mapping[str, Any], out: Mapping[str, Any] | None = None
+        self, keys: Mapping[str, Any], out: Mapping[str, Any] | None = None, *, ahead: int = 0
     ) -> PendingRows:
-        """Sends a pull without waiting for it. `out` is borrowed until `wait()` returns."""
+        """Sends a pull without waiting for it, as `Session.prefetch` does."""
         try:
-            pull = self._session.prefetch(*self._dense.keys(keys, out))
+            pull = self._session.prefetch(*self._dense.keys(keys, out), ahead=ahead)
         except StepwireError as failure:
             if isinstance(failure.pending, PendingPull):
                 failure.pending = PendingRows(failure.pending, self._dense, out)

@@ -94,6 +94,7 @@ class BaseTable:
         step: int | None = None,
         timeout: float | None = None,
         rank_timeout: float | None = None,
+        wire: Literal["float32", "bfloat16"] = "float32",
     ) -> Session:
         """Joins the training job on this table as `rank` of `world`, or starts it.
 
@@ -101,7 +102,8 @@ class BaseTable:
         where this rank is; by default it starts where the table is. `timeout` bounds each wait; by
         default the client's.
         `mode` says how the ranks wait for each other; by default `Sync()`. With `rank_timeout`, the
-        session fails once a rank's connection has been gone for so many seconds.
+        session fails once a rank's connection has been gone for so many seconds. With
+        `wire="bfloat16"`, pulled rows and each rank's sums travel in 16 bits.
         """
         return open_session(
             self._remote,
@@ -113,6 +115,7 @@ class BaseTable:
             step=step,
             timeout=timeout,
             rank_timeout=rank_timeout,
+            wire=wire,
         )
 
     def pull(

@@ -21,6 +21,12 @@ def merge(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Arr
     return {key: total / np.float32(divisor) for key, total in sums.items()}
 
 
+def merge_ranks(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Array]:
+    """An opened session's merge: each rank's terms in row order, and then the ranks in order."""
+    sums = [merge([each], 1) for each in batches]
+    return merge([(np.array([*each], object), np.array([*each.values()])) for each in sums], divisor)
+
+
 def batch(
     rank: int, step: int, dim: int, rows: int = 40, universe: int = 50
 ) -> tuple[Array, Array]:
@@ -47,7 +53,8 @@ def expected_rows(table: sw.Table, steps_by_rank: Sequence[int]) -> Array:
     for step in range(max(steps_by_rank)):
         ranks = [rank for rank, steps in enumerate(steps_by_rank) if step < steps]
         drawn = [batch(rank, step, table.dim) for rank in ranks]
-        merged = merge([(keys, rows[keys] + noise) for keys, noise in drawn], len(steps_by_rank))
+        given = [(keys, rows[keys] + noise) for keys, noise in drawn]
+        merged = merge_ranks(given, len(steps_by_rank))
         for key, grad in merged.items():
             rows[key] -= np.float32(LR) * grad
     return rows

@@ -1,5 +1,6 @@
 from csrc.base cimport Monitor
 from csrc.ring cimport OwnArea
+from stepwire.client.rpc._call cimport ShardRequest
 
 
 cdef class Area:
@@ -13,6 +14,7 @@ cdef class Area:
     cdef dict in_use  # Each block that an array has is here, with its size by its offset.
 
     cdef bint holds(self, const char* start, size_t size) noexcept nogil
+    cdef bint holds_all(self, const ShardRequest* request) noexcept nogil
     cdef bint detach(self, const char* start, size_t size) noexcept nogil
     cdef size_t take(self, size_t size) except? 0
     cdef give(self, size_t offset, size_t size)

@@ -1,4 +1,4 @@
-"""Hands out the arrays of `client.empty`, from memory that the client shares with its server."""
+"""Hands out arrays, from memory that the client shares with its servers."""
 
 cimport cython
 cimport numpy as cnp
@@ -9,6 +9,7 @@ from posix.mman cimport (
 )
 
 from csrc.ring cimport kAreaBytes
+from stepwire.client.rpc._call cimport IN_PLACE_BYTES_MIN, Piece, ShardRequest, float_bytes
 
 import os
 import threading
@@ -86,6 +87,17 @@ cdef class Area:
         cdef bint is_held = self.own.holds(start, size)
         self.monitor.unlock()
         return is_held
+
+    cdef bint holds_all(self, const ShardRequest* request) noexcept nogil:
+        """Whether the request's floats are here, and are enough to be worth using in place."""
+        cdef const Piece* piece = request.pieces
+        cdef size_t total = 0
+        while piece != request.pieces_end:
+            if piece.rows and not self.holds(piece.floats, float_bytes(piece)):
+                return False
+            total += float_bytes(piece)
+            piece += 1
+        return total >= IN_PLACE_BYTES_MIN
 
     cdef bint detach(self, const char* start, size_t size) noexcept nogil:
         self.monitor.lock()

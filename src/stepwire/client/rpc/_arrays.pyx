@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport UINT32_MAX, uint32_t
 from libc.string cimport memcpy
 
-from csrc.kernels cimport Magnitude, first_not_finite, kInfinite, peak_of
+from csrc.kernels cimport Magnitude, kInfiniteIfNarrowed, peak_of
 from stepwire.wire._codes cimport Code
 
 import numpy as np
@@ -28,28 +28,42 @@ cdef cnp.ndarray checked_keys(keys):
     return keys
 
 
-cdef cnp.ndarray checked_grads(
-    given, cnp.ndarray keys, uint32_t dim, uint32_t rank, Magnitude* peak
-):
-    """Returns the gradients as a plain array, and raises `peak` to their largest magnitude."""
+cdef cnp.ndarray checked_grads(given, cnp.ndarray keys, uint32_t dim):
     cdef cnp.ndarray grads = given if is_plain(given, cnp.NPY_FLOAT32) else as_floats(given)
-    cdef size_t at, count = cnp.PyArray_SIZE(grads)
-    if not has_row_per_key(grads, keys, dim) and (count or cnp.PyArray_SIZE(keys)):
-        raise wrong_shape("grads", grads, keys, dim)
-    cdef const float* values = <const float*>cnp.PyArray_DATA(grads)
-    if count < BRIEF_FLOATS:
-        peak[0] = max(peak[0], peak_of(values, count))
-    else:
-        with nogil:
-            peak[0] = max(peak[0], peak_of(values, count))
-    if peak[0] >= kInfinite:
-        at = min(first_not_finite(values, count), count - 1)
-        raise error(
-            Code.NOT_FINITE,
-            f"rank {rank}'s gradient for key {keys.flat[at // dim]} has {values[at]} in float32; "
-            "nothing was sent, and the session is still open",
-        )
+    if not has_row_per_key(grads, keys, dim):
+        if cnp.PyArray_SIZE(grads) or cnp.PyArray_SIZE(keys):
+            raise wrong_shape("grads", grads, keys, dim)
     return grads
+
+
+cdef Magnitude peak_in(const float* values, size_t count) noexcept:
+    if count < BRIEF_FLOATS:
+        return peak_of(values, count)
+    with nogil:
+        peak = peak_of(values, count)
+    return peak
+
+
+cdef object not_finite(cnp.ndarray keys, grads, bint is_narrow, uint32_t rank):
+    """The error for a gradient, or for a key's sum in bfloat16, that is not finite. Or None."""
+    ids, values = keys.ravel(), grads.reshape(keys.size, -1)
+    what = "gradient for key {} has {} in float32"
+    is_too_large = ~np.isfinite(values)
+    if is_narrow and not is_too_large.any():
+        ids, places = np.unique(ids, return_inverse=True)
+        terms, values = values, np.zeros((len(ids), values.shape[1]), np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.add.at(values, places, terms)
+        what = "gradients for key {} add up to {}, which bfloat16 cannot hold"
+        is_too_large = np.abs(values).view(np.int32) >= kInfiniteIfNarrowed
+    if not is_too_large.any():
+        return None
+    row, column = np.argwhere(is_too_large)[0]
+    return error(
+        Code.NOT_FINITE,
+        f"rank {rank}'s {what.format(ids[row], values[row, column])}; nothing was sent, and "
+        "the session is still open",
+    )
 
 
 cdef cnp.ndarray rows_for(cnp.ndarray keys, out, uint32_t dim):

@@ -1,7 +1,7 @@
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from csrc.base cimport Node
-from csrc.kernels cimport Magnitude
+from csrc.kernels cimport Magnitude, Spread
 from stepwire.wire.native cimport WireHeader, Frame
 
 cdef enum class Stage:
@@ -16,16 +16,18 @@ cdef enum class Shape:
 cdef enum:
     # With so many sections, a chunk's directory takes a quarter of the smallest frame.
     CHUNK_SECTIONS_MAX = 1024
+    # Fewer floats than this are quicker to copy along with their keys.
+    IN_PLACE_BYTES_MIN = 8 << 10
 
 # A piece is some rows of one table, for one shard.
 ctypedef struct Piece:
     uint64_t table  # A section of a directory names the table by this number.
     const uint64_t* keys
     char* floats
-    const uint32_t* positions  # The rows lie at these positions in `floats`, or first if NULL.
     size_t rows
     uint32_t dim
     float learning_rate
+    bint by_hash, is_narrow  # A narrow table's floats travel in bfloat16.
 
 ctypedef struct Cursor:
     const Piece* piece
@@ -45,6 +47,7 @@ ctypedef struct ShardRequest:
     size_t chunk_bytes  # One chunk has this much room for keys and gradients.
     Cursor cursor  # The cursor is at the next row that a submit sends, or that a pull receives.
     uint32_t frames_sent
+    uint64_t base  # The reply may patch that of the pull with this id, unless it is 0.
     bint in_place  # The request has gone out with the places of its floats in the area.
     Magnitude peak  # None of a submit's gradients is larger.
     uint16_t status
@@ -58,17 +61,48 @@ cdef class Call:
     cdef size_t count
     cdef bint started
     cdef object borrowed
+    # A packed call's keys are in `split`, and its floats in `packed`.
+    cdef object split, packed
+    cdef Spread* spreads  # These take a packed pull's rows to the caller's arrays.
+    cdef size_t spread_count
     cdef readonly object rows
     cdef readonly bint done
     cdef readonly Py_ssize_t refused_by
 
     cdef borrow(self, memory)
+    cdef list all_borrowed(self)
+    cpdef Call again(self)
+    cdef Call base_at(self, int64_t step)
+    cdef void build_on(self, Call base) noexcept
+    cdef void spread_rows(self) noexcept nogil
     cdef bint has_reached(self, Stage stage) noexcept nogil
     cdef bint is_acknowledged(self) noexcept
 
 
 cdef inline size_t count_pieces(const ShardRequest* request) noexcept nogil:
     return request.pieces_end - request.pieces
+
+
+cdef inline size_t count_rows(const ShardRequest* request) noexcept nogil:
+    cdef size_t n, rows = 0
+    for n in range(count_pieces(request)):
+        rows += request.pieces[n].rows
+    return rows
+
+
+cdef inline size_t count_floats(const ShardRequest* request) noexcept nogil:
+    cdef size_t n, floats = 0
+    for n in range(count_pieces(request)):
+        floats += request.pieces[n].rows * request.pieces[n].dim
+    return floats
+
+
+cdef inline size_t row_bytes_of(const Piece* piece) noexcept nogil:
+    return piece.dim * (2 if piece.is_narrow else 4)
+
+
+cdef inline size_t float_bytes(const Piece* piece) noexcept nogil:
+    return piece.rows * row_bytes_of(piece)
 
 
 cdef size_t take_rows(

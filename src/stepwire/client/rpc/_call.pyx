@@ -1,10 +1,11 @@
 """One request to every shard, and what has come of it."""
 
-from libc.stdint cimport SIZE_MAX, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from csrc.kernels cimport Spread, spread
 from stepwire.wire._codes cimport Code
-from stepwire.wire.native cimport KEY_BYTES
+from stepwire.wire.native cimport KEEPS_REPLY, KEY_BYTES
 
 
 cdef class Call:
@@ -16,10 +17,11 @@ cdef class Call:
     def __cinit__(self, uint32_t shards, size_t tables=0):
         """Each shard's request has room for a piece of so many tables."""
         cdef size_t shard
-        self.requests = <ShardRequest*>calloc(shards, sizeof(ShardRequest) + tables * sizeof(Piece))
+        cdef size_t size = shards * (sizeof(ShardRequest) + tables * sizeof(Piece))
+        self.requests = <ShardRequest*>calloc(1, size + tables * sizeof(Spread))
         if not self.requests:
             raise MemoryError
-        self.count = shards
+        self.count, self.spreads = shards, <Spread*>(<char*>self.requests + size)
         self.refused_by = -1
         cdef ShardRequest* request
         for shard in range(shards):
@@ -36,6 +38,14 @@ cdef class Call:
     cdef borrow(self, memory):
         """Keeps an object alive for as long as the call is. The first one costs no container."""
         self.borrowed = memory if self.borrowed is None else (self.borrowed, memory)
+
+    cdef list all_borrowed(self):
+        cdef list found = []
+        earlier = self.borrowed
+        while type(earlier) is tuple:
+            earlier, last = earlier
+            found.append(last)
+        return found if earlier is None else [earlier] + found[::-1]
 
     cdef bint has_reached(self, Stage stage) noexcept nogil:
         """Whether every request has come this far. One shard's refusal ends the whole call."""
@@ -66,14 +76,14 @@ cdef class Call:
             return self.requests[self.refused_by].status == <uint16_t>Code.SEND_AGAIN
         return self.done and not self.unanswered() and not self.is_acknowledged()
 
-    def again(self):
+    cpdef Call again(self):
         """Returns a new call that asks the same as this one, which must be done."""
         cdef Call call = Call(self.count)
         cdef ShardRequest* request
         cdef size_t shard
         # The pieces stay in the call that was made first.
         call.borrowed = self.borrowed if isinstance(self.borrowed, Call) else self
-        call.rows = self.rows
+        call.rows, call.spreads, call.spread_count = self.rows, self.spreads, self.spread_count
         for shard in range(self.count):
             request = &call.requests[shard]
             request[0] = self.requests[shard]
@@ -83,6 +93,31 @@ cdef class Call:
             request.reply = NULL
             request.in_place = False
         return call
+
+    cdef Call base_at(self, int64_t step):
+        """The same pull at an earlier step. The shards keep their replies, to patch them later."""
+        cdef Call base = self.again()
+        cdef ShardRequest* request
+        cdef size_t shard
+        base.spread_count = 0
+        for shard in range(self.count):
+            request = &base.requests[shard]
+            request.frame.status, request.header.step = KEEPS_REPLY, step
+        return base
+
+    cdef void build_on(self, Call base) noexcept:
+        """Lets the shards send patches, for those of the base's rows that have all come."""
+        cdef ShardRequest* request
+        cdef size_t shard
+        for shard in range(self.count):
+            request = &base.requests[shard]
+            if request.stage == Stage.ANSWERED and not request.status:
+                self.requests[shard].base = request.frame.request
+
+    cdef void spread_rows(self) noexcept nogil:
+        cdef size_t n
+        for n in range(self.spread_count):
+            spread(&self.spreads[n])
 
     def reply(self, size_t shard):
         cdef ShardRequest* request = &self.requests[shard]
@@ -127,7 +162,7 @@ cdef size_t take_rows(
     cdef size_t count = 0, count_max = CHUNK_SECTIONS_MAX if is_submit else SIZE_MAX
     cdef size_t left, rows, row_bytes
     while cursor.piece != request.pieces_end and count < count_max:
-        row_bytes = cursor.piece.dim * sizeof(float) + (KEY_BYTES if is_submit else 0)
+        row_bytes = row_bytes_of(cursor.piece) + (KEY_BYTES if is_submit else 0)
         left = cursor.piece.rows - cursor.row
         rows = left if left * row_bytes <= room[0] else room[0] // row_bytes
         if left and not rows:
@@ -147,8 +182,5 @@ cdef inline Piece part_of(const Piece* whole, size_t first, size_t rows) noexcep
     cdef Piece part = whole[0]
     part.keys += first
     part.rows = rows
-    if part.positions:
-        part.positions += first
-    else:
-        part.floats += first * part.dim * sizeof(float)
+    part.floats += first * row_bytes_of(whole)
     return part

@@ -29,11 +29,10 @@ cdef class Channel:
     # The next fields are for the frame that is being read.
     cdef ShardRequest* receiving
     cdef Array[Piece] incoming
-    cdef size_t incoming_count
     cdef Array[iovec] targets
     cdef iovec* next_target
     cdef iovec* targets_end
-    cdef Array[char] scratch
+    cdef Array[char] patch
 
     cdef void enqueue(self, ShardRequest* request) noexcept nogil
     cdef void withdraw(self, ShardRequest* request) noexcept nogil
@@ -45,15 +44,11 @@ cdef class Channel:
     cdef void send(self) noexcept nogil
     cdef void post_frame(self, ShardRequest* request) noexcept nogil
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil
-    cdef bint lies_in_area(self, const ShardRequest* request) noexcept nogil
     cdef void post_chunk(self, ShardRequest* request) noexcept nogil
     cdef void post_pieces(
         self, const ShardRequest* request, const Piece* pieces, size_t count
     ) noexcept nogil
     cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil
-    cdef void post_gathered(
-        self, const ShardRequest* request, const Piece* pieces, size_t count, size_t row_bytes
-    ) noexcept nogil
     cdef bint receive(self) noexcept nogil
     cdef ShardRequest* find(self, uint64_t id) noexcept nogil
     cdef bint receive_reply(self, ShardRequest* request) noexcept nogil

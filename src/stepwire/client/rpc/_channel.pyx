@@ -3,27 +3,21 @@
 from libc.errno cimport ENOMEM, EPROTO
 from libc.stdint cimport uint16_t, uint64_t
 from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy
 from posix.uio cimport iovec
 
 from csrc.base cimport Node
-from csrc.shard cimport collect_rows, spread_rows
+from csrc.shard cimport apply_patch, patch_bytes_max
 from stepwire.client.rpc._call cimport (
-    Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, take_rows
+    Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, float_bytes, take_rows
 )
 from stepwire.wire._codes cimport Op
-from stepwire.wire.native cimport (
-    HEADER_BYTES, KEY_BYTES, Frame, Section, WireHeader, directory_bytes, encode_directory,
-    encode_header,
-)
+from stepwire.wire.native cimport KEY_BYTES, Section, WireHeader, directory_bytes, encode_directory
 
 cdef enum:
     # After a channel has moved this much, the other shards get their turn.
     TURN_BYTES = 1 << 20
     # Room for a reply grows by this much as it arrives, since its length is only the peer's word.
     GROWTH_BYTES = 16 << 20
-    # Fewer floats than this are quicker to copy along with their keys.
-    IN_PLACE_BYTES_MIN = 8 << 10
 
 
 cdef class Channel:
@@ -114,7 +108,7 @@ cdef class Channel:
 
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil:
         """The first request that could use the area offers it to the server, and is copied."""
-        if self.area is None or not self.lies_in_area(request):
+        if self.area is None or not self.area.holds_all(request):
             return False
         if self.area.is_pinned:
             # The frames stay as they are, and the card reads their gradients from the array.
@@ -128,16 +122,6 @@ cdef class Channel:
                 self.offer.stage = Stage.CANCELLED
         return self.offer.stage == Stage.ANSWERED and not self.offer.status
 
-    cdef bint lies_in_area(self, const ShardRequest* request) noexcept nogil:
-        cdef const Piece* piece = request.pieces
-        cdef size_t total = 0
-        while piece != request.pieces_end:
-            if piece.rows and not self.area.holds(piece.floats, float_bytes(piece)):
-                return False
-            total += float_bytes(piece)
-            piece += 1
-        return total >= IN_PLACE_BYTES_MIN
-
     cdef void post_chunk(self, ShardRequest* request) noexcept nogil:
         if not self.outgoing.reserve(count_pieces(request)):
             self.link.failure = ENOMEM
@@ -146,10 +130,7 @@ cdef class Channel:
         cdef size_t room = request.chunk_bytes
         cdef size_t count = take_rows(request, &request.cursor, &room, pieces)
         request.header.chunk = request.frames_sent
-        if count and pieces.positions:
-            self.post_gathered(request, pieces, count, request.chunk_bytes - room)
-        else:
-            self.post_pieces(request, pieces, count)
+        self.post_pieces(request, pieces, count)
 
     cdef void post_pieces(
         self, const ShardRequest* request, const Piece* pieces, size_t count
@@ -171,6 +152,9 @@ cdef class Channel:
             for n in range(count):
                 sources[listed + n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
             listed += count
+        elif request.base:
+            sources[listed] = iovec(<void*>&request.base, sizeof(request.base))
+            listed += 1
         self.link.post_borrowed(request.frame, header, sources, listed)
 
     cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil:
@@ -190,29 +174,6 @@ cdef class Channel:
         encode_directory(sections, count, in_place, self.directory.data())
         sources[0] = iovec(self.directory.data(), size)
         return True
-
-    cdef void post_gathered(
-        self, const ShardRequest* request, const Piece* pieces, size_t count, size_t row_bytes
-    ) noexcept nogil:
-        """Posts a chunk whose gradients lie among those of other shards, by copying them out."""
-        if not self.list_keys(pieces, count, False):
-            return
-        cdef iovec* sources = self.sources.data()
-        cdef Frame frame = request.frame
-        cdef size_t n
-        frame.length = HEADER_BYTES + directory_bytes(count) + row_bytes
-        cdef char* out = self.link.claim(frame.length)
-        if not out:
-            return
-        encode_header(&request.header, out)
-        out += HEADER_BYTES
-        for n in range(1 + count):
-            memcpy(out, sources[n].iov_base, sources[n].iov_len)
-            out += sources[n].iov_len
-        for n in range(count):
-            collect_rows(pieces[n].floats, pieces[n].positions, pieces[n].rows, pieces[n].dim, out)
-            out += float_bytes(&pieces[n])
-        self.link.post(frame)
 
     cdef bint receive(self) noexcept nogil:
         """True if a whole frame has been dealt with."""
@@ -258,7 +219,7 @@ cdef class Channel:
             self.link.failure = EPROTO
             return False
         self.link.receive_body(NULL)
-        if self.lies_in_area(request):
+        if self.area.holds_all(request):
             self.conclude(request)
         else:  # The array shares a page with one that was abandoned, so it has not got the rows.
             self.withdraw(request)
@@ -268,37 +229,34 @@ cdef class Channel:
     cdef void plan_rows(self, ShardRequest* request) noexcept nogil:
         """Sets where the frame's rows go. If nowhere, the link has failed."""
         cdef size_t n, count = count_pieces(request)
-        cdef size_t length = self.link.frame.length, room = length
+        cdef size_t length = self.link.frame.length, patched = self.link.frame.tag
+        cdef size_t room = patched or length
         self.next_target = NULL
         if not (self.incoming.reserve(count) and self.targets.reserve(count + 1)):
             self.link.failure = ENOMEM
             return
         cdef Piece* pieces = self.incoming.data()
         cdef iovec* targets = self.targets.data()
-        count = self.incoming_count = take_rows(request, &request.cursor, &room, pieces)
-        if room:
+        count = take_rows(request, &request.cursor, &room, pieces)
+        if room or (patched and (not request.base or length > patch_bytes_max(patched))):
             self.link.failure = EPROTO
-        elif not count or not pieces.positions:
+        elif patched and not self.patch.reserve(length):
+            self.link.failure = ENOMEM
+        else:
             for n in range(count):
                 targets[n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
             self.next_target, self.targets_end = targets, targets + count
-        elif self.scratch.reserve(length):
-            targets[0] = iovec(self.scratch.data(), length)
-            self.next_target, self.targets_end = targets, targets + 1
-        else:
-            self.link.failure = ENOMEM
 
     cdef bint receive_rows(self, ShardRequest* request) noexcept nogil:
-        if not self.link.receive_into(&self.next_target, self.targets_end):
+        cdef size_t patched = self.link.frame.tag
+        if not patched:
+            if not self.link.receive_into(&self.next_target, self.targets_end):
+                return False
+        elif not self.link.receive_body(self.patch.data()):
             return False
-        cdef const char* packed = self.scratch.data()
-        cdef Piece* piece
-        cdef size_t n
-        for n in range(self.incoming_count):
-            piece = &self.incoming.data()[n]
-            if piece.positions:
-                spread_rows(packed, piece.positions, piece.rows, piece.dim, piece.floats)
-                packed += float_bytes(piece)
+        elif not apply_patch(self.patch.data(), self.link.frame.length, self.next_target, patched):
+            self.link.failure = EPROTO
+            return False
         self.receiving = NULL
         if request.cursor.piece == request.pieces_end:
             self.conclude(request)
@@ -326,7 +284,3 @@ cdef class Channel:
 
 cdef inline void restart(ShardRequest* request) noexcept nogil:
     request.stage, request.frames_sent, request.cursor = Stage.QUEUED, 0, Cursor(request.pieces, 0)
-
-
-cdef inline size_t float_bytes(const Piece* piece) noexcept nogil:
-    return piece.rows * piece.dim * sizeof(float)

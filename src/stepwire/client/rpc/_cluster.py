@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct, ValidationError
 
+from stepwire.client.rpc._buffers import Buffers
 from stepwire.client.rpc._call import Call, call_with_bytes
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._dialler import Dialled, Dialler
@@ -52,6 +53,7 @@ class Cluster:
         except BaseException:
             self.dialler.close(0)
             raise
+        self.buffers = Buffers(self.driver)
 
     @property
     def welcomes(self) -> list[Welcome]:

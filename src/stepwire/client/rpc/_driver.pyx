@@ -10,7 +10,7 @@ from posix.unistd cimport close, read, write
 from csrc.base cimport Array, Monitor, Spinner
 from csrc.system cimport now_ns
 from stepwire.client.rpc._area cimport Area
-from stepwire.client.rpc._call cimport Call, Stage
+from stepwire.client.rpc._call cimport Call, ShardRequest, Stage
 from stepwire.client.rpc._channel cimport Channel
 from stepwire.transports._links cimport Link
 from stepwire.transports.native cimport POLLIN
@@ -149,10 +149,16 @@ cdef class Driver:
             link.close()
 
     def use_area(self, Area area not None):
-        """Gives the only shard's channel the area, once, before any of its arrays is used."""
+        """Gives the channels the area, once, before any of its arrays is used."""
         cdef Channel channel = self.channels[0]
-        area.is_pinned = channel.link.stream.can_pin_area
-        channel.area = area
+        area.is_pinned = self.count == 1 and channel.link.stream.can_pin_area
+        for channel in self.channels:
+            channel.area = area
+
+    def count_sharing_shards(self):
+        """How many shards have a link over shared memory."""
+        cdef Channel channel
+        return sum([channel.link.stream.can_offer_area for channel in self.channels])
 
     @property
     def can_use_area(self):
@@ -197,13 +203,16 @@ cdef class Driver:
 
     cdef abandon_arrays(self):
         """The server may not have noticed the close, and the user may reuse the arrays at once."""
-        cdef Channel channel = self.channels[0]
+        cdef ShardRequest* request
+        cdef size_t shard
         cdef Call call
         for call in list(self.in_flight):
             with nogil:
                 self.monitor.lock()
-                if call.requests.stage == Stage.QUEUED and call.requests.in_place:
-                    channel.abandon(call.requests)
+                for shard in range(self.count):
+                    request = &call.requests[shard]
+                    if request.stage == Stage.QUEUED and request.in_place:
+                        (<Channel>self.channel(shard)).abandon(request)
                 self.monitor.unlock()
 
     cdef sweep(self):
@@ -235,10 +244,13 @@ cdef class Driver:
 
     cdef void finish(self, Call call) noexcept nogil:
         cdef size_t shard
+        cdef bint has_rows = not call.done and call.refused_by < 0
         for shard in range(self.count):
             if call.requests[shard].stage != Stage.ANSWERED:
                 (<Channel>self.channel(shard)).abandon(&call.requests[shard])
-                call.requests[shard].stage = Stage.CANCELLED
+                call.requests[shard].stage, has_rows = Stage.CANCELLED, False
+        if has_rows:
+            call.spread_rows()
         call.started = call.done = True
 
     cdef Outcome judge(self, Call call, Stage goal) noexcept nogil:

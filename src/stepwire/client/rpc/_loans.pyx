@@ -47,19 +47,15 @@ cdef bint overlaps(rows, Call step) except -1:
     """Whether a pull's rows, an array or a dict of them, share a byte with a step's arrays."""
     cdef Array[Extent] extents
     cdef size_t pulled = count_arrays(rows)
-    # A step has keys for each table's gradients, and perhaps a copy of all its keys.
+    # A step has keys for each table's gradients.
     if not extents.reserve(pulled + 2 * count_arrays(step.rows) + 1):
         raise MemoryError
     cdef Extent* written = extents.data()
     cdef Extent* written_end = add_all(written, rows)
     cdef Extent* lent = written_end
     cdef Extent* lent_end = add_all(lent, step.rows)
-    borrowed = step.borrowed
-    while type(borrowed) is tuple:
-        lent_end = add(lent_end, (<tuple>borrowed)[1])
-        borrowed = (<tuple>borrowed)[0]
-    if borrowed is not None:
-        lent_end = add(lent_end, borrowed)
+    for keys in step.all_borrowed():
+        lent_end = add(lent_end, keys)
 
     sort(written, written_end, starts_before)
     sort(lent, lent_end, starts_before)

@@ -23,6 +23,7 @@ class Route:
         step: int = 0,
         own_keys: bool = False,
         initial: bool = False,
+        has_base: bool = False,
     ) -> Call: ...
     def submit(
         self,

@@ -5,16 +5,18 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from csrc.shard cimport partition
-from stepwire.client.rpc._arrays cimport checked_grads, checked_keys, rows_for
+from csrc.kernels cimport Magnitude, kInfinite, kInfiniteIfNarrowed
+from stepwire.client.rpc._arrays cimport checked_grads, checked_keys, not_finite, peak_in, rows_for
 from stepwire.client.rpc._call cimport (
-    CHUNK_SECTIONS_MAX, Call, Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, take_rows
+    CHUNK_SECTIONS_MAX, Call, Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, count_rows,
+    row_bytes_of, take_rows,
 )
 from stepwire.client.rpc._loans cimport check_not_lent
+from stepwire.client.rpc._packing cimport Packer, Split
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport (
     CHUNKS_LIMIT, HEADER_BYTES, KEY_BYTES, QUERY, SUBMIT, WireHeader, directory_bytes,
-    encode_header, payload_bytes,
+    encode_header,
 )
 
 from collections.abc import Mapping
@@ -39,6 +41,7 @@ cdef class Route:
         welcomes = tables[0].cluster.welcomes
         self.count, self.positions = len(welcomes), {}
         self.loans = tables[0].cluster.loans
+        self.packer = Packer(tables[0].cluster.buffers, self.count)
         self.names = [table.name for table in tables]
         if not (
             self.shards.reserve(self.count) and self.layouts.reserve(len(tables))
@@ -51,13 +54,15 @@ cdef class Route:
         for position, table in enumerate(tables):
             self.positions[table.name], settings = position, table.settings
             self.layouts.data()[position] = Layout(
-                settings.dim, settings.partition == "hash", table.lineage.mark
+                settings.dim, settings.partition == "hash", settings.shape is not None,
+                table.lineage.mark,
             )
             for shard in range(self.count):
                 self.ids.data()[position * self.count + shard] = table.ids[shard]
 
     def take_seat(self, sessions, uint64_t ticket, uint32_t rank, terms):
-        self.ticket = ticket
+        self.ticket, self.packer.has_seat, self.packer.is_narrow = ticket, True, terms.is_narrow
+        self.packer.shares = self.packer.buffers.sharing_shards and not terms.is_narrow
         self.header = WireHeader(
             0, 0, rank, terms.world, self.layouts.data().dim, 0, 0, 1, QUERY, 0, terms.divisor, 1
         )
@@ -73,17 +78,20 @@ cdef class Route:
         return payload[:HEADER_BYTES]
 
     cpdef Call pull(
-        self, keys, out, bint by_name, int64_t step=0, bint own_keys=False, bint initial=False
+        self, keys, out, bint by_name, int64_t step=0, bint own_keys=False, bint initial=False,
+        bint has_base=False,
     ):
         """The rows will be in the call's `rows`. With `own_keys` the caller may reuse its keys.
 
-        `step` is for a seat's pull, and `initial` for a pull with no session.
+        `step` and `has_base` are for a seat's pull, and `initial` for a pull with no session.
         """
         cdef Call call = self.list_pull(keys, out, by_name)
         cdef Op op = Op.PULL_SESSION if self.ticket else Op.PULL
         cdef ShardRequest* request
         cdef size_t n, shard, rows, keys_max
-        self.address(call, Shape.PULL, <uint16_t>op, step, own_keys)
+        if not self.packer.pack_pull(call, not has_base) and own_keys:
+            copy_keys(call)
+        self.address(call, Shape.PULL, <uint16_t>op, step)
         for shard in range(self.count):
             request = &call.requests[shard]
             request.frame.status = initial
@@ -92,6 +100,7 @@ cdef class Route:
                 drop_empty_pieces(request)
             rows = count_rows(request)
             keys_max = keys_that_fit(self.shards.data()[shard].frame_bytes, count_pieces(request))
+            keys_max -= has_base  # The base's id follows the keys.
             if rows > keys_max:
                 raise too_many_keys(rows, keys_max)
             if not rows and self.count > 1:
@@ -115,8 +124,10 @@ cdef class Route:
         cdef size_t n, shard
         for n in range(count_pieces(call.requests)):
             pieces[n].learning_rate = rates[self.names[pieces[n].table]]
-        self.address(call, Shape.SUBMIT, <uint16_t>Op.STEP, step, False)
+        cdef Magnitude peak = self.pack_step(call)
+        self.address(call, Shape.SUBMIT, <uint16_t>Op.STEP, step)
         for shard in range(self.count):
+            call.requests[shard].peak = peak
             call.requests[shard].frame.status = earlier_steps
             call.requests[shard].header.kind = SUBMIT
             self.plan_chunks(&call.requests[shard], &self.shards.data()[shard])
@@ -124,7 +135,9 @@ cdef class Route:
 
     def copied_batches(self, keys, grads, bint by_name):
         """Checks as submit() does, and returns flat copies of each table's keys and gradients."""
-        return self.flat_arrays(self.list_step(keys, grads, by_name), True)
+        cdef Call call = self.list_step(keys, grads, by_name)
+        self.checked_peak(call)
+        return self.flat_arrays(call, True)
 
     def checked_pull(self, keys, out, bint by_name):
         """Checks as pull() does. Returns each table's keys and rows, flat, and the result."""
@@ -197,24 +210,59 @@ cdef class Route:
 
     cdef cnp.ndarray add_batch(self, Call call, size_t position, given_keys, given_grads):
         cdef cnp.ndarray keys = checked_keys(given_keys)
-        cdef uint32_t dim = self.layouts.data()[position].dim
-        cdef cnp.ndarray grads = checked_grads(
-            given_grads, keys, dim, self.header.rank, &call.requests.peak
-        )
+        cdef cnp.ndarray grads = checked_grads(given_grads, keys, self.layouts.data()[position].dim)
         self.add(call, position, keys, grads)
         return grads
 
     cdef add(self, Call call, size_t position, cnp.ndarray keys, cnp.ndarray floats):
-        """Gives the first shard all of a table's rows, until address() deals them out.
+        """Gives the first shard all of a table's rows, until the packer deals them out.
 
         The call keeps `keys` alive. The caller puts `floats` in the call's `rows`.
         """
+        cdef const Layout* layout = &self.layouts.data()[position]
         call.borrow(keys)
         call.requests.pieces_end[0] = Piece(
             position, <const uint64_t*>cnp.PyArray_DATA(keys), <char*>cnp.PyArray_DATA(floats),
-            NULL, cnp.PyArray_SIZE(keys), self.layouts.data()[position].dim, 0,
+            cnp.PyArray_SIZE(keys), layout.dim, 0, layout.by_hash,
+            self.packer.is_narrow and not layout.is_dense,
         )
         call.requests.pieces_end += 1
+
+    cdef Magnitude pack_step(self, Call call) except -1:
+        """Checks a listed step's gradients, and packs them if that is best. Returns their peak."""
+        cdef Split split = self.packer.split_of_step(call)
+        if split is None:
+            return self.checked_peak(call)
+        cdef Magnitude peak = self.packer.pack_step(call, split)
+        if peak >= kInfinite:
+            self.check_finite(call)
+            # Only a sum has overflowed. The server refuses that, as it does if it makes the sum.
+            split = self.packer.plain_split(call)
+            peak = self.packer.pack_step(call, split)
+        self.packer.deal(call, split)
+        return peak
+
+    cdef Magnitude checked_peak(self, Call call) except -1:
+        cdef Magnitude peak = 0
+        cdef Piece piece
+        for piece in call.requests.pieces[:count_pieces(call.requests)]:
+            peak = max(peak, peak_in(<const float*>piece.floats, piece.rows * piece.dim))
+        if peak >= (kInfiniteIfNarrowed if self.packer.is_narrow else kInfinite):
+            self.check_finite(call)
+        return peak
+
+    cdef check_finite(self, Call call):
+        """Raises for the first table of a listed step that has a value which cannot be sent."""
+        cdef Piece* pieces = call.requests.pieces
+        for n, keys in enumerate(call.all_borrowed()):
+            name = self.names[pieces[n].table]
+            grads = call.rows[name] if type(call.rows) is dict else call.rows
+            if keys.size and (
+                fault := not_finite(keys, grads, pieces[n].is_narrow, self.header.rank)
+            ):
+                if type(call.rows) is dict:
+                    name_table(fault, name)
+                raise fault
 
     cdef dict flat_arrays(self, Call call, bint copies_floats):
         """Returns a listed call's keys and floats by table name. The keys are always copies."""
@@ -229,7 +277,7 @@ cdef class Route:
             flat[name] = keys, floats.copy() if copies_floats else floats
         return flat
 
-    cdef address(self, Call call, Shape shape, uint16_t op, int64_t step, bint own_keys):
+    cdef address(self, Call call, Shape shape, uint16_t op, int64_t step):
         cdef ShardRequest* request
         cdef size_t shard
         for shard in range(self.count):
@@ -238,43 +286,6 @@ cdef class Route:
             request.frame.op, request.frame.tag = op, self.ticket
             request.frame.table = self.ids.data()[shard]
             request.header.session, request.header.step = self.shards.data()[shard].session, step
-        if self.count == 1 and not own_keys:
-            return
-        # The keys are copied for several shards too, since they are then read twice.
-        cdef size_t total = count_rows(call.requests)
-        cdef cnp.npy_intp size = total * KEY_BYTES
-        if self.count > 1:
-            size += total * (KEY_BYTES + sizeof(uint32_t)) + (self.count + 1) * sizeof(size_t)
-        cdef cnp.ndarray room = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
-        cdef char* start = <char*>cnp.PyArray_DATA(room)
-        call.borrow(room)
-        copy_keys(call.requests, <uint64_t*>start)
-        if self.count > 1:
-            with nogil:
-                self.group_by_shard(call, total, start + total * KEY_BYTES)
-
-    cdef void group_by_shard(self, Call call, size_t total, char* room) noexcept nogil:
-        """Gives every shard a piece of each table, with keys and positions that lie in `room`."""
-        cdef uint64_t* grouped = <uint64_t*>room
-        cdef size_t* starts = <size_t*>(grouped + total)
-        cdef uint32_t* positions = <uint32_t*>(starts + self.count + 1)
-        cdef size_t n, shard, tables = count_pieces(call.requests)
-        cdef Piece whole
-        for n in range(tables):
-            whole = call.requests.pieces[n]
-            partition(
-                whole.keys, whole.rows, self.count, self.layouts.data()[whole.table].by_hash,
-                grouped, positions, starts,
-            )
-            for shard in range(self.count):
-                call.requests[shard].pieces[n] = Piece(
-                    whole.table, grouped + starts[shard], whole.floats, positions + starts[shard],
-                    starts[shard + 1] - starts[shard], whole.dim, whole.learning_rate,
-                )
-            grouped += whole.rows
-            positions += whole.rows
-        for shard in range(self.count):
-            call.requests[shard].pieces_end = call.requests[shard].pieces + tables
 
     cdef plan_chunks(self, ShardRequest* request, const Shard* shard):
         cdef size_t sections = min(count_pieces(request), CHUNK_SECTIONS_MAX)
@@ -291,8 +302,8 @@ cdef class Route:
                 raise error(
                     Code.LIMIT_EXCEEDED,
                     f"one row of dim {cursor.piece.dim} makes a payload of "
-                    f"{payload_bytes(1, cursor.piece.dim):,} bytes, but the server's limit "
-                    f"{cause}; raise it",
+                    f"{HEADER_BYTES + KEY_BYTES + row_bytes_of(cursor.piece):,} bytes, but the "
+                    f"server's limit {cause}; raise it",
                 )
             chunks += 1
         if chunks > CHUNKS_LIMIT:
@@ -348,15 +359,12 @@ cdef check_pulled(dict outs, dict keys):
                 raise ValueError(f"out has an array for {name!r}, which this pull has no keys for")
 
 
-cdef size_t count_rows(const ShardRequest* request) noexcept:
-    cdef size_t n, rows = 0
-    for n in range(count_pieces(request)):
-        rows += request.pieces[n].rows
-    return rows
-
-
-cdef void copy_keys(ShardRequest* request, uint64_t* out) noexcept:
+cdef copy_keys(Call call):
+    cdef ShardRequest* request = call.requests
     cdef Piece* piece = request.pieces
+    cdef cnp.npy_intp size = count_rows(request)
+    call.split = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT64, 0)
+    cdef uint64_t* out = <uint64_t*>cnp.PyArray_DATA(call.split)
     while piece != request.pieces_end:
         memcpy(out, piece.keys, piece.rows * KEY_BYTES)
         piece.keys = out

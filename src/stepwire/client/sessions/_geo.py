@@ -21,10 +21,14 @@ class _LocalPull(PendingPull):
     __slots__ = ("_rows",)
 
     def __init__(self, rows: NDArray[np.float32]) -> None:
-        self._rows = rows
+        self._rows, self._is_cancelled = rows, False
 
     def wait(self, timeout: float | None = None) -> NDArray[np.float32]:
+        self._check_not_cancelled()
         return self._rows
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
 
 
 class GeoSession(QueuedSession):
@@ -54,7 +58,7 @@ class GeoSession(QueuedSession):
                 self._copies[name].rows.read(flat_keys, rows)
         return cast("NDArray[np.float32]", result)
 
-    def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
+    def _prefetch(self, keys: ArrayLike, out: Any) -> PendingPull:
         return _LocalPull(self.pull(keys, out))
 
     def submit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> PendingStep:

@@ -4,6 +4,8 @@ import math
 import os
 from typing import Literal
 
+from msgspec import UNSET
+
 from stepwire.client.rpc._remote_table import RemoteTable
 from stepwire.client.sessions._async import AsyncSession
 from stepwire.client.sessions._geo import GeoSession
@@ -30,6 +32,7 @@ def open_session(
     step: int | None,
     timeout: float | None,
     rank_timeout: float | None,
+    wire: Literal["float32", "bfloat16"],
 ) -> Session:
     """A session on a list of tables takes and gives mappings by name, in place of arrays."""
     by_name = isinstance(tables, list)
@@ -37,6 +40,8 @@ def open_session(
     world = _checks.integer("world", world, 1, WORLD_MAX)
     if reduce not in ("mean", "sum"):
         raise ValueError(f"reduce must be 'mean' or 'sum', not {reduce!r}")
+    if wire not in ("float32", "bfloat16"):
+        raise ValueError(f"wire must be 'float32' or 'bfloat16', not {wire!r}")
     mode = Sync() if mode is None else mode
     if type(mode) not in _MODE_NAMES:
         raise TypeError(
@@ -51,7 +56,7 @@ def open_session(
     joining = Joining(
         listed,
         by_name,
-        Terms(world, reduce, _MODE_NAMES[type(mode)], job, staleness, _absence(rank_timeout)),
+        Terms(world, reduce, _MODE_NAMES[type(mode)], job, staleness, _absence(rank_timeout), UNSET if wire == "float32" else wire),
         _checks.integer("rank", rank, 0, world - 1),
         None if step is None else _checks.integer("step", step, 0),
         listed[0].cluster.timeout if timeout is None else _checks.seconds(timeout),

@@ -16,6 +16,7 @@ from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._outbox import Outbox
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
+from stepwire.wire import _checks
 from stepwire.wire._errors import SessionFailed, StepTimeout, StepwireError
 
 log = logging.getLogger("stepwire")
@@ -56,7 +57,12 @@ class QueuedSession(Session):
         self._check()
         return self._fetch(keys, out, monotonic() + self._timeout).rows
 
-    def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
+    def prefetch(self, keys: ArrayLike, out: Any = None, *, ahead: int = 0) -> PendingPull:
+        if _checks.integer("ahead", ahead, 0, 1):
+            raise ValueError("ahead=1 is for Sync; in the other modes, a pull waits for no step")
+        return self._prefetch(keys, out)
+
+    def _prefetch(self, keys: ArrayLike, out: Any) -> PendingPull:
         self._check()
         call = self._route.pull(keys, out, self._by_name, self.step, own_keys=True)
         pending = PendingPull(self, call)

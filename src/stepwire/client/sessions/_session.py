@@ -46,16 +46,26 @@ class PendingStep:
 class PendingPull:
     """A pull that has been sent."""
 
-    __slots__ = ("_call", "_session")
+    __slots__ = ("_call", "_is_cancelled", "_session")
 
     def __init__(self, session: "Session", call: Call) -> None:
-        self._session, self._call = session, call
+        self._session, self._call, self._is_cancelled = session, call, False
 
     def wait(self, timeout: float | None = None) -> NDArray[np.float32]:
         """Returns the rows."""
+        self._check_not_cancelled()
         seconds = self._session._seconds(timeout)
         self._session._await(self._call, self, monotonic() + seconds, seconds)
         return self._call.rows
+
+    def cancel(self) -> None:
+        """Gives the pull up. Its `out` is then the caller's again, with any rows in it."""
+        self._is_cancelled = True
+        self._session._cluster.driver.cancel(self._call)
+
+    def _check_not_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise RuntimeError("this prefetch has been cancelled; pull the keys again")
 
     def _is_received(self) -> bool:
         return self._call.done
@@ -93,8 +103,12 @@ class Session(ABC):
         """The rows after exactly the steps submitted so far. A new key gives its initial row."""
 
     @abstractmethod
-    def prefetch(self, keys: ArrayLike, out: Any = None) -> PendingPull:
-        """Sends a pull without waiting for it. `out` is borrowed until `wait()` returns."""
+    def prefetch(self, keys: ArrayLike, out: Any = None, *, ahead: int = 0) -> PendingPull:
+        """Sends a pull without waiting for it. `out` is borrowed until `wait()` returns.
+
+        With `ahead=1`, in `Sync`, the rows are those after this rank's next step. They travel
+        now, and those that change travel again behind the step.
+        """
 
     @abstractmethod
     def commit(self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None) -> int:

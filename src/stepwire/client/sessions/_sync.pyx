@@ -21,6 +21,7 @@ from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
+from stepwire.wire import _checks
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
 # A step notes which wait for it was cut short.
@@ -55,10 +56,20 @@ class _SyncStep(StepState, PendingStep):
 
 
 class _SyncPull(PendingPull):
-    __slots__ = ("_follows",)
+    # A pull that is ahead is in its session's `ahead` until the next step, which it then follows.
+    # Meanwhile its `_base`, if any, fetches the same keys.
+    __slots__ = ("_base", "_follows")
 
     def wait(self, timeout=None):
         cdef SyncCalls session = self._session
+        if self._is_cancelled:
+            self._check_not_cancelled()
+        if self in session.ahead:
+            session._raise_if_ended()
+            raise RuntimeError(
+                f"this prefetch is for the rows after step {session.step}, which this rank has "
+                "not sent; submit that step first, or cancel() the prefetch and pull"
+            )
         cdef double seconds = session._timeout if timeout is None else session._seconds(timeout)
         cdef double deadline = after(seconds)
         if self._follows is not None:
@@ -66,6 +77,14 @@ class _SyncPull(PendingPull):
         cdef Call call = self._call
         session.await_call(call, self, deadline, seconds, False)
         return call.rows
+
+    def cancel(self):
+        cdef SyncCalls session = self._session
+        if self in session.ahead:
+            session.ahead.remove(self)
+        if self._base is not None:
+            self._base.cancel()
+        PendingPull.cancel(self)
 
     def _is_received(self):
         # Until the step before it is acknowledged, a repair may have both sent again.
@@ -76,7 +95,7 @@ cdef inline bint is_in_flight(StepState step) noexcept:
     return step is not None and step.call is not None
 
 
-cdef object new = object.__new__, SyncStep = _SyncStep, SyncPull = _SyncPull
+cdef object new = object.__new__, SyncStep = _SyncStep, SyncPull = _SyncPull, ZERO = 0
 
 
 cdef class SyncCalls:
@@ -91,7 +110,8 @@ cdef class SyncCalls:
     cdef StepState last
     cdef object driver, driver_wait, resending
     cdef dict loans
-    cdef list all_prefetches
+    cdef list all_prefetches, ahead
+    cdef bint is_all_shared
     cdef object ticket
 
     # A pull that met the next step on some shards would show two steps. So a step waits for the
@@ -107,7 +127,8 @@ cdef class SyncCalls:
         self.driver_wait = self.driver.wait
         self.resending, self.gate = threading.Lock(), threading.Lock()
         self.loans, self.ticket = self._cluster.loans, self._route.ticket
-        self.all_prefetches = self._cluster.prefetches
+        self.all_prefetches, self.ahead = self._cluster.prefetches, []
+        self.is_all_shared = self._cluster.buffers.sharing_shards == len(self._cluster.urls)
         weakref.finalize(self, self.loans.pop, self.ticket, None)
         finish = partial(_finish_step, weakref.ref(self))
         _unfinished.add(self._cluster, finish)
@@ -115,7 +136,7 @@ cdef class SyncCalls:
 
     def pull(self, keys, out=None):
         cdef double deadline = after(self._timeout)
-        cdef Call call = self.begin_pull(keys, out, False, deadline)
+        cdef Call call = self.begin_pull(keys, out, False, False, deadline)
         cdef StepState last = self.last
         self.pulling += 1
         try:
@@ -140,13 +161,39 @@ cdef class SyncCalls:
             raise self._ended()
         return call.rows
 
-    def prefetch(self, keys, out=None):
+    def prefetch(self, keys, out=None, *, ahead=0):
         cdef double deadline = after(self._timeout)
-        pending = new(SyncPull)
+        cdef bint is_ahead = ahead is not ZERO and _checks.integer("ahead", ahead, 0, 1)
+        # Over shared memory, sending rows costs no more than comparing them with a base.
+        cdef bint has_base = is_ahead and not self.is_all_shared
         if self._prefetches:
             self._drop_received()
-        cdef Call call = self.begin_pull(keys, out, True, deadline)
+        cdef Call call = self.begin_pull(keys, out, True, has_base, deadline)
+        pending = self.new_pull(call)
+        if not is_ahead:
+            self.send_prefetch(pending, deadline)
+            return pending
+        self.ahead.append(pending)
+        if has_base:
+            pending._base = self.new_pull(call.base_at(self.step))
+            try:
+                self.send_prefetch(pending._base, deadline)
+            except BaseException as failure:
+                if getattr(failure, "pending", None) is pending._base:
+                    failure.pending = pending
+                else:
+                    pending.cancel()
+                raise
+        return pending
+
+    cdef object new_pull(self, Call call):
+        pending = new(SyncPull)
         pending._session, pending._follows, pending._call = self, self.last, call
+        pending._base, pending._is_cancelled = None, False
+        return pending
+
+    cdef send_prefetch(self, pending, double deadline):
+        cdef Call call = pending._call
         self._prefetches.append(pending)
         note_prefetch(self.all_prefetches, call)
         self.start_step(self.last)
@@ -155,7 +202,6 @@ cdef class SyncCalls:
         # A refusal is left for wait(), since it only counts if the step before is acknowledged.
         elif not self._cluster.wait(call, deadline, True):
             self._raise_if_overdue(call, pending, Deadline(deadline, self._timeout), True)
-        return pending
 
     def commit(self, keys, grads, lr=None):
         return self.send_step(keys, grads, lr, False).step
@@ -179,12 +225,12 @@ cdef class SyncCalls:
             self.driver.cancel(self.last.call)
         self.loans.pop(self.ticket, None)
 
-    cdef Call begin_pull(self, keys, out, bint own_keys, double deadline):
+    cdef Call begin_pull(self, keys, out, bint own_keys, bint has_base, double deadline):
         """The pull follows `last`. The caller must list it before another thread can run."""
         cdef size_t shard
         if self._end is not None:
             raise self._ended()
-        cdef Call call = self._route.pull(keys, out, self._by_name, 0, own_keys)
+        cdef Call call = self._route.pull(keys, out, self._by_name, 0, own_keys, False, has_base)
         if self.is_gate_shut:
             self.acquire(self.gate, deadline, "another thread's step")
             self.gate.release()
@@ -226,10 +272,31 @@ cdef class SyncCalls:
             self.step += 1
             self.last = pending
             self.loans[self.ticket] = pending.call
+            last_pull = self.follow_with_pulls(pending) if self.ahead else None
             self.await_step(pending, deadline, self._timeout, OWN, until_sent)
+            if until_sent and last_pull is not None:
+                self._cluster.wait(last_pull, deadline, True)  # Its own wait() tells of trouble.
         finally:
             self._turn.release()
         return pending
+
+    cdef Call follow_with_pulls(self, StepState step):
+        """Sends the pulls that were ahead behind this step. Returns the last one's call."""
+        cdef Call call
+        cdef size_t shard
+        pulls, self.ahead = self.ahead, []
+        for pending in pulls:
+            call, pending._follows = pending._call, step
+            for shard in range(call.count):
+                call.requests[shard].header.step = self.step
+            if pending._base is not None:
+                call.build_on(pending._base._call)
+            self._prefetches.append(pending)
+            note_prefetch(self.all_prefetches, call)
+        self.start_step(step)
+        for pending in pulls:
+            self.driver.start(call := pending._call)
+        return call
 
     cdef clear_the_way(self, Call step, double deadline):
         while self._prefetches and self._prefetches[0]._is_received():
@@ -239,6 +306,8 @@ cdef class SyncCalls:
                 self.await_step(self.last, deadline, self._timeout, OWN, False)
             if self.all_prefetches:
                 check_not_overwritten(self.all_prefetches, step)
+            if self.ahead:
+                check_not_overwritten([pending._call for pending in self.ahead], step)
             if self._prefetches or self.pulling:
                 self.await_pulls(deadline)
         except StepwireError as failure:
@@ -307,7 +376,7 @@ cdef class SyncCalls:
             self.driver.start(call := call.again())
             pending.resends += 1
             for prefetch in self._prefetches.copy():
-                if prefetch._follows is pending:
+                if prefetch._follows is pending and not prefetch._is_cancelled:
                     self.driver.cancel(prefetch._call)
                     prefetch._call = prefetch._call.again()
                     note_prefetch(self.all_prefetches, prefetch._call)

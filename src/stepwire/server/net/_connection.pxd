@@ -14,6 +14,7 @@ ctypedef struct PullSection:
     PyObject* served_table  # A ServedTable.
     size_t rows_left
     char* out  # The next row goes here, if the rows go to the client's area.
+    bint is_narrow  # The rows travel in bfloat16.
 
 # A request that has not been answered in full. While it waits for other ranks, it is in the lists
 # `parked` of its session and its connection. While its rows go out, it is in the latter's
@@ -33,6 +34,19 @@ cdef struct PendingRequest:
     size_t bytes_left
     uint32_t* places  # The next `located` keys have their rows at these places.
     size_t located
+    bint is_encoded  # The rows are narrowed, kept or sent as patches.
+    uint64_t base_id  # The reply may patch the one that is kept under this id.
+    Buffer* base
+    Buffer* kept  # The reply is copied here, if it is to be kept.
+    size_t sent_bytes  # So many bytes of the reply have gone out, or been patched.
+
+cdef enum:
+    # A rank's pull that is ahead has its reply kept for one step, so few are in use at once.
+    KEPT_REPLIES_MAX = 16
+
+ctypedef struct KeptReply:
+    uint64_t request
+    Buffer* rows
 
 
 cdef class ClientConnection:
@@ -51,6 +65,8 @@ cdef class ClientConnection:
     cdef char* destination  # The body is being read to here.
     cdef uint64_t refused_step  # The other chunks of this request get no reply.
     cdef Node parked, streaming
+    cdef KeptReply[KEPT_REPLIES_MAX] kept_replies
+    cdef size_t replies_kept
 
     # Only the loop uses the rest.
     cdef Node* awake_list
@@ -68,4 +84,6 @@ cdef class ClientConnection:
     cdef void break_off(self, str fault) noexcept
     cdef PendingRequest* keep(self, const Frame* frame, Buffer** body, size_t room) noexcept nogil
     cdef void release(self, PendingRequest* request) noexcept nogil
+    cdef void keep_reply(self, uint64_t request, Buffer* rows) noexcept nogil
+    cdef Buffer* take_reply(self, uint64_t request) noexcept nogil
     cdef void release_all(self) noexcept nogil

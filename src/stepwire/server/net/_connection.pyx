@@ -108,7 +108,7 @@ cdef class ClientConnection:
         request.by_session.init(request)
         request.by_connection.init(request)
         request.connection, request.memory, request.frame = <PyObject*>self, memory, frame[0]
-        request.body = NULL
+        request.body = request.base = request.kept = NULL
         request.section = request.sections_end = NULL
         if body:
             request.body = body[0]
@@ -124,9 +124,30 @@ cdef class ClientConnection:
         request.by_connection.leave()
         self.backlog_bytes -= request.memory.size + (request.body.capacity if request.body else 0)
         self.workspace.shared.pool.give(request.body)
+        self.workspace.shared.pool.give(request.base)
+        self.workspace.shared.pool.give(request.kept)
         self.workspace.shared.pool.give(request.memory)
 
+    cdef void keep_reply(self, uint64_t request, Buffer* rows) noexcept nogil:
+        """Takes the buffer, in place of the oldest if there are too many."""
+        cdef KeptReply* oldest = &self.kept_replies[self.replies_kept % KEPT_REPLIES_MAX]
+        self.workspace.shared.pool.give(oldest.rows)
+        oldest[0] = KeptReply(request, rows)
+        self.replies_kept += 1
+
+    cdef Buffer* take_reply(self, uint64_t request) noexcept nogil:
+        """Returns NULL unless that request's reply is still kept."""
+        cdef Buffer* rows
+        cdef size_t n
+        for n in range(KEPT_REPLIES_MAX):
+            if self.kept_replies[n].request == request:
+                rows, self.kept_replies[n] = self.kept_replies[n].rows, KeptReply(0, NULL)
+                return rows
+        return NULL
+
     cdef void release_all(self) noexcept nogil:
+        for _ in range(KEPT_REPLIES_MAX):
+            self.keep_reply(0, NULL)
         while not self.parked.alone():
             self.release(<PendingRequest*>self.parked.first())
         while not self.streaming.alone():

@@ -84,7 +84,7 @@ cdef class Pulls(DataOperation):
             return
         for n in range(directory.count):
             table = self.find(connection, frame, directory.sections[n].table)
-            if table and add_section(pull, <ServedTable>table, &directory, n):
+            if table and add_section(pull, <ServedTable>table, &directory, n, False):
                 marks += (<ServedTable>table).mark
                 continue
             if table:
@@ -122,11 +122,12 @@ cdef PendingRequest* read_pull(
     ClientConnection connection, const Frame* frame, Buffer** body, size_t at, Directory* directory
 ) noexcept nogil:
     """Keeps the pull whose directory starts `at` this byte. NULL if it has been refused instead."""
+    cdef size_t base_bytes = sizeof(uint64_t) if <Op>frame.op == Op.PULL_SESSION else 0
     cdef ErrorText text
     cdef int status = decode_directory(body[0].bytes() + at, body[0].size - at, directory, &text)
     if status:
         connection.refuse_with(frame[0], status, text.message)
-    elif directory.bytes_after_keys:
+    elif directory.bytes_after_keys not in (0, base_bytes):
         refuse_extra_bytes(connection, frame, directory)
     else:
         return keep_pull(connection, frame, body, directory)

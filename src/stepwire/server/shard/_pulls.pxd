@@ -11,7 +11,8 @@ cdef PendingRequest* keep_pull(
     ClientConnection connection, const Frame* frame, Buffer** body, const Directory* directory
 ) noexcept nogil
 cdef bint add_section(
-    PendingRequest* pull, ServedTable table, const Directory* directory, size_t position
+    PendingRequest* pull, ServedTable table, const Directory* directory, size_t position,
+    bint is_narrow,
 ) noexcept nogil
 cdef void start_pull(ClientConnection connection, PendingRequest* pull) noexcept nogil
 cpdef void finish_pulls(ServedTable table) noexcept nogil

@@ -6,14 +6,19 @@ pull that has yet to read that table into its connection's backlog.
 
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy
 
-from csrc.base cimport Buffer, span
+from csrc.base cimport Buffer, BufferPool, span
+from csrc.kernels cimport kInfiniteIfNarrowed, narrow
 from csrc.ring cimport PeerArea
+from csrc.shard cimport make_patch, patch_bytes_max
 from csrc.table cimport Table, TablePull, gather, locate
-from stepwire.server.net._connection cimport ClientConnection, PendingRequest, PullSection
+from stepwire.server.net._connection cimport (
+    KEPT_REPLIES_MAX, ClientConnection, PendingRequest, PullSection
+)
 from stepwire.server.shard._served_table cimport ServedTable
 from stepwire.wire._codes cimport Code, Op
-from stepwire.wire.native cimport Directory, Frame
+from stepwire.wire.native cimport KEEPS_REPLY, Directory, Frame
 
 cdef enum:
     # Small pieces let the reader copy one while we gather the next, but a socket pays for each.
@@ -37,12 +42,15 @@ cdef PendingRequest* keep_pull(
     if pull:
         pull.section = pull.sections_end = <PullSection*>(pull + 1)
         pull.keys, pull.bytes_left, pull.located = directory.keys, 0, 0
-        pull.send_piece = send_piece
+        pull.send_piece, pull.sent_bytes = send_piece, 0
+        pull.base_id = directory.keys[directory.rows] if directory.bytes_after_keys else 0
+        pull.is_encoded = pull.base_id or wants_keeping(pull)
     return pull
 
 
 cdef bint add_section(
-    PendingRequest* pull, ServedTable table, const Directory* directory, size_t position
+    PendingRequest* pull, ServedTable table, const Directory* directory, size_t position,
+    bint is_narrow,
 ) noexcept nogil:
     """Gives the pull its next section. False if the section's place is outside the area."""
     cdef size_t rows = directory.sections[position].rows
@@ -53,12 +61,14 @@ cdef bint add_section(
     cdef PullSection* section = pull.sections_end
     section.out = NULL
     if directory.places:
-        if area:
+        if area and not is_narrow:
             section.out = area.at(directory.places[position], size)
         if not section.out:
             return False
     section.by_table.init(pull)
     section.served_table, section.rows_left = <PyObject*>table, rows
+    section.is_narrow = is_narrow
+    pull.is_encoded |= is_narrow
     pull.sections_end += 1
     pull.bytes_left += size
     return True
@@ -94,18 +104,86 @@ cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept 
         piece_bytes = RING_PIECE_BYTES
     if pull.bytes_left > LONG_PULL_BYTES:
         piece_bytes = min(max(piece_bytes, pull.bytes_left // 2), <size_t>PIECE_BYTES_MAX)
-    cdef Frame frame = Frame(
-        whole_rows(pull, piece_bytes), pull.frame.op, 0, pull.frame.request, 0, 0
-    )
-    cdef char* out = NULL
-    if not connection.link.failure:
-        out = connection.link.claim(frame.length)
-    if out and fill(connection, pull, out, frame.length):
-        connection.link.post(frame)
-        pull.bytes_left -= frame.length
+    cdef size_t size = whole_rows(pull, piece_bytes)
+    if not connection.link.failure and (
+        post_encoded(connection, pull, size) if pull.is_encoded
+        else post_plain(connection, pull, size)
+    ):
+        pull.bytes_left -= size
         if pull.bytes_left:
             return False
+        if pull.kept:
+            pull.kept.size = pull.sent_bytes
+            connection.keep_reply(pull.frame.request, pull.kept)
+            pull.kept = NULL
     connection.release(pull)
+    return True
+
+
+cdef bint post_plain(ClientConnection connection, PendingRequest* pull, size_t size) noexcept nogil:
+    cdef char* out = connection.link.claim(size)
+    if not (out and fill(connection, pull, out, size)):
+        return False
+    connection.link.post(Frame(size, pull.frame.op, 0, pull.frame.request, 0, 0))
+    return True
+
+
+cdef inline bint wants_keeping(const PendingRequest* pull) noexcept nogil:
+    return <Op>pull.frame.op == Op.PULL_SESSION and pull.frame.status == KEEPS_REPLY
+
+
+cdef bint post_encoded(
+    ClientConnection connection, PendingRequest* pull, size_t size
+) noexcept nogil:
+    """A reply that cannot be kept, or whose base is gone, only costs the client more bytes."""
+    cdef BufferPool* pool = &connection.workspace.shared.pool
+    if not pull.sent_bytes:
+        pull.base = connection.take_reply(pull.base_id)
+        if wants_keeping(pull):
+            if pull.bytes_left <= connection.backlog_bytes_max // KEPT_REPLIES_MAX:
+                pull.kept = pool.take(pull.bytes_left)
+    # The rows are gathered after the room for their patch, and the frame ends before them.
+    cdef size_t patch_room = patch_bytes_max(size) if pull.base else 0
+    cdef char* out = connection.link.claim(patch_room + size)
+    if not (out and fill_as_sent(connection, pull, out + patch_room, &size)):
+        return False
+    cdef Frame frame = Frame(size, pull.frame.op, 0, pull.frame.request, 0, 0)
+    cdef const char* rows = out + patch_room
+    if pull.kept:
+        memcpy(pull.kept.bytes() + pull.sent_bytes, rows, size)
+    if pull.base and pull.sent_bytes + size <= pull.base.size:
+        frame.length = make_patch(pull.base.bytes() + pull.sent_bytes, rows, size, out)
+        frame.tag = size
+    elif pull.base:
+        memcpy(out, rows, size)
+    connection.link.post(frame)
+    pull.sent_bytes += size
+    return True
+
+
+cdef bint fill_as_sent(
+    ClientConnection connection, PendingRequest* pull, char* out, size_t* size
+) noexcept nogil:
+    """As fill(), but narrows the rows that travel so, and leaves in `size` what they all take."""
+    cdef size_t taken, left = size[0]
+    cdef bint is_narrow
+    size[0] = 0
+    while left:
+        is_narrow = pull.section.is_narrow
+        taken = min(left, pull.section.rows_left * row_bytes_of(pull.section))
+        if not fill(connection, pull, out, taken):
+            return False
+        left -= taken
+        if is_narrow:
+            if narrow(out, taken // sizeof(float), out) >= kInfiniteIfNarrowed:
+                connection.refuse_with(
+                    pull.frame, <int>Code.NOT_FINITE,
+                    b"a row has a value that bfloat16 cannot hold; use wire='float32'",
+                )
+                return False
+            taken //= 2
+        out += taken
+        size[0] += taken
     return True
 
 

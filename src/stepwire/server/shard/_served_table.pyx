@@ -40,6 +40,7 @@ cdef class ServedTable:
         self.id, self.steps, self.settings, self.dim = id, steps, settings, settings.dim
         cdef coordinator.Member* member = &steps.core.own
         member.id, member.served_table = id, <void*>self
+        member.is_dense = settings.shape is not None
         member.can_skip = Capability.SKIP in capabilities
         member.can_undo = Capability.UNDO in capabilities
         self.can_reserve = Capability.RESERVE in capabilities

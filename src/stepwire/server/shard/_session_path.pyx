@@ -57,7 +57,7 @@ cdef void take_session_pull(
     cdef Sender sender = sender_of(connection, &pull.frame)
     cdef int status
     resume_seat(lead, connection, &pull.frame, &pull.header)
-    if add_sections(pull, lead.steps.core.members(), directory):
+    if add_sections(pull, lead.steps.core, directory):
         park(lead, connection, pull)
         review(lead, connection, pull)
     else:
@@ -97,15 +97,19 @@ cpdef void wake_waiting_opens(ServedTable table) noexcept with gil:
 
 
 cdef bint add_sections(
-    PendingRequest* pull, Members members, const Directory* directory
+    PendingRequest* pull, coordinator.Steps* steps, const Directory* directory
 ) noexcept nogil:
     """False if a section is for no table of the live session, or has no room for its rows."""
+    cdef Members members = steps.members()
     cdef size_t n, position
     for n in range(directory.count):
         position = directory.sections[n].table
         if position >= members.size():
             return False
-        if not add_section(pull, <ServedTable>members[position].served_table, directory, n):
+        if not add_section(
+            pull, <ServedTable>members[position].served_table, directory, n,
+            steps.session.narrows(members[position][0]),
+        ):
             return False
     return True
 

@@ -14,6 +14,8 @@ from stepwire.torch.modules._weight import Trainer, Weight
 _thread = threading.local()
 # A module forgets its oldest prefetch beyond this many, and that forward then pulls for itself.
 _WAITING_MAX = 1024
+# Rows fetched for after a step are wasted if none comes, so one must have come for so many batches.
+_STEPPED_BATCHES_MIN = 2
 
 
 class Ids(NamedTuple):
@@ -74,7 +76,8 @@ class Prefetch:
         self._sent: list[sw.PendingRows] | None = None
         self._companions: list[Prefetch] = [self]  # Companions go out together.
         self._steps_met = 0
-        self._is_live = True
+        self._is_live, self._is_early = True, False
+        self._is_ahead = False  # What has been sent waits for a step.
         # Outside a session nothing says when rows are out of date, so unused ones are not kept.
         for earlier in [each for each in waiting if each._sent == []]:
             earlier.drop()
@@ -87,6 +90,7 @@ class Prefetch:
     def drop(self) -> None:
         if self._is_live:
             self._is_live = False
+            self._cancel_if_ahead()
             self._waiting.remove(self)
             for trainer in self._trainers:
                 trainer.prefetches.pop(self, None)
@@ -96,6 +100,9 @@ class Prefetch:
     def take(self) -> Lookup:
         """Returns once the rows are there."""
         try:
+            for trainer in self._trainers if self._is_early else ():
+                trainer.stepped_batches = trainer.stepped_batches + 1 if self._steps_met else 0
+            self._cancel_if_ahead()
             if self._sent is None:
                 _send([each for each in self._companions if each._sent is None])
             for pending in self._sent or ():
@@ -103,6 +110,22 @@ class Prefetch:
         finally:
             self.drop()
         return self.lookup
+
+    def _cancel_if_ahead(self) -> None:
+        """Companions may share a message, so they all go back to waiting."""
+        if self._is_ahead:
+            for pending in self._sent or ():
+                pending.cancel()
+            for each in [each for each in self._companions if each._sent is self._sent]:
+                each._sent, each._is_ahead = None, False
+
+    def _can_go_ahead(self, trainer: Trainer) -> bool:
+        if not (self.is_training and trainer.is_synchronous):
+            return False
+        return trainer.stepped_batches >= _STEPPED_BATCHES_MIN and all(
+            each.trainer is trainer and isinstance(each.source(True), sw.ModelSession)
+            for each in self._weights
+        )
 
 
 def start(prefetches: list[Prefetch], *, is_alone: bool = False, is_early: bool = False) -> None:
@@ -124,6 +147,11 @@ def start(prefetches: list[Prefetch], *, is_alone: bool = False, is_early: bool 
         if each._sent is None:
             each._companions = later
             later.append(each)
+    if is_early:
+        for each in prefetches:
+            each._is_early = True
+        for trainer in {trainer for each in prefetches for trainer in each._trainers}:
+            _send([each for each in prefetches if each._can_go_ahead(trainer)], ahead=1)
 
 
 def follow_step(trainer: Trainer) -> None:
@@ -133,16 +161,18 @@ def follow_step(trainer: Trainer) -> None:
         each._steps_met += 1
         if each._steps_met > len(each._trainers) or not each.is_training:
             each.drop()
+        elif each._is_ahead:
+            each._is_ahead = False
         else:
             each._sent = None
             due.append(each)
     _send(due)
 
 
-def _send(prefetches: list[Prefetch]) -> None:
+def _send(prefetches: list[Prefetch], ahead: int = 0) -> None:
     wanted = [w for p in prefetches for w in sources(p._weights, p.lookup, p.is_training)]
     pull([each for each in wanted if not isinstance(each[0], sw.ModelSession)])
     in_sessions = _joined(each for each in wanted if isinstance(each[0], sw.ModelSession))
-    sent = [session.prefetch(keys, rows) for session, keys, rows in in_sessions]
+    sent = [session.prefetch(keys, rows, ahead=ahead) for session, keys, rows in in_sessions]
     for each in prefetches:
-        each._sent = sent
+        each._sent, each._is_ahead = sent, bool(ahead)

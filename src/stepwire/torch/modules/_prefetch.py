@@ -24,7 +24,8 @@ def prefetch(inputs: Inputs) -> None:
 def lookahead(batches: Iterable[_Batch], inputs: Callable[[_Batch], Inputs]) -> Iterator[_Batch]:
     """Yields the batches, each with its rows on their way. `inputs(batch)` is as for `prefetch`.
 
-    A batch's pull goes out right behind the step before it, so a step takes one round trip.
+    In `Sync`, a batch's rows travel while the batch before it is computed, and those that its step
+    changes travel again behind that step. So a step takes one round trip.
     """
     held: list[_Batch] = []
     for batch in batches:

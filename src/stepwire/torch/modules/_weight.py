@@ -27,6 +27,9 @@ class Trainer(Protocol):
     """The dict serves as a set that keeps its order."""
     is_step_due: bool
     """A training forward has come since the last step."""
+    stepped_batches: int
+    """So many of the latest batches of `lookahead` have each come after a step."""
+    is_synchronous: bool
     has_threads: bool
     """Copies of the model train its tables together."""
     world: int

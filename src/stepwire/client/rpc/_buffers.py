@@ -1,4 +1,4 @@
-"""Where the arrays of `Client.empty` come from."""
+"""Where the arrays of `Client.empty` come from, and the memory that calls are packed in."""
 
 import math
 import operator
@@ -10,22 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire.client.rpc._area import Area
-from stepwire.client.rpc._cluster import Cluster
+from stepwire.client.rpc._driver import Driver
 
 
 class Buffers:
-    def __init__(self, cluster: Cluster) -> None:
-        self._driver = cluster.driver
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         # With several shards, each one's rows lie apart, and are copied anyway.
-        self._can_share = cluster.driver.can_use_area
-        self._area: Area | None = None
+        self._can_share = driver.can_use_area
+        self.sharing_shards = driver.count_sharing_shards()
+        self.area: Area | None = None
         self._creating, self._has_warned = threading.Lock(), False
 
     def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         if self._can_share and not self._driver.closed and min(sizes, default=1) > 0:
             try:
-                return (self._area or self._create()).empty(sizes, math.prod(sizes))
+                return (self.area or self._create()).empty(sizes, math.prod(sizes))
             except (OSError, OverflowError) as cause:
                 plain = np.empty(sizes, np.float32)
                 if not self._has_warned:
@@ -38,13 +39,20 @@ class Buffers:
                 return plain
         return np.empty(sizes, np.float32)
 
+    def shared(self, size: int) -> NDArray[np.float32] | None:
+        """So many bytes of the area. None if it has no room, and the call is then copied."""
+        try:
+            return (self.area or self._create()).empty((size // 4,), size // 4)
+        except OSError:
+            return None
+
     def close(self) -> None:
-        if self._area is not None and not self._driver.forked:
-            self._area.close()
+        if self.area is not None and not self._driver.forked:
+            self.area.close()
 
     def _create(self) -> Area:
         with self._creating:
-            if self._area is None:
+            if self.area is None:
                 self._driver.use_area(area := Area())
-                self._area = area
-            return self._area
+                self.area = area
+            return self.area

@@ -1,0 +1,99 @@
+"""Makes flat arrays of keys from strings, in each of the forms that callers hold them in."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8String, PyUnicode_DATA, PyUnicode_GET_LENGTH
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from csrc.base cimport Array, xxh3
+
+import operator
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_COMPACT_ASCII(object text)
+
+
+def keys_of_objects(list values):
+    """Integers keep their bits. Anything but those, str and bytes is a TypeError."""
+    keys = np.empty(len(values), np.uint64)
+    cdef uint64_t[::1] out = keys
+    cdef Py_ssize_t n
+    with cython.boundscheck(True):  # An `__index__` may shorten the list.
+        for n in range(out.shape[0]):
+            out[n] = key_of(values[n])
+    return keys
+
+
+def keys_of_padded(cnp.ndarray array):
+    """The array is flat and contiguous, with numpy's bytes or str in the native byte order."""
+    keys = np.empty(cnp.PyArray_SIZE(array), np.uint64)
+    cdef uint64_t[::1] out = keys
+    cdef size_t n, size, width = cnp.PyArray_ITEMSIZE(array)
+    cdef const char* item = <const char*>cnp.PyArray_DATA(array)
+    cdef bint is_bytes = cnp.PyArray_TYPE(array) == cnp.NPY_STRING
+    cdef Array[char] narrowed
+    cdef const char* text
+    if not narrowed.reserve(width):
+        raise MemoryError
+    for n in range(<size_t>out.shape[0]):
+        size = width if is_bytes else width // 4
+        text = item if is_bytes else <const char*>narrowed.data()
+        if is_bytes or narrow_ascii(<const uint32_t*>item, size, narrowed.data()):
+            while size and not text[size - 1]:
+                size -= 1
+            out[n] = xxh3(text, size)
+        else:
+            out[n] = key_of(cnp.PyArray_GETITEM(array, <char*>item))
+        item += width
+    return keys
+
+
+def keys_of_slices(const unsigned char[::1] data, const int64_t[::1] offsets):
+    """String n is `data[offsets[n]:offsets[n + 1]]`, as in Arrow."""
+    keys = np.empty(offsets.shape[0] - 1, np.uint64)
+    cdef uint64_t[::1] out = keys
+    cdef int64_t start, end
+    cdef Py_ssize_t n
+    for n in range(out.shape[0]):
+        start, end = offsets[n], offsets[n + 1]
+        if not 0 <= start <= end <= data.shape[0]:
+            raise ValueError(f"string {n} of the column lies outside the column's data")
+        out[n] = xxh3(<const char*>&data[0] + start, end - start)
+    return keys
+
+
+cdef inline bint narrow_ascii(const uint32_t* characters, size_t count, char* out) noexcept:
+    """False if some character is not ASCII."""
+    cdef uint32_t seen = 0
+    cdef size_t n
+    for n in range(count):
+        seen |= characters[n]
+        out[n] = <char>characters[n]
+    return seen < 128
+
+
+cdef inline uint64_t key_of(value) except? 0:
+    cdef int overflow
+    cdef long long key
+    if isinstance(value, str):
+        if PyUnicode_IS_COMPACT_ASCII(value):
+            return xxh3(<const char*>PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value))
+        value = PyUnicode_AsUTF8String(value)
+    if isinstance(value, bytes):
+        return xxh3(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"keys must be integers or strings, not {type(value).__name__}")
+        value = operator.index(value)
+    key = PyLong_AsLongLongAndOverflow(value, &overflow)
+    if not overflow:
+        return key
+    if overflow < 0 or value.bit_length() > 64:
+        raise ValueError(f"key {value} does not fit in 64 bits")
+    return value
