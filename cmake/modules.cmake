@@ -5,7 +5,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 add_library(module_settings INTERFACE)
 target_link_libraries(module_settings INTERFACE stepwire Python::NumPy)
 target_include_directories(module_settings INTERFACE . csrc)
-target_compile_definitions(module_settings INTERFACE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+target_compile_definitions(module_settings INTERFACE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION
+  NPY_TARGET_VERSION=NPY_1_25_API_VERSION)
 target_compile_options(module_settings INTERFACE ${exact_floats} -O2 -fno-plt -fvisibility=hidden -Wno-invalid-offsetof)
 # An RPATH comes before LD_LIBRARY_PATH, where there may be another release of the library.
 target_link_options(module_settings INTERFACE LINKER:--disable-new-dtags)

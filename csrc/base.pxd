@@ -49,6 +49,7 @@ cdef extern from "base/spinner.hpp" namespace "stepwire" nogil:
     cdef cppclass Spinner:
         @staticmethod
         Spinner patient() noexcept
+        bint may_move
         bint spin(int64_t now) noexcept
         void found_work(int64_t now) noexcept
 

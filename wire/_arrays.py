@@ -21,7 +21,10 @@ def _arrow_strings(keys: Any) -> list[Any] | None:
     """The chunks of a column of Arrow's, or of pandas in Arrow's form, if all in it are strings."""
     if getattr(getattr(keys, "dtype", None), "storage", None) == "pyarrow":
         keys = getattr(keys, "array", keys).__arrow_array__()
-    if getattr(keys, "null_count", None) != 0 or str(getattr(keys, "type", "")) not in _ARROW_STRINGS:
+    if (
+        getattr(keys, "null_count", None) != 0
+        or str(getattr(keys, "type", "")) not in _ARROW_STRINGS
+    ):
         return None
     return [each.cast("large_binary") for each in getattr(keys, "chunks", [keys]) if len(each)]
 
@@ -50,7 +53,9 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
     if array.dtype.kind in "SU":
         flat = np.require(array.ravel(), array.dtype.newbyteorder("="), ["C", "A"])
         return keys_of_padded(flat).reshape(array.shape)
-    return keys_of_objects(array.ravel().tolist()).reshape(array.shape)
+    # A piece's objects are still in the cache when they are hashed and freed.
+    pieces = np.array_split(array.ravel(), 1 + array.size // 4096)
+    return np.concatenate([keys_of_objects(each.tolist()) for each in pieces]).reshape(array.shape)
 
 
 def as_floats(values: Any) -> NDArray[np.float32]:

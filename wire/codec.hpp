@@ -39,8 +39,10 @@ struct Directory {
 // This bit of a directory's count says that it has places.
 inline constexpr uint64_t kHasPlaces = uint64_t{1} << 63;
 
-// This `status` of a seat's pull asks the server to keep the reply, as the base of a patch.
-inline constexpr uint16_t kKeepsReply = 1;
+// With the first `status`, the server keeps a seat's pull and its reply, as a base. With the
+// second, a pull has a base's id in place of its directory and keys, and gets patches to that
+// reply.
+inline constexpr uint16_t kIsBase = 1, kNamesBase = 2;
 
 constexpr size_t directory_bytes(size_t sections) noexcept {
   return sizeof(uint64_t) + sections * sizeof(Section);

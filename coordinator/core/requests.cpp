@@ -49,7 +49,8 @@ bool fits(const Steps& steps, const Chunk& chunk) noexcept {
   for (const Section& section : std::span(chunk.directory->sections, chunk.directory->count)) {
     if (section.table >= tables.size()) return false;
     const Member& table = *tables[section.table];
-    const uint64_t bytes = uint64_t{section.rows} * table.dim * (steps.session.narrows(table) ? 2 : 4);
+    const uint64_t bytes =
+        uint64_t{section.rows} * table.dim * (steps.session.narrows(table) ? 2 : 4);
     if (place && !chunk.area->at(*place++, bytes)) return false;
     total += bytes;
   }

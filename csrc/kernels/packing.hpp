@@ -35,38 +35,45 @@ inline Magnitude narrow(const char* values, size_t count, char* out) noexcept {
 inline void spread(const Spread* given) noexcept {
   const auto [packed, places, count, given_dim, is_narrow, out] = *given;
   with_width(given_dim, [=](auto dim) {
-    for (size_t i = 0; i < count; ++i) {
-      const size_t at = size_t{places[i]} * dim;
-      if (is_narrow) {
-        widen(packed + at * sizeof(Bfloat16), dim, out + i * dim);
-      } else {
-        copy_row(reinterpret_cast<char*>(out + i * dim),
-                 reinterpret_cast<const float*>(packed) + at, dim);
-      }
-    }
+    const size_t row_bytes = dim * (is_narrow ? sizeof(Bfloat16) : sizeof(float));
+    const auto row = [=](size_t i) { return packed + places[i] * row_bytes; };
+    const auto fetch = [=](size_t i) {
+      prefetch_row(reinterpret_cast<const float*>(row(i)), dim);
+      prefetch_row<prefetch_to_write>(out + i * dim, dim);
+    };
+    with_prefetch(count, 2 * dim, fetch, [=](size_t i) {
+      if (is_narrow) return widen(row(i), dim, out + i * dim);
+      copy_row(reinterpret_cast<char*>(out + i * dim), reinterpret_cast<const float*>(row(i)), dim);
+    });
   });
 }
 
 inline Magnitude sum_by_place(const float* terms, const uint32_t* places, const bool* is_repeat,
                               size_t count, uint32_t given_dim, float* sums) noexcept {
+  typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(4), may_alias));
+  typedef int32_t EightBits __attribute__((vector_size(sizeof(Eight)), aligned(4), may_alias));
   const StandardFloats standard;
-  return with_width(given_dim, [=](auto width) {
-    const size_t dim = width;
+  return with_width(given_dim, [=](auto dim) {
     RunningPeak peak;
-    for (size_t i = 0; i < count; ++i) {
+    // The server has read the sums last, so their lines are in another core's cache.
+    const auto fetch = [=](size_t i) {
+      prefetch_row(terms + i * dim, dim);
+      prefetch_row<prefetch_to_write>(sums + size_t{places[i]} * dim, dim);
+    };
+    with_prefetch(count, 2 * dim, fetch, [&, dim](size_t i) {
       const float* const term = terms + i * dim;
-      float* const sum = sums + places[i] * dim;
-      // Whether a key repeats cannot be predicted, so its first term is added too, to the term
-      // itself with every bit cleared.
+      float* const sum = sums + size_t{places[i]} * dim;
+      // Whether a key repeats cannot be predicted, so a first term is added too, to cleared bits.
       const int32_t kept = -int32_t{is_repeat[i]};
-      const float* const so_far = reinterpret_cast<const float*>(
-          (reinterpret_cast<uintptr_t>(sum) & intptr_t{kept}) |
-          (reinterpret_cast<uintptr_t>(term) & ~intptr_t{kept}));
-#pragma GCC ivdep
-      for (size_t j = 0; j < dim; ++j)
-        sum[j] = std::bit_cast<float>(std::bit_cast<int32_t>(so_far[j]) & kept) + term[j];
+      size_t j = 0;
+      for (; j + 8 <= dim; j += 8) {
+        const Eight so_far = Eight(*reinterpret_cast<const EightBits*>(sum + j) & kept);
+        *reinterpret_cast<Eight*>(sum + j) = so_far + *reinterpret_cast<const Eight*>(term + j);
+      }
+      for (; j < dim; ++j)
+        sum[j] = std::bit_cast<float>(std::bit_cast<int32_t>(sum[j]) & kept) + term[j];
       peak.add(sum, dim);
-    }
+    });
     return peak.result();
   });
 }

@@ -1,10 +1,14 @@
 // Sums the rows of each bag of ids, and sends the gradient of those sums back to the rows.
 #pragma once
 
+#include "base/prefetch.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/widths.hpp"
 
 namespace stepwire::kernel {
+
+// A feature's bags lie too far apart for the CPU to fetch them ahead by itself.
+inline constexpr size_t kBagsAhead = 16;
 
 // Calls visit(bag, first, end, scale) for each bag, whose ids are at those positions.
 inline void for_each_bag(const Bags& bags, auto visit) noexcept {
@@ -29,6 +33,8 @@ inline void pool(const Bags* given, const float* rows, float* out) noexcept {
   for (size_t start = 0; start < bags.dim; start += kPieceFloats) {
     with_width(std::min(kPieceFloats, bags.dim - start), [=](auto width) {
       for_each_bag(bags, [=](size_t bag, size_t first, size_t end, float scale) {
+        if (bag + kBagsAhead < bags.count)
+          prefetch_row<prefetch_to_write>(out + (bag + kBagsAhead) * bags.stride + start, width);
         float sum[kPieceFloats];
         for (size_t i = 0; i < width; ++i) sum[i] = 0;
         for (size_t at = first; at < end; ++at) {
@@ -46,6 +52,8 @@ inline void unpool(const Bags* given, const float* gradient, float* sums) noexce
   const Bags bags = *given;
   with_width(bags.dim, [=](auto dim) {
     for_each_bag(bags, [=](size_t bag, size_t first, size_t end, float scale) {
+      if (bag + kBagsAhead < bags.count)
+        prefetch_row(gradient + (bag + kBagsAhead) * bags.stride, dim);
       for (size_t at = first; at < end; ++at) {
         add_scaled(sums + bags.places[at] * dim, gradient + bag * bags.stride,
                    bags.weights ? bags.weights[at] * scale : scale, dim);

@@ -82,7 +82,7 @@ bool Entries::reserve(std::span<Arrival> arrivals) noexcept {
   // What is taken and given back stays with this table, so do not start on what cannot fit.
   if (!budget_->allows(bytes_needed(arrivals)) || !stays_recoverable(arrivals)) return false;
   for (size_t n = 0; n < arrivals.size(); ++n) {
-    if (n + kAhead < arrivals.size()) index_.prefetch(arrivals[n + kAhead].key);
+    if (n + kAhead < arrivals.size()) index_.prefetch_for_put(arrivals[n + kAhead].key);
     if (allocate(arrivals[n])) continue;
     cancel(arrivals.first(n));
     return false;
@@ -111,7 +111,15 @@ bool Entries::allocate(Arrival& arrival) noexcept {
 }
 
 void Entries::settle(std::span<const Arrival> arrivals, bool in_step) noexcept {
-  for (const Arrival& arrival : arrivals) place(arrival, row_ages_.now() + in_step);
+  const auto fetch = [&](size_t n) {
+    const Arrival& arrival = arrivals[n];
+    if (evicts_ || arrival.count) prefetch_to_write(stamp(arrival.after));
+    if (arrival.before == kAbsent || reuses(arrival)) return;
+    prefetch(arrival.before);
+    index_.prefetch(arrival.key);
+  };
+  with_prefetch(arrivals.size(), 32, fetch,
+                [&](size_t n) { place(arrivals[n], row_ages_.now() + in_step); });
 }
 
 void Entries::place(const Arrival& arrival, uint32_t new_stamp) noexcept {
@@ -127,6 +135,15 @@ void Entries::place(const Arrival& arrival, uint32_t new_stamp) noexcept {
   }
   if (arrival.count) counter(arrival.after)->count = arrival.count;
   if (evicts_) ages(arrival.after).add(*stamp(arrival.after) = new_stamp);
+}
+
+void Entries::touch(const Id* ids, float* const* rows, size_t count, bool in_step) noexcept {
+  const auto fetch = [&](size_t i) {
+    if (rows[i]) prefetch_to_write(rows[i] + row_floats_);
+  };
+  with_prefetch(evicts_ ? count : 0, 32, fetch, [&](size_t i) {
+    if (rows[i]) touch(ids[i], in_step);
+  });
 }
 
 void Entries::touch(Id id, bool in_step) noexcept {

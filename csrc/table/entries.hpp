@@ -80,8 +80,8 @@ class Entries {
   void cancel(std::span<const Arrival> arrivals) noexcept;
   // Places the arrivals, with new rows unset. `in_step` puts them in the step that advance() ends.
   void settle(std::span<const Arrival> arrivals, bool in_step) noexcept;
-  // Restarts a live entry's time.
-  void touch(Id id, bool in_step) noexcept;
+  // Restarts the time of each id whose row is not null.
+  void touch(const Id* ids, float* const* rows, size_t count, bool in_step) noexcept;
   // Ends a step, and reclaims enough to keep up with its arrivals. What expires in an `undoable`
   // step is kept until confirm() or the next step.
   void advance(size_t arrivals, bool undoable) noexcept;
@@ -204,6 +204,7 @@ class Entries {
   void has_placed(uint64_t key, Id id) noexcept {
     tell([&](Watcher* watcher) { watcher->has_placed(key, id); });
   }
+  void touch(Id id, bool in_step) noexcept;
   void place(const Arrival& arrival, uint32_t stamp) noexcept;
   void sweep(size_t buckets) noexcept;
 

@@ -27,7 +27,7 @@ bool Lookups::recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids
     if (!chunk.count) continue;
     if (!starts_with(next, chunk)) next = find(chain, chunk);
     if (next.start == next.end) {
-      ids = std::fill_n(ids, chunk.count, Entries::kAbsent);
+      ids = std::fill_n(ids, chunk.count, kUnknown);
       continue;
     }
     ids = std::copy_n(&ids_[next.start], chunk.count, ids);

@@ -10,6 +10,9 @@ namespace stepwire {
 // has pulled, the chunks that arrive early are looked up and remembered in the same way.
 class Lookups {
  public:
+  // The last counter that there can be has this id too, and is then only looked up again.
+  static constexpr Entries::Id kUnknown = Entries::kAbsent - 1;
+
   // Each table keeps a chain of its pulls.
   struct Chain {
     uint64_t generation = 0;  // The chain is empty unless this is the present generation.
@@ -28,8 +31,8 @@ class Lookups {
   bool has_pulls(Chain chain) const noexcept {
     return chain.generation == generation_ && chain.has_pulls;
   }
-  // Writes an id for each row of the chunks, with kAbsent also where it is unknown. Returns false
-  // if none is known. Several threads may call it at once.
+  // Writes an id for each row of the chunks, or kUnknown. Returns false if none is known.
+  // Several threads may call it at once.
   bool recall(Chain chain, std::span<const Rows> chunks, Entries::Id* ids) const noexcept;
   void forget(Chain* chain) noexcept;
   void forget_all() noexcept;

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <bit>
-#include <utility>
 
 namespace stepwire {
 namespace {
@@ -29,17 +28,27 @@ Slabs::~Slabs() {
 size_t Slabs::slab_bytes() const noexcept { return round_up(item_bytes_ << shift_, kPageBytesMax); }
 
 uint32_t Slabs::take() noexcept {
-  if (free_ == kNone) {
-    if (never_used_ == kItemsMax) return kNone;
-    if ((never_used_ >> shift_) == slab_count_ && !map_slab()) return kNone;
-    if (!budget_->charge(item_bytes_)) return kNone;
+  if (free_word_count_) {
+    const uint32_t word = free_words_[free_word_count_ - 1];
+    const uint32_t item = 64 * word + std::countr_zero(free_bits_[word]);
+    free_word_count_ -= !(free_bits_[word] &= free_bits_[word] - 1);
+    ++size_;
+    return item;
   }
+  if (never_used_ == kItemsMax) return kNone;
+  if (const size_t word = never_used_ / 64; never_used_ % 64 == 0) {
+    if (!free_bits_.reserve(word + 1, word) || !free_words_.reserve(word + 1)) return kNone;
+    free_bits_[word] = 0;
+  }
+  if ((never_used_ >> shift_) == slab_count_ && !map_slab()) return kNone;
+  if (!budget_->charge(item_bytes_)) return kNone;
   ++size_;
-  return free_ == kNone ? never_used_++ : std::exchange(free_, *at<uint32_t>(free_));
+  return never_used_++;
 }
 
 void Slabs::give(uint32_t item) noexcept {
-  *at<uint32_t>(item) = std::exchange(free_, item);
+  if (!free_bits_[item / 64]) free_words_[free_word_count_++] = item / 64;
+  free_bits_[item / 64] |= uint64_t{1} << item % 64;
   --size_;
 }
 

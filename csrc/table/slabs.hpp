@@ -14,7 +14,6 @@ class Slabs {
   static constexpr uint32_t kNone = UINT32_MAX;
   static constexpr uint32_t kItemsMax = INT32_MAX;
 
-  // An item has at least 4 bytes, since a free one holds the number of the next.
   Slabs(size_t item_bytes, Budget* budget) noexcept;
   Slabs(const Slabs&) = delete;
   ~Slabs();
@@ -59,7 +58,11 @@ class Slabs {
   Array<char*> slabs_;
   size_t slab_count_ = 0;
   uint32_t never_used_ = 0;
-  uint32_t free_ = kNone;
+  // Each item has a bit that is set while it is free, and a stack lists the words that have one. A
+  // list through the items themselves would cost every take() a cache miss that nothing can hide.
+  Array<uint64_t> free_bits_;
+  Array<uint32_t> free_words_;
+  size_t free_word_count_ = 0;
   size_t size_ = 0;
 };
 

@@ -110,18 +110,26 @@ void Table::write_step(const Merged& merge, const Step& step) noexcept {
   create_rows(merge, true);
   raise_peak(stored_after(settings_.optimizer, step, peak_, merge.peak()));
   // The keys are unique, so each row is some one thread's, and the bits do not depend on whose.
-  storage_->threads.parallel_for(arrived_, piece_rows(row_floats_), [&](size_t begin, size_t end) {
-    for (const Entries::Arrival& arrival : arrivals().subspan(begin, end - begin)) {
-      if (float* row = rows[arrival.position]) initialize(arrival.key, row);
+  const size_t size = merge.size(), piece = piece_rows(row_floats_);
+  const auto write = [&](size_t begin, size_t end) {
+    const auto arrived = arrivals();
+    for (auto each = std::ranges::lower_bound(arrived, begin, {}, &Entries::Arrival::position);
+         each != arrived.end() && each->position < end; ++each) {
+      if (float* row = rows[each->position]) initialize(each->key, row);
+    }
+    raise_peak(kernels().update(&settings_.optimizer, &step, rows + begin, merge.sums_from(begin),
+                                end - begin, settings_.dim,
+                                before ? before + begin * row_floats_ : nullptr));
+  };
+  // The sweep changes only the index and expired entries, so it is one more piece. The pool starts
+  // from the last.
+  const size_t pieces = (size + piece - 1) / piece;
+  storage_->threads.parallel_for(pieces + 1, 1, [&](size_t n, size_t end) {
+    for (; n < end; ++n) {
+      if (n == pieces) return entries_.advance(arrived_, step.undoable);
+      write(n * piece, std::min(n * piece + piece, size));
     }
   });
-  storage_->threads.parallel_for(
-      merge.size(), piece_rows(row_floats_), [&](size_t begin, size_t end) {
-        raise_peak(kernels().update(&settings_.optimizer, &step, rows + begin,
-                                    merge.sums_from(begin), end - begin, settings_.dim,
-                                    before ? before + begin * row_floats_ : nullptr));
-      });
-  entries_.advance(arrived_, step.undoable);
 }
 
 void Table::end_step() noexcept {
@@ -225,6 +233,7 @@ bool Table::restore(const Part& part, bool mostly_known) noexcept {
 
 bool Table::catch_up(int64_t clock, size_t arrivals) noexcept {
   ++version_;
+  storage_->lookups.forget(&pulls_);
   const bool has_caught_up = entries_.catch_up(clock, arrivals);
   entries_.account();
   return has_caught_up;
@@ -340,9 +349,7 @@ bool Table::take_memory(const Merged& merge, const Step* step) noexcept {
 void Table::create_rows(const Merged& merge, bool in_step) noexcept {
   entries_.will_change({merge.keys(), merge.size()}, found());
   float** const rows = targets();
-  for (size_t i = 0; entries_.evicts() && i < merge.size(); ++i) {
-    if (rows[i]) entries_.touch(found()[i], in_step);
-  }
+  entries_.touch(found(), rows, merge.size(), in_step);
   entries_.settle(arrivals(), in_step);
   for (const Entries::Arrival& arrival : arrivals()) {
     if (!arrival.count) rows[arrival.position] = entries_.row(arrival.after);
@@ -371,14 +378,14 @@ void Table::find_targets(const Merged& merge, const Entries::Id* recalled) noexc
   });
 }
 
-// Looks up the keys whose id is kAbsent so far.
+// Looks up the keys whose id no pull has found.
 void Table::find_rest(const uint64_t* keys, size_t count, Entries::Id* ids) const noexcept {
   for (size_t next = 0; next < count;) {
     uint64_t wanted[kBatchKeys];
     uint32_t positions[kBatchKeys];
     size_t size = 0;
     for (; next < count && size < kBatchKeys; ++next) {
-      if (ids[next] != Entries::kAbsent) continue;
+      if (ids[next] != Lookups::kUnknown) continue;
       wanted[size] = keys[next];
       positions[size++] = next;
     }

@@ -171,7 +171,9 @@ def _by_name(names: list[str], array: NDArray[Any]) -> dict[str, NDArray[Any]]:
     return dict(zip(names, np.split(array, len(names)), strict=True))
 
 
-def _step(workload: Workload, session: Any, pulls: list[Any], commits: list[Any], out: Any) -> _Step:
+def _step(
+    workload: Workload, session: Any, pulls: list[Any], commits: list[Any], out: Any
+) -> _Step:
     """`commits` has the arguments of each batch's commit."""
     pending: list[Any] = []
 

@@ -132,7 +132,11 @@ class Stream(Workload):
 
     def settings(self) -> dict[str, Any]:
         optimizer = sw.Adagrad(LR, initial_accumulator=1.0)
-        return {"optimizer": optimizer, "admission": sw.MinCount(2), "evict_after": self.EVICT_AFTER}
+        return {
+            "optimizer": optimizer,
+            "admission": sw.MinCount(2),
+            "evict_after": self.EVICT_AFTER,
+        }
 
     def fill(self, tables: list[sw.Table]) -> Callable[[], None]:
         """Only a sample of the keys is checked."""

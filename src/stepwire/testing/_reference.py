@@ -24,7 +24,9 @@ def merge(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Arr
 def merge_ranks(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Array]:
     """An opened session's merge: each rank's terms in row order, and then the ranks in order."""
     sums = [merge([each], 1) for each in batches]
-    return merge([(np.array([*each], object), np.array([*each.values()])) for each in sums], divisor)
+    return merge(
+        [(np.array([*each], object), np.array([*each.values()])) for each in sums], divisor
+    )
 
 
 def batch(

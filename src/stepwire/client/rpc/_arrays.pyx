@@ -5,6 +5,7 @@ from libc.stdint cimport UINT32_MAX, uint32_t
 from libc.string cimport memcpy
 
 from csrc.kernels cimport Magnitude, kInfiniteIfNarrowed, peak_of
+from stepwire._memory._recycling cimport new_array
 from stepwire.wire._codes cimport Code
 
 import numpy as np
@@ -89,7 +90,7 @@ cdef cnp.ndarray new_rows(cnp.ndarray keys, uint32_t dim):
     if axes:  # A scalar's dimensions are NULL, which memcpy must not get.
         memcpy(shape, cnp.PyArray_DIMS(keys), axes * sizeof(cnp.npy_intp))
     shape[axes] = dim
-    return cnp.PyArray_EMPTY(axes + 1, shape, cnp.NPY_FLOAT32, 0)
+    return new_array(axes + 1, shape, cnp.NPY_FLOAT32, cnp.PyArray_SIZE(keys) * dim * sizeof(float))
 
 
 cdef inline bint is_plain(object array, int kind):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwire._memory import _recycling
 from stepwire.client.rpc._area import Area
 from stepwire.client.rpc._driver import Driver
 
@@ -37,7 +38,7 @@ class Buffers:
                         stacklevel=3,
                     )
                 return plain
-        return np.empty(sizes, np.float32)
+        return _recycling.empty(sizes, np.float32)
 
     def shared(self, size: int) -> NDArray[np.float32] | None:
         """So many bytes of the area. None if it has no room, and the call is then copied."""
@@ -47,6 +48,7 @@ class Buffers:
             return None
 
     def close(self) -> None:
+        _recycling.free_idle()
         if self.area is not None and not self._driver.forked:
             self.area.close()
 

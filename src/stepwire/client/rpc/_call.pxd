@@ -47,7 +47,7 @@ ctypedef struct ShardRequest:
     size_t chunk_bytes  # One chunk has this much room for keys and gradients.
     Cursor cursor  # The cursor is at the next row that a submit sends, or that a pull receives.
     uint32_t frames_sent
-    uint64_t base  # The reply may patch that of the pull with this id, unless it is 0.
+    uint64_t base  # A pull asks for patches to the reply with this id, unless it is 0.
     bint in_place  # The request has gone out with the places of its floats in the area.
     Magnitude peak  # None of a submit's gradients is larger.
     uint16_t status

@@ -5,7 +5,7 @@ from libc.stdlib cimport calloc, free
 
 from csrc.kernels cimport Spread, spread
 from stepwire.wire._codes cimport Code
-from stepwire.wire.native cimport KEEPS_REPLY, KEY_BYTES
+from stepwire.wire.native cimport IS_BASE, KEY_BYTES
 
 
 cdef class Call:
@@ -102,7 +102,7 @@ cdef class Call:
         base.spread_count = 0
         for shard in range(self.count):
             request = &base.requests[shard]
-            request.frame.status, request.header.step = KEEPS_REPLY, step
+            request.frame.status, request.header.step = IS_BASE, step
         return base
 
     cdef void build_on(self, Call base) noexcept:

@@ -11,7 +11,9 @@ from stepwire.client.rpc._call cimport (
     Cursor, Piece, ShardRequest, Shape, Stage, count_pieces, float_bytes, take_rows
 )
 from stepwire.wire._codes cimport Op
-from stepwire.wire.native cimport KEY_BYTES, Section, WireHeader, directory_bytes, encode_directory
+from stepwire.wire.native cimport (
+    KEY_BYTES, NAMES_BASE, Frame, Section, WireHeader, directory_bytes, encode_directory
+)
 
 cdef enum:
     # After a channel has moved this much, the other shards get their turn.
@@ -99,6 +101,11 @@ cdef class Channel:
         if request.shape == Shape.BYTES:
             self.link.post_borrowed(request.frame, NULL, &body, 1)
             return
+        cdef Frame frame = request.frame
+        if request.base:
+            frame.status, body = NAMES_BASE, iovec(&request.base, sizeof(request.base))
+            self.link.post_borrowed(frame, &request.header, &body, 1)
+            return
         if not request.frames_sent:
             request.in_place = self.may_use_area(request)
         if request.shape == Shape.PULL:
@@ -152,9 +159,6 @@ cdef class Channel:
             for n in range(count):
                 sources[listed + n] = iovec(pieces[n].floats, float_bytes(&pieces[n]))
             listed += count
-        elif request.base:
-            sources[listed] = iovec(<void*>&request.base, sizeof(request.base))
-            listed += 1
         self.link.post_borrowed(request.frame, header, sources, listed)
 
     cdef bint list_keys(self, const Piece* pieces, size_t count, bint in_place) noexcept nogil:
@@ -211,7 +215,12 @@ cdef class Channel:
         if not self.link.receive_up_to(body, room):
             return False
         request.reply_bytes = length
-        self.conclude(request)
+        if request.base:  # The server may have lost the base. Any other refusal will come again.
+            self.withdraw(request)
+            request.base = 0
+            self.enqueue(request)
+        else:
+            self.conclude(request)
         return True
 
     cdef bint receive_in_place(self, ShardRequest* request) noexcept nogil:

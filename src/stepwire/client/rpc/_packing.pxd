@@ -28,6 +28,7 @@ cdef class Packer:
 
     cdef bint pack_pull(self, Call call, bint may_share) except -1
     cdef Split split_of_step(self, Call call)
+    cdef bint is_in_place(self, const ShardRequest* listed) except -1
     cdef Split plain_split(self, Call call)
     cdef Magnitude pack_step(self, Call call, Split split) except -1
     cdef Split split_of(self, const ShardRequest* listed, bint is_needed)

@@ -13,6 +13,7 @@ from libcpp cimport bool
 from csrc.kernels cimport Magnitude, Spread, kInfinite, kInfiniteIfNarrowed, narrow, sum_by_place
 from csrc.merge cimport search_words
 from csrc.shard cimport TableSplit, split_keys
+from stepwire._memory._recycling cimport new_array
 from stepwire.client.rpc._area cimport Area
 from stepwire.client.rpc._call cimport (
     IN_PLACE_BYTES_MIN, Call, Piece, ShardRequest, count_floats, count_pieces, count_rows,
@@ -96,6 +97,8 @@ cdef class Packer:
     cdef bint pack_pull(self, Call call, bint may_share) except -1:
         """False if the rows go straight to the caller's arrays."""
         cdef bint is_needed = self.shards > 1 or self.is_narrow
+        if not is_needed and self.is_in_place(call.requests):
+            return False
         cdef Split split = self.split_of(call.requests, is_needed)
         if split is None:
             return False
@@ -119,13 +122,20 @@ cdef class Packer:
 
     cdef Split split_of_step(self, Call call):
         """None if the gradients are best sent from where they lie."""
-        cdef Area area
         cdef bint is_needed = self.shards > 1 or self.is_narrow
+        if not is_needed and self.is_in_place(call.requests):
+            return None
         if self.shares and count_floats(call.requests) * sizeof(float) >= IN_PLACE_BYTES_MIN:
-            area = self.buffers.area
-            is_needed = is_needed or area is None or not area.holds_all(call.requests)
+            is_needed = True  # That saves the server its copy, and us a pass to check them.
         cdef Split split = self.split_of(call.requests, is_needed)
         return split if is_needed or (split is not None and split.has_many_repeats()) else None
+
+    cdef bint is_in_place(self, const ShardRequest* listed) except -1:
+        """Whether the only shard can use the caller's arrays where they lie."""
+        if count_floats(listed) * sizeof(float) < IN_PLACE_BYTES_MIN:
+            return False
+        cdef Area area = self.buffers.area
+        return area is not None and not area.is_pinned and area.holds_all(listed)
 
     cdef Split plain_split(self, Call call):
         """A split in which every key travels."""
@@ -193,7 +203,7 @@ cdef class Packer:
 
 
 cdef cnp.ndarray new_bytes(cnp.npy_intp size):
-    return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+    return new_array(1, &size, cnp.NPY_UINT8, size)
 
 
 cdef inline char* aligned_start(cnp.ndarray memory) noexcept:

@@ -100,7 +100,6 @@ cdef class Route:
                 drop_empty_pieces(request)
             rows = count_rows(request)
             keys_max = keys_that_fit(self.shards.data()[shard].frame_bytes, count_pieces(request))
-            keys_max -= has_base  # The base's id follows the keys.
             if rows > keys_max:
                 raise too_many_keys(rows, keys_max)
             if not rows and self.count > 1:

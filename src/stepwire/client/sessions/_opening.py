@@ -56,7 +56,15 @@ def open_session(
     joining = Joining(
         listed,
         by_name,
-        Terms(world, reduce, _MODE_NAMES[type(mode)], job, staleness, _absence(rank_timeout), UNSET if wire == "float32" else wire),
+        Terms(
+            world,
+            reduce,
+            _MODE_NAMES[type(mode)],
+            job,
+            staleness,
+            _absence(rank_timeout),
+            UNSET if wire == "float32" else wire,
+        ),
         _checks.integer("rank", rank, 0, world - 1),
         None if step is None else _checks.integer("step", step, 0),
         listed[0].cluster.timeout if timeout is None else _checks.seconds(timeout),

@@ -35,17 +35,18 @@ cdef struct PendingRequest:
     uint32_t* places  # The next `located` keys have their rows at these places.
     size_t located
     bint is_encoded  # The rows are narrowed, kept or sent as patches.
-    uint64_t base_id  # The reply may patch the one that is kept under this id.
-    Buffer* base
+    Buffer* base  # The reply patches these rows, unless this is NULL.
     Buffer* kept  # The reply is copied here, if it is to be kept.
     size_t sent_bytes  # So many bytes of the reply have gone out, or been patched.
 
 cdef enum:
-    # A rank's pull that is ahead has its reply kept for one step, so few are in use at once.
-    KEPT_REPLIES_MAX = 16
+    # A base is kept for one step, so few are in use at once.
+    BASES_MAX = 16
 
-ctypedef struct KeptReply:
+# A pull that has been answered, and that a later one may name.
+ctypedef struct Base:
     uint64_t request
+    Buffer* body
     Buffer* rows
 
 
@@ -65,8 +66,8 @@ cdef class ClientConnection:
     cdef char* destination  # The body is being read to here.
     cdef uint64_t refused_step  # The other chunks of this request get no reply.
     cdef Node parked, streaming
-    cdef KeptReply[KEPT_REPLIES_MAX] kept_replies
-    cdef size_t replies_kept
+    cdef Base[BASES_MAX] bases
+    cdef size_t bases_kept
 
     # Only the loop uses the rest.
     cdef Node* awake_list
@@ -84,6 +85,6 @@ cdef class ClientConnection:
     cdef void break_off(self, str fault) noexcept
     cdef PendingRequest* keep(self, const Frame* frame, Buffer** body, size_t room) noexcept nogil
     cdef void release(self, PendingRequest* request) noexcept nogil
-    cdef void keep_reply(self, uint64_t request, Buffer* rows) noexcept nogil
-    cdef Buffer* take_reply(self, uint64_t request) noexcept nogil
+    cdef void keep_base(self, Base base) noexcept nogil
+    cdef Base take_base(self, uint64_t request) noexcept nogil
     cdef void release_all(self) noexcept nogil

@@ -128,26 +128,27 @@ cdef class ClientConnection:
         self.workspace.shared.pool.give(request.kept)
         self.workspace.shared.pool.give(request.memory)
 
-    cdef void keep_reply(self, uint64_t request, Buffer* rows) noexcept nogil:
-        """Takes the buffer, in place of the oldest if there are too many."""
-        cdef KeptReply* oldest = &self.kept_replies[self.replies_kept % KEPT_REPLIES_MAX]
+    cdef void keep_base(self, Base base) noexcept nogil:
+        """Takes its buffers, in place of the oldest base's if there are too many."""
+        cdef Base* oldest = &self.bases[self.bases_kept % BASES_MAX]
+        self.workspace.shared.pool.give(oldest.body)
         self.workspace.shared.pool.give(oldest.rows)
-        oldest[0] = KeptReply(request, rows)
-        self.replies_kept += 1
+        oldest[0] = base
+        self.bases_kept += 1
 
-    cdef Buffer* take_reply(self, uint64_t request) noexcept nogil:
-        """Returns NULL unless that request's reply is still kept."""
-        cdef Buffer* rows
+    cdef Base take_base(self, uint64_t request) noexcept nogil:
+        """The result's buffers are the caller's. They are NULL unless the base is still kept."""
+        cdef Base found = Base(0, NULL, NULL)
         cdef size_t n
-        for n in range(KEPT_REPLIES_MAX):
-            if self.kept_replies[n].request == request:
-                rows, self.kept_replies[n] = self.kept_replies[n].rows, KeptReply(0, NULL)
-                return rows
-        return NULL
+        for n in range(BASES_MAX):
+            if self.bases[n].request == request:
+                found, self.bases[n] = self.bases[n], found
+                break
+        return found
 
     cdef void release_all(self) noexcept nogil:
-        for _ in range(KEPT_REPLIES_MAX):
-            self.keep_reply(0, NULL)
+        for _ in range(BASES_MAX):
+            self.keep_base(Base(0, NULL, NULL))
         while not self.parked.alone():
             self.release(<PendingRequest*>self.parked.first())
         while not self.streaming.alone():

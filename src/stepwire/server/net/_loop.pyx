@@ -196,6 +196,7 @@ cdef class Loop:
         cdef int64_t began, served = now, polled = now, ticked = now
         cdef Profile* profile = &self.scratch.storage.shared.threads.profile
         cdef bint busy, sleepy
+        spinner.may_move = True
         while not self.stopping:
             busy = self.serve_awake(now)
             self.sync_log(now)

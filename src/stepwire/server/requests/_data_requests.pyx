@@ -4,15 +4,15 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint16_t, uint64_t
 
 from csrc.base cimport Buffer
-from stepwire.server.net._connection cimport ClientConnection, PendingRequest
+from stepwire.server.net._connection cimport Base, ClientConnection, PendingRequest
 from stepwire.server.net._dispatch cimport Operation
 from stepwire.server.shard._pulls cimport add_section, keep_pull, start_pull
 from stepwire.server.shard._served_table cimport ServedTable, TablesById
 from stepwire.server.shard._session_path cimport take_payload, take_session_pull
 from stepwire.wire._codes cimport Code, Op
 from stepwire.wire.native cimport (
-    HEADER_BYTES, KEY_BYTES, SUBMIT, Directory, ErrorText, Frame, WireHeader, decode_directory,
-    decode_header, decode_payload,
+    HEADER_BYTES, KEY_BYTES, NAMES_BASE, SUBMIT, Directory, ErrorText, Frame, WireHeader,
+    decode_directory, decode_header, decode_payload,
 )
 
 from stepwire.server.shard._table_changes import DOUBTED
@@ -112,22 +112,34 @@ cdef class SessionPulls(DataOperation):
         if status:
             connection.refuse_with(frame[0], status, text.message)
             return
+        cdef Base base = Base(0, NULL, NULL)
+        if frame.status == NAMES_BASE:
+            if body[0].size == HEADER_BYTES + sizeof(uint64_t):
+                base = connection.take_base((<uint64_t*>(body[0].bytes() + HEADER_BYTES))[0])
+            if not base.body:
+                connection.refuse_with(
+                    frame[0], <int>Code.SEND_AGAIN, b"the server has no such base; send the keys"
+                )
+                return
+            connection.workspace.shared.pool.give(body[0])
+            body[0] = base.body
         cdef PendingRequest* pull = read_pull(connection, frame, body, HEADER_BYTES, &directory)
-        if pull:
-            pull.header = header
-            take_session_pull(<ServedTable>lead, connection, pull, &directory)
+        if not pull:
+            connection.workspace.shared.pool.give(base.rows)
+            return
+        pull.header, pull.base = header, base.rows
+        take_session_pull(<ServedTable>lead, connection, pull, &directory)
 
 
 cdef PendingRequest* read_pull(
     ClientConnection connection, const Frame* frame, Buffer** body, size_t at, Directory* directory
 ) noexcept nogil:
     """Keeps the pull whose directory starts `at` this byte. NULL if it has been refused instead."""
-    cdef size_t base_bytes = sizeof(uint64_t) if <Op>frame.op == Op.PULL_SESSION else 0
     cdef ErrorText text
     cdef int status = decode_directory(body[0].bytes() + at, body[0].size - at, directory, &text)
     if status:
         connection.refuse_with(frame[0], status, text.message)
-    elif directory.bytes_after_keys not in (0, base_bytes):
+    elif directory.bytes_after_keys:
         refuse_extra_bytes(connection, frame, directory)
     else:
         return keep_pull(connection, frame, body, directory)

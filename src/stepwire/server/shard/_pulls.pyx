@@ -8,17 +8,17 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from csrc.base cimport Buffer, BufferPool, span
+from csrc.base cimport Buffer, span
 from csrc.kernels cimport kInfiniteIfNarrowed, narrow
 from csrc.ring cimport PeerArea
 from csrc.shard cimport make_patch, patch_bytes_max
 from csrc.table cimport Table, TablePull, gather, locate
 from stepwire.server.net._connection cimport (
-    KEPT_REPLIES_MAX, ClientConnection, PendingRequest, PullSection
+    BASES_MAX, Base, ClientConnection, PendingRequest, PullSection
 )
 from stepwire.server.shard._served_table cimport ServedTable
 from stepwire.wire._codes cimport Code, Op
-from stepwire.wire.native cimport KEEPS_REPLY, Directory, Frame
+from stepwire.wire.native cimport IS_BASE, Directory, Frame
 
 cdef enum:
     # Small pieces let the reader copy one while we gather the next, but a socket pays for each.
@@ -43,8 +43,7 @@ cdef PendingRequest* keep_pull(
         pull.section = pull.sections_end = <PullSection*>(pull + 1)
         pull.keys, pull.bytes_left, pull.located = directory.keys, 0, 0
         pull.send_piece, pull.sent_bytes = send_piece, 0
-        pull.base_id = directory.keys[directory.rows] if directory.bytes_after_keys else 0
-        pull.is_encoded = pull.base_id or wants_keeping(pull)
+        pull.is_encoded = <Op>frame.op == Op.PULL_SESSION and frame.status != 0
     return pull
 
 
@@ -114,8 +113,9 @@ cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept 
             return False
         if pull.kept:
             pull.kept.size = pull.sent_bytes
-            connection.keep_reply(pull.frame.request, pull.kept)
-            pull.kept = NULL
+            connection.backlog_bytes -= pull.body.capacity
+            connection.keep_base(Base(pull.frame.request, pull.body, pull.kept))
+            pull.body = pull.kept = NULL
     connection.release(pull)
     return True
 
@@ -128,20 +128,13 @@ cdef bint post_plain(ClientConnection connection, PendingRequest* pull, size_t s
     return True
 
 
-cdef inline bint wants_keeping(const PendingRequest* pull) noexcept nogil:
-    return <Op>pull.frame.op == Op.PULL_SESSION and pull.frame.status == KEEPS_REPLY
-
-
 cdef bint post_encoded(
     ClientConnection connection, PendingRequest* pull, size_t size
 ) noexcept nogil:
-    """A reply that cannot be kept, or whose base is gone, only costs the client more bytes."""
-    cdef BufferPool* pool = &connection.workspace.shared.pool
-    if not pull.sent_bytes:
-        pull.base = connection.take_reply(pull.base_id)
-        if wants_keeping(pull):
-            if pull.bytes_left <= connection.backlog_bytes_max // KEPT_REPLIES_MAX:
-                pull.kept = pool.take(pull.bytes_left)
+    """A base that cannot be kept only costs the client more bytes."""
+    if pull.frame.status == IS_BASE and not (pull.sent_bytes or pull.kept):
+        if pull.bytes_left + pull.body.size <= connection.backlog_bytes_max // BASES_MAX:
+            pull.kept = connection.workspace.shared.pool.take(pull.bytes_left)
     # The rows are gathered after the room for their patch, and the frame ends before them.
     cdef size_t patch_room = patch_bytes_max(size) if pull.base else 0
     cdef char* out = connection.link.claim(patch_room + size)
@@ -154,7 +147,7 @@ cdef bint post_encoded(
     if pull.base and pull.sent_bytes + size <= pull.base.size:
         frame.length = make_patch(pull.base.bytes() + pull.sent_bytes, rows, size, out)
         frame.tag = size
-    elif pull.base:
+    elif pull.base:  # The base was of another session, with other tables.
         memcpy(out, rows, size)
     connection.link.post(frame)
     pull.sent_bytes += size

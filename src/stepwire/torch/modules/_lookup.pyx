@@ -11,6 +11,7 @@ from libc.string cimport memcpy, memset
 from csrc.base cimport Array
 from csrc.kernels cimport Bags, pool, unpool
 from csrc.merge cimport keep_distinct, search_words
+from stepwire._memory._recycling cimport new_array
 
 import numpy as np
 
@@ -90,17 +91,17 @@ cdef class Lookup:
     def __init__(self, Layout layout not None, const int64_t[::1] ids, starts, allocate):
         self.layout, self.allocate, self.id_count = layout, allocate, ids.shape[0]
         self.starts = np.array(starts, np.int64)
-        cdef Array[uint32_t] room
         cdef size_t n, total = self.checked_total()
-        self.all_keys, self.all_places = np.empty(total, np.int64), np.empty(total, np.int32)
+        self.all_keys, self.all_places = flat(total, cnp.NPY_INT64), flat(total, cnp.NPY_INT32)
+        cdef cnp.ndarray room = flat(search_words(total), cnp.NPY_INT32)
         if not (
-            self.shares.reserve(len(layout.names)) and room.reserve(search_words(total))
+            self.shares.reserve(len(layout.names))
             and self.first_places.reserve(layout.feature_count)
         ):
             raise MemoryError
         memset(self.shares.data(), 0, len(layout.names) * sizeof(Share))
         with nogil:
-            self.find_distinct(&ids[0], room.data())
+            self.find_distinct(&ids[0], <uint32_t*>cnp.PyArray_DATA(room))
         self.all_rows, self.keys, self.rows = allocate(self.floats), {}, {}
         for n, name in enumerate(layout.names):
             self.keys[name] = self.keys_of(n)
@@ -127,9 +128,9 @@ cdef class Lookup:
         """
         cdef size_t bags = self.checked_bags(offsets, weights)
         if offsets is None:
-            out = np.empty(self.unpooled_floats(), np.float32)
+            out = flat(self.unpooled_floats(), cnp.NPY_FLOAT32)
         else:
-            out = np.empty((bags, self.layout.width), np.float32)
+            out = flat(bags * self.layout.width, cnp.NPY_FLOAT32).reshape(bags, self.layout.width)
         self.run(offsets, weights, bags, floats_of(self.all_rows), floats_of(out), False)
         return out
 
@@ -250,6 +251,10 @@ cdef class Lookup:
         cdef Share share = self.shares.data()[table]
         cdef cnp.npy_intp[2] shape = [share.keys, self.layout.dims.data()[table]]
         return view_of(floats, share.first_float * sizeof(float), 2, shape)
+
+
+cdef cnp.ndarray flat(cnp.npy_intp count, int kind):
+    return new_array(1, &count, kind, count * (8 if kind == cnp.NPY_INT64 else 4))
 
 
 cdef inline float* floats_of(cnp.ndarray array) noexcept:

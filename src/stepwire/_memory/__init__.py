@@ -1,0 +1,1 @@
+"""Memory for the arrays of a step."""

@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
+
+def empty(shape: tuple[int, ...], kind: DTypeLike) -> NDArray[Any]: ...
+def free_idle() -> None: ...
