@@ -70,7 +70,7 @@ def train(data: Data, args: argparse.Namespace) -> None:
     rank, world = distributed.get_rank(), distributed.get_world_size()
     torch.manual_seed(0)
     model = Dlrm(sw.connect())
-    optimizer = Optimizer(model, torch.optim.Adagrad(model.parameters(), RATE))
+    optimizer = Optimizer(model, torch.optim.Adagrad(model.parameters(), RATE), wire=args.wire)
     ddp = nn.parallel.DistributedDataParallel(model)
     checkpoints = Checkpoints(args.directory, model, optimizer)
 
@@ -111,6 +111,9 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=training.positive, default=3, help="at most (default 3)")
     parser.add_argument(
         "--save-every", type=training.positive, default=1000, help="batches (default 1000)"
+    )
+    parser.add_argument(
+        "--wire", choices=["float32", "bfloat16"], default="float32", help="how rows travel"
     )
     arguments = parser.parse_args()
     if "RANK" not in os.environ:

@@ -1,13 +1,14 @@
 """Servers for the tests of sessions, and steps whose sum shows which were applied."""
 
 import contextlib
+import threading
 
 import numpy as np
 
 import stepwire as sw
 from stepwire.wire._codes import Op
 from stepwire.wire._messages import Status, StatusRequest, decode
-from tests.support.sites import PATIENCE, fresh_url, raises, until
+from tests.support.sites import PATIENCE, fresh_url, in_thread, raises, until
 
 KEYS = np.arange(30)  # Enough for each shard to have some.
 
@@ -79,3 +80,13 @@ def until_awaited(table, ranks):
 
 def until_unclosed(table, ranks):
     until(lambda: all(each.unclosed == ranks for each in statuses(table)))
+
+
+def pull_half_way(session):
+    """Starts a pull in a thread, and returns its future once it waits for some frozen shard."""
+    real, waiting = session._await, threading.Event()
+    session._await = lambda *arguments: waiting.set() or real(*arguments)
+    pull = in_thread(session.pull, KEYS)
+    assert waiting.wait(PATIENCE)
+    del session._await
+    return pull

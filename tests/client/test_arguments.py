@@ -2,8 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from xxhash import xxh3_64_intdigest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits
@@ -80,6 +82,31 @@ def test_strings_are_hashed_with_xxh3(table):
     assert not table.pull(["a\0", "A", 1], missing="zeros").any()
     table.delete("a")
     assert len(table) == 2
+
+
+def test_strings_of_any_length_and_in_any_form_have_the_keys_of_the_xxhash_package():
+    rng = np.random.default_rng(0)
+    blobs = [rng.bytes(size) for size in range(2200)]
+    assert sw.as_keys(blobs).tolist() == list(map(xxh3_64_intdigest, blobs))
+    words = [
+        "".join(rng.choice([*"ab\0", *"é商😀" * (n % 2)], n)) + "." * bool(n) for n in range(300)
+    ]
+    want = [xxh3_64_intdigest(word.encode()) for word in words]
+    column, padded = pa.array(["left out", *words]), np.array(words)
+    for form in (
+        *(words, tuple(words), list(padded), padded, np.repeat(padded, 2)[::2]),
+        *(padded.astype(padded.dtype.newbyteorder()), np.char.encode(padded), pd.Index(words)),
+        *(column[1:], column.cast(pa.large_binary())[1:], column.dictionary_encode()[1:]),
+        *(
+            pa.chunked_array([column[1:9], column[:0], column[9:]]),
+            pd.Series(words, dtype="string[pyarrow]"),
+        ),
+    ):
+        assert sw.as_keys(form).tolist() == want
+    assert sw.as_keys(pa.array([""])).tolist() == want[:1]
+    for wrong in (pa.array(["a", None]), ["a", None], ["a", ["b"]], [1, True]):
+        with pytest.raises(TypeError, match="integers or strings"):
+            sw.as_keys(wrong)
 
 
 def test_rows_take_the_shape_of_the_keys_and_go_to_out(table):

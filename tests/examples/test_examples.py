@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from stepwire.testing._reference import assert_same_bits, batch, merge
+from stepwire.testing._reference import assert_same_bits, batch, merge_ranks
 from stepwire.transports import dial
 from stepwire.wire import Header, Kind, pack
 from tests.support.sites import fresh_url, raises
@@ -153,7 +153,7 @@ def train_momentum(clients):
         for session, (keys, grads) in zip(sessions, batches, strict=True):
             assert_same_bits(session.pull(keys), weights[keys])
             session.submit(keys, grads)
-        for key, grad in merge(batches, 2).items():
+        for key, grad in merge_ranks(batches, 2).items():
             velocity[key] = np.float32(0.5) * velocity[key] + grad
             weights[key] -= np.float32(0.1) * velocity[key]
     for session, table in zip(sessions, tables, strict=True):

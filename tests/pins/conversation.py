@@ -95,6 +95,11 @@ def converse(url):
         rows = client.pull({"users": [4, 5]}, missing="zeros")
         assert rows["users"].tolist() == [[-1.5, -3], [0, 0]]
 
+        with table.session(wire="bfloat16") as session:
+            coming = session.prefetch([*range(20, 28), 8, 8], ahead=1)
+            session.commit([8, 8], [[1.0] * 4, [1 + 2**-8] * 4])
+            assert coming.wait().tolist() == [[1] * 4] * 8 + [[6] * 4] * 2
+
 
 class Frame(NamedTuple):
     sender: str

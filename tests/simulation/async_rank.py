@@ -62,7 +62,9 @@ class AsyncRank(Rank):
             "geo": sw.Geo(every=plan.span),
         }[plan.mode]
         for epoch in range(plan.epochs):
-            session = client.session(tables, self.number, plan.world, "sum", mode=mode)
+            session = client.session(
+                tables, self.number, plan.world, "sum", mode=mode, wire=plan.wire
+            )
             self.world.seen["partial steps"] += bool(session.partial_steps)
             self._take_steps(process, session, plan.batches(self.number, epoch))
             if not self._may_close(process, session):

@@ -7,6 +7,7 @@ every shard of a table called the ledger, which so shows what was committed in t
 import random
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ import stepwire as sw
 from stepwire.client.sessions._local import LocalRows, LocalSteps
 from stepwire.store._native import NativeStorage
 from stepwire.store._settings import TableSettings
-from stepwire.testing._reference import merge
+from stepwire.testing._reference import merge, merge_ranks, rounded
 
 KEY_COUNT = 9
 OPTIMIZERS = [
@@ -63,7 +64,8 @@ class History:
         if self.ledger:
             self.settings[self.ledger] = TableSettings(1, sw.SGD(1), sw.Zeros(), "mod")
         self.batches = []
-        self._shards = plan.shards
+        self._shards, self._wire = plan.shards, plan.wire
+        self._merge = merge if plan.mode == "raw" else partial(merge_ranks, wire=plan.wire)
         self._pulls, self._saves = defaultdict(list), defaultdict(list)
 
     def add_batch(self, step, rank, world, arrays, rates):
@@ -96,7 +98,7 @@ class History:
             self._check_readers(step, serial)
             if step not in steps:
                 raise WrongRows(f"step {step} has no batch, and later ones have")
-            _train(serial, [batch for _, batch in sorted(steps[step].items())])
+            _train(serial, [batch for _, batch in sorted(steps[step].items())], self._merge)
         self._check_readers(len(steps), serial)
         if self._pulls or self._saves:
             raise WrongRows("a pull or a save has seen a step that is not there in the end")
@@ -119,7 +121,7 @@ class History:
     def _check_readers(self, step, serial):
         for who, keys, pulled in self._pulls.pop(step, ()):
             for name, rows in pulled.items():
-                if rows.tobytes() != serial[name].read(keys[name]).tobytes():
+                if rows.tobytes() != rounded(serial[name].read(keys[name]), self._wire).tobytes():
                     raise WrongRows(f"{name}: the pull of {who} for step {step} has other bits")
         for digests in self._saves.pop(step, ()):
             for name, digest in digests.items():
@@ -127,10 +129,10 @@ class History:
                     raise WrongRows(f"{name}: a save at step {step} has other bits")
 
 
-def _train(serial, batches):
+def _train(serial, batches, merged):
     for name, rows in serial.items():
         if given := [batch.arrays[name] for batch in batches if name in batch.arrays]:
-            means = merge(given, batches[0].divisor)
+            means = merged(given, batches[0].divisor)
             grads = np.array([*means.values()], np.float32).reshape(-1, given[0][1].shape[1])
             keys = np.array([*means], np.uint64)
             LocalSteps().train([(name, rows, keys, grads, batches[0].rates[name])])

@@ -151,4 +151,4 @@ class Job:
         }
         if committed not in (None, planned) and not seen["leave"] + seen["resize"]:
             raise WrongRows(f"these steps and ranks differ from the plan: {committed ^ planned}")
-        seen[plan.mode] += 1
+        seen.update([plan.mode, plan.wire])

@@ -25,6 +25,7 @@ class Plan:
     chunk_bytes: int
     faults: tuple[str, ...]
     fault_chance: float  # At each event, until they are used up.
+    wire: str
     aims_faults: bool  # Most are kept for moments when a step is on only some shards.
 
     def batches(self, rank, epoch):
@@ -63,4 +64,8 @@ def draw(seed):
         faults=faults,
         fault_chance=len(faults) / events / (4 if aims_faults else 1),
         aims_faults=aims_faults,
+        # In bfloat16 a rank's sum that overflows never leaves it, so no shard would refuse.
+        wire=rng.choice(
+            ["float32", "float32" if "overflow" in faults or mode == "raw" else "bfloat16"]
+        ),
     )

@@ -23,7 +23,9 @@ class SyncRank(Rank):
                 if client is None:
                     tables = make_tables(client := process.connect(), history.settings)
                 own = [table for table in tables if table.name in names]
-                with client.session(own, self.number, world, history.reduce) as session:
+                with client.session(
+                    own, self.number, world, history.reduce, wire=self.plan.wire
+                ) as session:
                     has_left = self._take_steps(process, client, session, own, world, end)
                 # The same client would wait for the session to end, and a new one joins it.
                 if has_left and self.world.chance(0.8):
@@ -33,10 +35,14 @@ class SyncRank(Rank):
         """True if it leaves before the end."""
         history, chance = self.job.history, self.world.chance
         names = [table.name for table in tables if table.name != history.ledger]
-        last = None
+        last = coming = None
         while (step := session.step) < end and not self.leaves:
-            keys = {name: self._draw_keys() for name in names if chance(0.8)}
-            rows = session.pull(keys) if chance(0.5) else session.prefetch(keys).wait()
+            if coming:
+                keys, rows = coming[0], coming[1].wait()
+                self.world.seen["pulled ahead"] += 1
+            else:
+                keys = self._draw_keys(names)
+                rows = session.pull(keys) if chance(0.5) else session.prefetch(keys).wait()
             history.add_pull(process.name, step, keys, rows)
             if last:
                 last.is_acknowledged = True
@@ -45,6 +51,10 @@ class SyncRank(Rank):
             rates = {table.name: 0.3 / (step + table.dim) for table in tables}
             last = history.add_batch(step, self.number, world, arrays, rates)
             early = session.prefetch(keys) if chance(0.2) else None
+            coming = chance(0.4) and (
+                later := self._draw_keys(names),
+                session.prefetch(later, ahead=1),
+            )
             if refusal:
                 self._be_refused(client, session, last, refusal)
             elif chance(0.5):
@@ -61,9 +71,13 @@ class SyncRank(Rank):
         self.leaves = False
         return session.step < end
 
-    def _draw_keys(self):
+    def _draw_keys(self, names):
         rng = self.world.rng
-        return np.array(rng.choices(range(KEY_COUNT), k=rng.randint(0, 6)), np.uint64)
+        return {
+            name: np.array(rng.choices(range(KEY_COUNT), k=rng.randint(0, 6)), np.uint64)
+            for name in names
+            if self.world.chance(0.8)
+        }
 
     def _spoil(self, arrays, tables):
         """Returns the code that one table, on one shard, will refuse the batch with."""

@@ -33,7 +33,7 @@ REACHED = {
     *("takeover", "death", "leave", "restart", "resize", "abort", "overflow", "greed", "save"),
     *("pause", "compaction", "crash", "crash while compacting", "torn record", "fault in a repair"),
     *("fenced", "session_failed", "not_finite", "out_of_memory", "raw session failed"),
-    *("undo", "send again", "partial steps", "chores"),
+    *("undo", "send again", "partial steps", "chores", "bfloat16", "pulled ahead"),
     *("journal checked", "journal checked in a load"),
     *("follower's delta", "follower killed", "follower lost its leader", "follower at rest"),
 }

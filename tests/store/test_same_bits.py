@@ -42,7 +42,7 @@ PINNED = [
 ]
 
 
-def digests(*flags, env=None, dims=(1, 7, 16, 45), rows=200):
+def digests(*flags, env=None, dims=(1, 7, 16, 44, 45), rows=200):
     with Site("shm") as site:
         site.serve(*flags, env=env)
         found = []
@@ -51,7 +51,8 @@ def digests(*flags, env=None, dims=(1, 7, 16, 45), rows=200):
                 initializer = sw.Normal(0.1) if dim % 2 else sw.Uniform(-0.1, 0.2)
                 name = f"{len(found)}"
                 table = site.client.table(name, dim, optimizer=optimizer, initializer=initializer)
-                sessions = [table.session(rank, 3) for rank in range(3)]
+                wire = "bfloat16" if dim == 45 else "float32"
+                sessions = [table.session(rank, 3, wire=wire) for rank in range(3)]
                 for step in range(4):
                     for rank, session in enumerate(sessions):
                         keys, noise = batch(rank, step, dim, rows, universe=2 * rows)
@@ -157,4 +158,25 @@ def test_every_machine_and_version_gives_these_bits(client, optimizer, digest):
         for step in range(10):
             keys = np.arange(step, 100, 3)
             session.commit(keys, session.pull(keys) * np.float32(90) - np.float32(0.25))
+    assert table.digest() == digest
+
+
+@pytest.mark.parametrize(
+    ("wire", "digest"),
+    [
+        ("float32", "df0cfcb7beb622b96aaaae50a2f841e9"),
+        ("bfloat16", "047dc3a1b01c691f33ddf080479c70be"),
+    ],
+)
+def test_ranks_that_repeat_keys_give_these_bits(client, wire, digest):
+    table = client.table("pinned", 21, optimizer=sw.Adagrad(0.1))
+    sessions = [table.session(rank, 3, wire=wire) for rank in range(3)]
+    for step in range(5):
+        for rank, session in enumerate(sessions):
+            keys = np.arange(100 * 2**rank) ** 2 % (61 + step)
+            session.submit(
+                keys, session.pull(keys) * np.float32(90) - np.float32(keys[:, None] / 7)
+            )
+    for session in sessions:
+        session.close()
     assert table.digest() == digest

@@ -397,3 +397,28 @@ def test_looking_ahead_changes_no_result_and_sends_each_pull_behind_a_step(clien
 
     assert_same(client, with_optimizer, program)
     assert messages()[: 4 + 4 // every] == (["prefetch"] * every + ["submit"]) * (4 // every)
+
+
+@pytest.mark.parametrize("wire", ["float32", "bfloat16"])
+def test_looking_ahead_over_tcp_changes_no_bit_wherever_the_steps_come(wire, monkeypatch):
+    aheads, real, digests = [], SyncSession.prefetch, set()
+    monkeypatch.setattr(
+        SyncSession, "prefetch", lambda *a, ahead: aheads.append(ahead) or real(*a, ahead=ahead)
+    )
+    with sw.Server("tcp://127.0.0.1:0") as server, sw.connect(server.urls) as client:
+        for prefix in ("plain.", "ahead."):
+            model, optimizer = distribute(*with_optimizer(), client, prefix=prefix, wire=wire)
+            batches = map(features, range(14))
+            if prefix == "ahead.":
+                # The other run's first forward has no session, and must read the same.
+                assert optimizer.session_step == 0
+                batches = lookahead(batches, lambda batch, model=model: {model.sparse: batch})
+            with optimizer:
+                for count, batch in enumerate(batches):
+                    model(batch).backward()
+                    for _ in range({5: 0, 10: 2}.get(count, 1)):
+                        optimizer.step()
+                    optimizer.zero_grad()
+            digests.add(tuple(each.table.digest() for each in model.sparse.embedding_bags.values()))
+    assert len(digests) == 1
+    assert 4 < sum(aheads) < 12

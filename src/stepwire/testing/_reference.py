@@ -21,12 +21,22 @@ def merge(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Arr
     return {key: total / np.float32(divisor) for key, total in sums.items()}
 
 
-def merge_ranks(batches: Iterable[tuple[Array, Array]], divisor: int) -> dict[int, Array]:
+def rounded(values: Array, wire: str) -> Array:
+    """bfloat16 has 8 significant bits, and float32's least exponent."""
+    if wire == "float32":
+        return values
+    unit = 2.0 ** (np.maximum(np.frexp(values)[1], -125) - 8)
+    result: Array = (np.rint(values / unit) * unit).astype(np.float32)
+    return result
+
+
+def merge_ranks(
+    batches: Iterable[tuple[Array, Array]], divisor: int, wire: str = "float32"
+) -> dict[int, Array]:
     """An opened session's merge: each rank's terms in row order, and then the ranks in order."""
     sums = [merge([each], 1) for each in batches]
-    return merge(
-        [(np.array([*each], object), np.array([*each.values()])) for each in sums], divisor
-    )
+    sent = [(np.array([*each], object), rounded(np.array([*each.values()]), wire)) for each in sums]
+    return merge(sent, divisor)
 
 
 def batch(
@@ -49,14 +59,14 @@ def train(client: sw.Client, rank: int, world: int, steps: int, name: str = "ite
             assert session.commit(keys, session.pull(keys) + noise) == step
 
 
-def expected_rows(table: sw.Table, steps_by_rank: Sequence[int]) -> Array:
+def expected_rows(table: sw.Table, steps_by_rank: Sequence[int], wire: str = "float32") -> Array:
     """Returns what train() must give for keys 0 to 49, if called before the training."""
     rows = table.pull(np.arange(50))
     for step in range(max(steps_by_rank)):
         ranks = [rank for rank, steps in enumerate(steps_by_rank) if step < steps]
         drawn = [batch(rank, step, table.dim) for rank in ranks]
-        given = [(keys, rows[keys] + noise) for keys, noise in drawn]
-        merged = merge_ranks(given, len(steps_by_rank))
+        given = [(keys, rounded(rows[keys], wire) + noise) for keys, noise in drawn]
+        merged = merge_ranks(given, len(steps_by_rank), wire)
         for key, grad in merged.items():
             rows[key] -= np.float32(LR) * grad
     return rows

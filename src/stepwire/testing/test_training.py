@@ -1,5 +1,7 @@
 """Training without faults, on every transport."""
 
+from typing import Literal
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,26 @@ def test_submit_and_prefetch_give_the_same_bits(site: Site) -> None:
     table = make_table(site.client)
     want = expected_rows(table, (30, 30))
     for rank in [site.spawn(train_pipelined, rank, 2, 30) for rank in range(2)]:
+        rank.result()
+    assert_rows(table, want)
+
+
+def train_ahead(client: sw.Client, rank: int, wire: Literal["float32", "bfloat16"]) -> None:
+    table = client.table("items")
+    with table.session(rank, 2, wire=wire) as session:
+        coming = session.prefetch(batch(rank, 0, table.dim)[0])
+        for step in range(10):
+            keys, noise = batch(rank, step, table.dim)
+            rows = coming.wait()
+            coming = session.prefetch(batch(rank, step + 1, table.dim)[0], ahead=1)
+            session.commit(keys, rows + noise)
+
+
+@pytest.mark.parametrize("wire", ["float32", "bfloat16"])
+def test_prefetching_ahead_gives_the_reference_bits(site: Site, wire: str) -> None:
+    table = make_table(site.client)
+    want = expected_rows(table, (10, 10), wire)
+    for rank in [in_thread(train_ahead, site.connect(), rank, wire) for rank in range(2)]:
         rank.result()
     assert_rows(table, want)
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import stepwire as sw
-from tests.client.shards import KEYS, Shards, grads, seat, times_out, totals
-from tests.support.sites import ServerProcess, fresh_url, in_thread, raises, until
+from tests.client.shards import KEYS, Shards, grads, pull_half_way, seat, times_out, totals
+from tests.support.sites import ServerProcess, fresh_url, in_thread, raises
 
 
 def refused(call, *arguments):
@@ -86,10 +86,9 @@ def test_a_pull_follows_a_step_that_came_while_its_keys_were_converted(ahead):
 def test_a_step_waits_for_another_threads_pull_which_may_be_sent_again():
     with ServerProcess(fresh_url("shm")) as server, Shards(1) as shards:
         table = shards.table(shards.connect([*shards.urls, server.url]))
-        session, out = seat(table, 0, 1), grads(1)
+        session = seat(table, 0, 1)
         with server.frozen():
-            pull = in_thread(session.pull, KEYS, out)
-            until(lambda: 0 in out)
+            pull = pull_half_way(session)
             with times_out(session, "another thread's pull.* has not been sent"):
                 session.submit(KEYS, grads(1))
         assert (totals(pull.result()), session.commit(KEYS, grads(1))) == ({0}, 0)

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import stepwire as sw
-from tests.client.shards import KEYS, Shards, grads, seat, totals
+from tests.client.shards import KEYS, Shards, grads, pull_half_way, seat, totals
 from tests.support.ctrl_c import assert_ctrl_c_ends
 from tests.support.sites import ServerProcess, fresh_url, in_thread, until
 
@@ -57,10 +57,9 @@ def test_a_step_behind_another_threads_step():
 def test_a_step_behind_another_threads_pull():
     with ServerProcess(fresh_url("shm")) as server, Shards(1) as shards:
         table = shards.table(shards.connect([*shards.urls, server.url]))
-        session, out = seat(table, 0, 1, timeout=math.inf), grads(1)
+        session = seat(table, 0, 1, timeout=math.inf)
         with server.frozen():
-            pull = in_thread(session.pull, KEYS, out)
-            until(lambda: 0 in out)
+            pull = pull_half_way(session)
             assert_ctrl_c_ends(session.submit, KEYS, grads(1))
         assert (totals(pull.result()), session.commit(KEYS, grads(1))) == ({0}, 0)
 

@@ -258,7 +258,7 @@ def test_a_submit_refused_by_one_shard_aborts_them_all(count):
         table = shards.table()
         first, second = seat(shards.table(), 0), seat(table, 1)
         with raises("limit_exceeded", "held_bytes"):
-            first.commit(np.arange(1000) * 1, np.ones((1000, 2)))
+            first.commit(np.arange(1000), np.ones((1000, 2)))
         until_awaited(table, [])
         with raises("session_failed", "held_bytes"):
             second.pull(KEYS)

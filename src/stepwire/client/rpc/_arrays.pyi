@@ -1,0 +1,1 @@
+STILL_OPEN: str

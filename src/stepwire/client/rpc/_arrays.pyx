@@ -15,6 +15,8 @@ from stepwire.wire._errors import error
 
 cnp.import_array()
 
+STILL_OPEN = "; nothing was sent, and the session is still open"
+
 cdef enum:
     DIMENSIONS_MAX = 64
     # Below this many floats, checking them is quicker than handing the GIL over.
@@ -62,8 +64,7 @@ cdef object not_finite(cnp.ndarray keys, grads, bint is_narrow, uint32_t rank):
     row, column = np.argwhere(is_too_large)[0]
     return error(
         Code.NOT_FINITE,
-        f"rank {rank}'s {what.format(ids[row], values[row, column])}; nothing was sent, and "
-        "the session is still open",
+        f"rank {rank}'s {what.format(ids[row], values[row, column])}{STILL_OPEN}",
     )
 
 

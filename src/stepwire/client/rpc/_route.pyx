@@ -246,7 +246,8 @@ cdef class Route:
         cdef Piece piece
         for piece in call.requests.pieces[:count_pieces(call.requests)]:
             peak = max(peak, peak_in(<const float*>piece.floats, piece.rows * piece.dim))
-        if peak >= (kInfiniteIfNarrowed if self.packer.is_narrow else kInfinite):
+        # A call has under 2^32 terms, so with a smaller peak no sum can round to infinity.
+        if peak >= (kInfiniteIfNarrowed - (33 << 23) if self.packer.is_narrow else kInfinite):
             self.check_finite(call)
         return peak
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire._waits import next_slice
+from stepwire.client.rpc._arrays import STILL_OPEN
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
 from stepwire.client.rpc._deadline import Deadline
@@ -138,6 +139,8 @@ class Outbox:
             while (self._call is not None or self._prepare()) and self._deliver():
                 pass
         except StepwireError as failure:
+            # Batches that were each accepted can add up to more than bfloat16 holds.
+            failure.message = failure.message.removesuffix(STILL_OPEN)
             self._on_failure(failure)
         except Exception as fault:
             code = Code.OUT_OF_MEMORY if isinstance(fault, MemoryError) else Code.INTERNAL

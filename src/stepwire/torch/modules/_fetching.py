@@ -51,7 +51,7 @@ def _joined(wanted: Iterable[Any]) -> list[Any]:
     """One message for each source, and more only for a table that is asked for twice."""
     messages: list[Any] = []
     for source, keys, rows in wanted:
-        fits = (each for each in messages if each[0] is source and keys.keys().isdisjoint(each[1]))
+        fits = (each for each in messages if each[0] == source and keys.keys().isdisjoint(each[1]))
         if (message := next(fits, None)) is None:
             messages.append(message := (source, {}, {}))
         message[1].update(keys)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
@@ -20,6 +21,22 @@ Rows = NDArray[np.float32]
 SHARES_ROWS = -1  # A deep copy with this key in its memo takes no snapshots. No id is negative.
 
 
+def rounded(rows: Rows) -> Rows:
+    """The rows as a session with `wire="bfloat16"` gives them."""
+    return torch.from_numpy(rows).bfloat16().float().numpy()
+
+
+@dataclass(frozen=True)
+class RoundingClient:
+    """Reads with no session what one in bfloat16 would, so that a resumed run has the same bits."""
+
+    client: sw.Client
+
+    def pull(self, keys: Mapping[str, Keys], out: Mapping[str, Rows]) -> None:
+        for rows in self.client.pull(keys, out).values():
+            rows[:] = rounded(rows)
+
+
 class Trainer(Protocol):
     """What a module needs of the optimizer that trains its table."""
 
@@ -30,6 +47,8 @@ class Trainer(Protocol):
     stepped_batches: int
     """So many of the latest batches of `lookahead` have each come after a step."""
     is_synchronous: bool
+    is_narrow: bool
+    """Its session has `wire="bfloat16"`."""
     has_threads: bool
     """Copies of the model train its tables together."""
     world: int
@@ -106,9 +125,11 @@ class Weight(Switch):
             del self.switch
         vars(self)["switcher"] = collection
 
-    def source(self, is_training: bool) -> sw.ModelSession | sw.Client | Snapshot:
+    def source(self, is_training: bool) -> sw.ModelSession | sw.Client | RoundingClient | Snapshot:
         if is_training and self.trainer is not None:
-            return self.trainer.source(self.binding)
+            source = self.trainer.source(self.binding)
+            is_exact = isinstance(source, sw.Client)
+            return RoundingClient(self.client) if is_exact and self.trainer.is_narrow else source
         return self.snapshot or self.binding.table.client
 
     @property
@@ -192,7 +213,8 @@ class Weight(Switch):
         self.note_change()
 
     def clear_if_absent(self, padding: int, row: Rows) -> None:
-        if self.snapshot is None and np.array_equal(row, self._absent_row(padding)):  # type: ignore[arg-type]
+        initial = self._absent_row(padding) if self.snapshot is None else None
+        if initial is not None and ((row == initial).all() or (row == rounded(initial)).all()):
             row[:] = 0
 
     def _absent_row(self, padding: int) -> Rows | None:

@@ -39,6 +39,8 @@ def check_options(rank: int, world: int, options: dict[str, Any]) -> None:
     inspect.signature(sw.Table.session).bind(None, rank, world, **options)
     if not 0 <= rank < world:
         raise ValueError(f"rank must be from 0 to world - 1, but rank is {rank} and world {world}")
+    if (wire := options.get("wire", "float32")) not in ("float32", "bfloat16"):
+        raise ValueError(f"wire must be 'float32' or 'bfloat16', not {wire!r}")
     if not isinstance(
         mode := options.get("mode"), sw.Sync | sw.Async | sw.HalfAsync | sw.Geo | None
     ):
@@ -63,6 +65,7 @@ class Seats:
         self.rank = rank
         self.world, self.threads = world, mode.threads if isinstance(mode, sw.HalfAsync) else 1
         self.synchronous = isinstance(mode, sw.Sync)
+        self.is_narrow = options.get("wire") == "bfloat16"
         self.queued = isinstance(mode, sw.Async | sw.Geo)  # Nobody waits for a step.
         self.averaged = self.synchronous and options.get("reduce", "mean") == "mean"
         self.bindings, self._options = bindings, {"rank": rank, "world": world, **options}

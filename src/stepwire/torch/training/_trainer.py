@@ -38,7 +38,8 @@ class Trainer:
         self.optimizer, self.in_lockstep = optimizer, in_lockstep
         self.has_threads, self.world = seats.threads > 1, seats.world
         self.prefetches: dict[Any, None] = {}
-        self.is_synchronous, self.stepped_batches = seats.synchronous, 0
+        self.is_synchronous, self.is_narrow = seats.synchronous, seats.is_narrow
+        self.stepped_batches = 0
         self.is_step_due = False
         self.is_stepping_locally = False
         self._step: Step | None = None
