@@ -77,7 +77,8 @@ def main(contender: str, mbits: str) -> None:
         fields = dataclasses.asdict(WORKLOADS["ctr"]) | {"steps": 128} | CONTENDERS[contender]
         workload = OnHosts(**fields, hosts=hosts)
         if contender == "gloo":
-            return gloo.main(workload)
+            gloo.main(workload)
+            return
         urls = []
         for rank in range(2):
             workload.enter(rank)

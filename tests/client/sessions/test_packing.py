@@ -1,4 +1,4 @@
-"""Each distinct key travels once, in float32 or bfloat16, and the bits are those of the protocol."""
+"""Each distinct key travels once, in float32 or bfloat16, with the protocol's bits."""
 
 import contextlib
 import socket

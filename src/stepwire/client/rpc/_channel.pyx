@@ -219,6 +219,7 @@ cdef class Channel:
             self.withdraw(request)
             request.base = 0
             self.enqueue(request)
+            self.send()
         else:
             self.conclude(request)
         return True
