@@ -27,7 +27,8 @@ def in_criteos_format() -> str:
 def test_held_out_auc(tmp_path: Path, report: harness.Report) -> None:
     (data := tmp_path / "data").write_text(in_criteos_format())
     for wire in ("float32", "bfloat16"):
-        command = [*TORCHRUN, "--nproc-per-node=2", DLRM, data, tmp_path / wire, f"--wire={wire}"]
+        program = [*map(str, (DLRM, data, tmp_path / wire)), f"--wire={wire}"]
+        command = [*TORCHRUN, "--nproc-per-node=2", *program]
         with harness.serving("tcp://127.0.0.1:0") as (_, url):
             lines = subprocess.check_output(command, env=environment(url), text=True).splitlines()
         qualities = [float(line.split()[-1]) for line in lines if line.startswith("epoch")]

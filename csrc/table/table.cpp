@@ -2,6 +2,7 @@
 
 #include "base/float_mode.hpp"
 #include "base/prefetch.hpp"
+#include "kernels/group_lasso.hpp"
 #include "kernels/overflow.hpp"
 
 namespace stepwire {
@@ -200,6 +201,7 @@ void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noe
     raise_peak(kernels().peak(row, rows.dim()));
     if (rows.dim() == dim()) {
       if (!keeps_slots) reset_slots(row);
+      if (keeps_slots) kernel::forget_weights(settings_.optimizer.kind, &row, 1, dim());
     } else if (!slots_are_in_range(settings_.optimizer, row + dim(), dim())) {
       raise_peak(kInfinite);
     }

@@ -61,7 +61,8 @@ class Table {
   uint64_t overflowed_key() const noexcept { return overflowed_key_; }
   // An assign makes each key's row new, with the weights that Merge::keep_last() has listed, and
   // the slots if those follow them. Without `replace`, a live row stays as it is, and with
-  // `keeps_slots` its slots do. reserve_assign() returns false when memory is short.
+  // `keeps_slots` its slots do, but for those that stand for its weights.
+  // reserve_assign() returns false when memory is short.
   [[nodiscard]] bool reserve_assign(const Merged& rows) noexcept;
   void write_assign(const Merged& rows, bool replace, bool keeps_slots = false) noexcept;
   // After memory was short, at least this many more bytes were needed.

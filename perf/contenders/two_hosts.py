@@ -74,8 +74,8 @@ def _hosts(mbits: int) -> Iterator[tuple[str, ...]]:
 def main(contender: str, mbits: str) -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "eth0", "STEPWIRE_TOKEN": secrets.token_hex()}
     with _hosts(int(mbits)) as hosts, contextlib.ExitStack() as stack:
-        fields = dataclasses.asdict(WORKLOADS["ctr"]) | {"steps": 128} | CONTENDERS[contender]
-        workload = OnHosts(**fields, hosts=hosts)
+        ctr = OnHosts(**vars(WORKLOADS["ctr"]), hosts=hosts)
+        workload = dataclasses.replace(ctr, steps=128, **CONTENDERS[contender])
         if contender == "gloo":
             gloo.main(workload)
             return

@@ -18,6 +18,6 @@ run.main([f"--master-addr={host}", f"--local-addr={host}", f"--master-port={port
 TORCHRUN = [sys.executable, "-c", _ON_LOOPBACK]
 
 
-def environment(*urls):
+def environment(*urls: str) -> dict[str, str]:
     quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return os.environ | quiet | {"STEPWIRE_SERVERS": ",".join(urls)}

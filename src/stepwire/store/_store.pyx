@@ -143,8 +143,8 @@ cdef class Store:
         """Returns the function that writes the rows, which must then be called."""
         raise NotImplementedError
 
-    def assign(self, keys, values, bint replace):
-        self.reserve_assign(keys, values, replace)()
+    def assign(self, keys, values, bint replace, bint keeps_slots=False):
+        self.reserve_assign(keys, values, replace, keeps_slots)()
 
     def delete(self, keys):
         raise NotImplementedError

@@ -46,6 +46,16 @@ def test_a_later_step_of_a_group_optimizer_keeps_the_changes(client, optimizer):
     np.testing.assert_allclose(table.pull(np.arange(50))[trained], before[trained], atol=1e-5)
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS[-2:], ids=lambda each: type(each).__name__)
+def test_a_group_optimizers_copies_go_on_from_the_rows_that_were_fetched(client, optimizer):
+    table, keys = client.table("items", 5, optimizer=optimizer), np.arange(50)
+    with table.session(mode=sw.Geo(1)) as session:
+        session.submit(keys, np.ones((50, 5))).wait()
+        table.assign(keys, np.full((50, 5), 3.0))
+        session.commit(keys, np.zeros((50, 5)), lr=1e-9)
+    np.testing.assert_allclose(table.pull(keys), 3, atol=1e-5)
+
+
 def test_changes_are_divided_and_the_other_ranks_are_seen_after_a_refresh(shards):
     table = shards.table()
     first, second = (seat(shards.table(), rank, mode=sw.Geo(2)) for rank in range(2))

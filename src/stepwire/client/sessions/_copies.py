@@ -1,11 +1,13 @@
 """A Geo rank's copies of rows, and what it has changed in them."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.client.sessions._local import LocalRows
+from stepwire.client.sessions._local import LocalRows, distinct
 from stepwire.store._native import NativeStorage, NativeStore
-from stepwire.store._settings import DEFAULT_OPTIMIZER, Optimizer, TableSettings, Zeros
+from stepwire.store._settings import TableSettings, Zeros
 
 Keys = NDArray[np.uint64]
 Floats = NDArray[np.float32]
@@ -20,48 +22,60 @@ class Copies:
 
     def __init__(self, settings: TableSettings) -> None:
         self._dim, self._optimizer = settings.dim, settings.optimizer
-        self.rows = LocalRows(self._new_store(self._optimizer), self._dim)
-        # `_bases` has the fresh copies as they were fetched, and `_fresh` has their keys.
-        self._bases = LocalRows(self._new_store(DEFAULT_OPTIMIZER), self._dim)
-        self._fresh = [_NO_KEYS]
+        self.rows = LocalRows(self._new_store(), self._dim)
+        # These go by a copy's place in the store. The last flag is never set, and is absent keys'.
+        self._is_fresh = np.zeros(1, bool)
+        self._keys, self._bases = _NO_KEYS, np.empty((0, self._dim), np.float32)
         self.sent_keys = _NO_KEYS
         """The keys whose changes were last sent are fetched again along with the next need."""
         self.sent_steps = 0
         """How many of the steps that trained this table have had their changes sent."""
 
-    def _new_store(self, optimizer: Optimizer) -> NativeStore:
-        return NativeStorage(None).open("copies", TableSettings(self._dim, optimizer, Zeros()))
+    def _new_store(self) -> NativeStore:
+        settings = TableSettings(self._dim, self._optimizer, Zeros())
+        return NativeStorage(None).open("copies", settings)
 
     def stale(self, keys: Keys) -> Keys:
         """The distinct keys that have no fresh copy."""
-        return np.unique(keys[self._bases.lacks(keys)])
+        is_fresh = self._is_fresh.take(self.rows.locate(keys), mode="clip")
+        return _NO_KEYS if is_fresh.all() else distinct(keys[~is_fresh])
 
-    def size_with(self, distinct: Keys) -> int:
-        return self.rows.store.rows + int(self.rows.lacks(distinct).sum())
+    def size_with(self, keys: Keys) -> int:
+        """The keys are distinct."""
+        return self.rows.store.rows + int(np.count_nonzero(self.rows.lacks(keys)))
 
     def refresh(self, stale: Keys, rows: Floats) -> None:
-        # Both additions are exact, and unlike an assignment they keep the slots.
-        self.rows.store.assign(stale, rows, False)
-        self.rows.add(stale, -self.rows.read(stale))
-        self.rows.add(stale, rows)
-        self._fresh.append(stale)
-        self._bases.store.assign(stale, rows, True)
+        """Wherever Ctrl-C cuts this short, no copy is fresh without its base."""
+        self.rows.store.assign(stale, rows, replace=True, keeps_slots=True)
+        if (count := self.rows.store.rows) >= len(self._is_fresh):
+            self._keys, self._bases, self._is_fresh = (
+                _grown(each, 2 * count) for each in (self._keys, self._bases, self._is_fresh)
+            )
+        places = self.rows.locate(stale).astype(np.intp)
+        self._keys[places], self._bases[places] = stale, rows
+        self._is_fresh[places] = True
         self.sent_keys = _NO_KEYS
 
     def changes(self, world: int) -> tuple[Keys, Floats]:
         """`(local - base) / world`, for the rows where that is not zero."""
-        keys = np.unique(np.concatenate(self._fresh))
-        keys = keys[~self._bases.lacks(keys)]  # Ctrl-C may have cut a refresh short.
+        places = np.flatnonzero(self._is_fresh)
+        changes = self.rows.read(keys := self._keys[places])
         with np.errstate(over="ignore", invalid="ignore"):
-            changes = (self.rows.read(keys) - self._bases.read(keys)) / np.float32(world)
+            changes -= self._bases.take(places, 0)
+            changes /= np.float32(world)
         changed = changes.any(axis=1)
-        return keys[changed], changes[changed]
+        return (keys, changes) if changed.all() else (keys[changed], changes[changed])
 
     def expire(self) -> None:
-        self._bases.store.delete(np.concatenate(self._fresh))
-        self._fresh = [_NO_KEYS]
+        self._is_fresh[:] = False
 
     def clear(self) -> None:
         self.expire()
         self.sent_keys = _NO_KEYS
-        self.rows.store = self._new_store(self._optimizer)
+        self.rows.store = self._new_store()
+
+
+def _grown(array: NDArray[Any], length: int) -> NDArray[Any]:
+    grown = np.zeros((length, *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    return grown

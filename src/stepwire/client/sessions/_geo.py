@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepwire.client.sessions._copies import Copies, Keys
-from stepwire.client.sessions._local import LocalSteps
+from stepwire.client.sessions._local import LocalSteps, distinct
 from stepwire.client.sessions._membership import Joining
 from stepwire.client.sessions._modes import Geo
 from stepwire.client.sessions._outbox import Batch, OutgoingStep
@@ -98,7 +98,7 @@ class GeoSession(QueuedSession):
             stale = {name: self._copies[name].stale(keys) for name, (keys, _) in wanted.items()}
         for name, keys in stale.items():
             if len(sent_keys := self._copies[name].sent_keys):
-                stale[name] = np.union1d(keys, sent_keys)
+                stale[name] = distinct(np.concatenate([keys, sent_keys]))
         if stale := {name: keys for name, keys in stale.items() if len(keys)}:
             pull = self._route.pull(stale, None, by_name=True, step=self.step)
             rows: Any = self._received(pull, deadline).rows
@@ -110,10 +110,10 @@ class GeoSession(QueuedSession):
         limit = self._mode.max_rows
         if not len(stale) or self._copies[name].size_with(stale) <= limit:
             return False
-        if (distinct := len(np.unique(keys))) > limit:
+        if (count := len(distinct(keys))) > limit:
             raise error(
                 Code.LIMIT_EXCEEDED,
-                f"this batch has {distinct:,} distinct keys, and Geo keeps copies of at most "
+                f"this batch has {count:,} distinct keys, and Geo keeps copies of at most "
                 f"{limit:,} rows of table {name!r}; raise its max_rows",
             )
         return True

@@ -3,6 +3,8 @@ from numpy.typing import NDArray
 
 from stepwire.store._native import NativeStore
 
+def distinct(keys: NDArray[np.uint64]) -> NDArray[np.uint64]: ...
+
 class Merger:
     def sum(
         self, keys: NDArray[np.uint64], grads: NDArray[np.float32]
@@ -12,11 +14,11 @@ class LocalRows(Merger):
     store: NativeStore
     steps: int
     def __init__(self, store: NativeStore, dim: int) -> None: ...
+    def locate(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]: ...
     def lacks(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]: ...
     def read(
         self, keys: NDArray[np.uint64], out: NDArray[np.float32] | None = None
     ) -> NDArray[np.float32]: ...
-    def add(self, keys: NDArray[np.uint64], changes: NDArray[np.float32]) -> None: ...
 
 class LocalSteps:
     count: int

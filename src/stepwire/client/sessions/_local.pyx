@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from csrc.kernels cimport Step, peak_of
-from csrc.merge cimport Merge, MergeResult, Rows
+from csrc.merge cimport Merge, MergeResult, Rows, keep_distinct, search_words
 from stepwire.store._store cimport Store
 from stepwire.wire._codes cimport Code
 
@@ -24,6 +24,17 @@ cdef extern from "table/table.hpp" nogil:
     """
     const uint32_t kAbsent "stepwire::Entries::kAbsent"
     MergeResult merge_one(Merge* merge, const Rows* rows, uint32_t dim) noexcept
+
+
+def distinct(keys):
+    """The distinct keys, in order of first appearance."""
+    kept = np.array(keys, np.uint64)
+    cdef uint64_t[::1] view = kept
+    cdef size_t count = view.shape[0]
+    cdef uint32_t[::1] room = np.empty(count + search_words(count), np.uint32)
+    with nogil:
+        count = keep_distinct(&view[0], count, &room[0], &room[count])
+    return kept[:count]
 
 
 cdef class Merger:
@@ -69,7 +80,8 @@ cdef class LocalRows(Merger):
     def __init__(self, Store store not None, uint32_t dim):
         self.store, self.dim = store, dim
 
-    cdef object locate(self, const uint64_t[::1] keys):
+    cpdef object locate(self, const uint64_t[::1] keys):
+        """Each key's place, which is below the count of rows if none was ever deleted."""
         places = np.empty(keys.shape[0], np.uint32)
         cdef uint32_t[::1] view = places
         with nogil:
@@ -87,10 +99,6 @@ cdef class LocalRows(Merger):
         with nogil:
             self.store.table.gather(&keys[0], &places[0], keys.shape[0], True, <char*>&view[0, 0])
         return out
-
-    def add(self, keys, changes):
-        """Adds to the weights, whatever comes of it, and leaves the optimizer's moments alone."""
-        self.apply(keys, changes, Step(self.steps, 0, 1, True, True, False))
 
     cdef apply(self, keys, grads, Step step):
         cdef Code code
