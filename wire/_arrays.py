@@ -21,10 +21,9 @@ def _arrow_strings(keys: Any) -> list[Any] | None:
     """The chunks of a column of Arrow's, or of pandas in Arrow's form, if all in it are strings."""
     if getattr(getattr(keys, "dtype", None), "storage", None) == "pyarrow":
         keys = getattr(keys, "array", keys).__arrow_array__()
-    if (
-        getattr(keys, "null_count", None) != 0
-        or str(getattr(keys, "type", "")) not in _ARROW_STRINGS
-    ):
+    if not type(keys).__module__.startswith("pyarrow") or not hasattr(keys, "null_count"):
+        return None
+    if keys.null_count or str(keys.type) not in _ARROW_STRINGS:
         return None
     return [each.cast("large_binary") for each in getattr(keys, "chunks", [keys]) if len(each)]
 

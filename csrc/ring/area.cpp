@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -92,6 +93,9 @@ PeerArea::PeerArea(const Descriptor& file) {
       static_cast<size_t>(facts.st_size) != kAreaBytes) {
     throw Error(STEPWIRE_BAD_REQUEST, {"an area is a sealed memfd of 16 GiB"});
   }
+  // Under a limit on its address space, a server keeps that for its tables.
+  if (rlimit space; getrlimit(RLIMIT_AS, &space) || space.rlim_cur != RLIM_INFINITY)
+    throw os_error(ENOMEM);
   if (!(base_ = map_area(file.get()))) throw os_error(errno);
   if (madvise(base_, kAreaBytes, MADV_DONTFORK) || !guard_.cover(base_, kAreaBytes)) {
     munmap(base_, kAreaBytes);

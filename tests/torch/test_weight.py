@@ -473,3 +473,18 @@ def test_a_pickle_has_the_plain_model_with_its_ties(client):
     assert copy.copy(model.items).table is model.items.table
     with pytest.raises(TypeError, match="cannot be pickled"):
         ForkingPickler.dumps(model)
+
+
+def test_in_bfloat16_an_edit_of_one_row_rounds_no_other(client):
+    module = nn.Sequential(nn.Embedding(40, 4))
+    want = module[0].weight.detach().clone()
+    model, optimizer = distribute(
+        module, optim.SGD(module.parameters(), 0.1), client, wire="bfloat16"
+    )
+    with optimizer:
+        for row in (0, 1):  # The first edit comes before the session has opened.
+            some = model[0].weight[:30]
+            with torch.no_grad():
+                some[row] = want[row] = 0
+            assert optimizer.session_step == 0
+    assert torch.equal(model[0].weight.detach().clone(), want)

@@ -7,7 +7,7 @@ a page fault for every 4 KiB. The GIL guards the pool, which the whole process s
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy, strcpy
+from libc.string cimport memcpy, memset, strcpy
 
 from csrc.base cimport Buffer, BufferPool
 from csrc.system cimport now_ns
@@ -21,6 +21,7 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:
         void* (*malloc)(void* context, size_t size) noexcept
+        void* (*calloc)(void* context, size_t count, size_t size) noexcept
         void* (*realloc)(void* context, void* start, size_t size) noexcept
         void (*free)(void* context, void* start, size_t size) noexcept
 
@@ -52,13 +53,20 @@ cdef void* take(void* context, size_t size) noexcept:
     return buffer.bytes() if buffer else NULL
 
 
+cdef void* take_zeros(void* context, size_t count, size_t size) noexcept:
+    """A finalizer may make any array while our handler is in place."""
+    cdef void* start = take(context, count * size)
+    return memset(start, 0, count * size) if start else NULL
+
+
 cdef void give(void* context, void* start, size_t size) noexcept:
-    pool.give(<Buffer*>start - 1)
+    if start:
+        pool.give(<Buffer*>start - 1)
 
 
 cdef void* resize(void* context, void* start, size_t size) noexcept:
     cdef void* moved = take(context, size)
-    if moved:
+    if moved and start:
         memcpy(moved, start, min(size, (<Buffer*>start - 1).size))
         give(context, start, 0)
     return moved
@@ -68,7 +76,7 @@ cdef PyDataMem_Handler allocator
 strcpy(allocator.name, b"stepwire")
 allocator.version = 1
 allocator.allocator.malloc, allocator.allocator.realloc = take, resize
-allocator.allocator.free = give
+allocator.allocator.calloc, allocator.allocator.free = take_zeros, give
 cdef object handler = PyCapsule_New(&allocator, b"mem_handler", NULL)
 
 

@@ -1,5 +1,7 @@
 """`prefetch(ahead=1)` gives what a pull after the next step would, and sends only the changes."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import stepwire as sw
 from stepwire.testing._reference import assert_same_bits, rounded
 from tests.client.sessions.test_packing import connected, traffic
 from tests.client.shards import KEYS, grads, seat, times_out, totals
-from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises
+from tests.support.sites import PATIENCE, ServerProcess, fresh_url, in_thread, raises, until
 
 MANY = np.arange(20_000)
 
@@ -114,6 +116,38 @@ def test_out_is_borrowed_until_the_prefetch_is_cancelled(linked, ahead):
         assert (totals(session), totals(out)) == ({4}, {-4})
         with pytest.raises(RuntimeError, match="cancelled"):
             coming.wait()
+
+
+def test_no_other_session_may_send_from_its_out_until_its_own_has_ended(linked):
+    other = linked.client.table("other", 2).session()
+    with linked.session() as session:
+        session.prefetch(KEYS, out := grads(0), ahead=1)
+        session.flush()
+        with pytest.raises(ValueError, match="overlaps the out of a prefetch"):
+            other.commit(KEYS, out)
+    assert other.commit(KEYS, out) == 0
+
+
+@pytest.mark.parametrize("mode", [sw.Sync(), sw.Async()], ids=repr)
+def test_a_cancel_ends_another_threads_wait_with_no_rows(mode):
+    with ServerProcess(fresh_url("shm")) as server, sw.connect(server.url, PATIENCE) as client:
+        session, began = client.table("t", 2).session(mode=mode), threading.Event()
+        with server.frozen():
+            coming, real = session.prefetch(KEYS), session._await
+            session._await = lambda *arguments: began.set() or real(*arguments)
+            waiting = in_thread(coming.wait)
+            assert began.wait(PATIENCE)
+            coming.cancel()
+            with pytest.raises(RuntimeError, match="cancelled"):
+                waiting.result()
+
+
+@pytest.mark.heavy
+def test_a_server_frees_the_base_of_a_prefetch_that_was_cancelled(linked):
+    with linked.session() as session:
+        arrived(session.prefetch(np.arange(1 << 20), ahead=1)).cancel()
+        assert linked.client.stats()[0]["scratch_bytes"] > 16 << 20
+        until(lambda: linked.client.stats()[0]["scratch_bytes"] < 1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,13 @@
 """Each distinct key travels once, in float32 or bfloat16, with the protocol's bits."""
 
 import contextlib
+import gc
+import os
+import resource
 import socket
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +15,9 @@ import pytest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits, merge_ranks, rounded
-from tests.client.shards import KEYS, grads, seat, totals
+from tests.client.shards import KEYS, grads, seat, times_out, totals
 from tests.client.test_empty import shared
-from tests.support.sites import PATIENCE, fresh_url, raises
+from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises, until
 
 LARGEST_BFLOAT16 = np.uint32(0x7F7F0000).view(np.float32)
 FIRST_TO_OVERFLOW = np.uint32(0x7F7F8000).view(np.float32)
@@ -124,7 +129,10 @@ def test_a_gradient_or_sum_that_rounds_to_infinity_is_refused_and_the_session_go
 
 def test_a_row_that_rounds_to_infinity_is_not_finite(client):
     (table := client.table("t", 1)).assign([7], [[-FIRST_TO_OVERFLOW]])
-    with table.session(wire="bfloat16") as session, raises("not_finite", "use wire='float32'"):
+    with (
+        table.session(wire="bfloat16") as session,
+        raises("not_finite", "table 't' has.*use wire='float32'"),
+    ):
         session.pull([7])
 
 
@@ -144,3 +152,59 @@ def test_a_pulls_array_is_an_ordinary_one_whose_memory_is_used_again(client):
     rows, other = table.pull(np.arange(5000)), table.pull(np.arange(5000), missing="zeros")
     rows.resize(400_000, refcheck=False)
     assert (rows.flags.owndata, rows.sum(), other.any()) == (True, 640_000, False)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_buffers_of_calls_that_are_given_up_are_used_again(shards):
+    keys, before = np.arange(4000) % 2000, areas_bytes()
+    with connected(["shm"] * shards) as client:
+        table = client.table("t", 64, initializer=sw.Constant(1))
+        for _ in range(20):
+            with contextlib.suppress(KeyError), table.session(0, 2) as session:
+                session.prefetch(keys).cancel()
+                session.submit(keys, rows := session.pull(keys))
+                raise KeyError
+            gc.collect(1)  # A session and its last step refer to each other.
+        assert (rows == 1).all()
+        assert areas_bytes() - before < 3 * rows.nbytes
+
+
+def areas_bytes():
+    links = [each for each in list(Path("/proc/self/fd").iterdir()) if each.exists()]
+    return sum(e.stat().st_blocks * 512 for e in links if "stepwire-arrays" in os.readlink(e))
+
+
+def test_a_packed_step_that_a_close_gives_up_keeps_its_sums():
+    with ServerProcess(fresh_url("shm")) as server, sw.connect(server.url, PATIENCE) as other:
+        client, keys = sw.connect(server.url, PATIENCE), np.arange(4000) % 2000
+        table = client.table("t", 8, optimizer=sw.SGD(1.0), initializer=sw.Zeros())
+        session = table.session()
+        session.commit(keys, session.pull(keys))
+        with server.frozen():
+            session.submit(keys, np.ones((4000, 8), "f"))
+            with times_out(session):
+                client.close()
+        until(lambda: other.table("t").step == 2)
+        assert (other.table("t").pull(keys) == -2).all()
+
+
+def test_a_server_with_a_limited_address_space_maps_no_area():
+    with ServerProcess(fresh_url("shm")) as server, sw.connect(server.url, PATIENCE) as client:
+        resource.prlimit(server.pid, resource.RLIMIT_AS, (1 << 40, 1 << 40))
+        with client.table("t", 8).session() as session:
+            for _ in range(3):
+                session.commit(np.arange(2000), np.ones((2000, 8), "f"))
+        assert (client.table("t").step, client.stats()[0]["bytes_in_place"]) == (3, 0)
+
+
+def test_a_finalizer_may_make_arrays_in_the_midst_of_a_pull():
+    program = """
+import gc, numpy as np, stepwire as sw
+table, keys, made = sw.connect("local://").table("t", 64), np.arange(1000), []
+gc.callbacks.append(lambda *_: made.append(np.zeros(3)))
+gc.set_threshold(1)
+for _ in range(20):
+    table.pull(keys)
+print(np.any(made))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import resource
 import threading
 import warnings
 from collections.abc import Sequence
@@ -19,7 +20,9 @@ class Buffers:
         self._driver = driver
         # With several shards, each one's rows lie apart, and are copied anyway.
         self._can_share = driver.can_use_area
-        self.sharing_shards = driver.count_sharing_shards()
+        # An area would take 16 GiB of a limited address space, from a user who asked for none.
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        self.sharing_shards = 0 if is_limited else driver.count_sharing_shards()
         self.area: Area | None = None
         self._creating, self._has_warned = threading.Lock(), False
 

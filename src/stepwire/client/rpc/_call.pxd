@@ -59,7 +59,7 @@ ctypedef struct ShardRequest:
 cdef class Call:
     cdef ShardRequest* requests
     cdef size_t count
-    cdef bint started
+    cdef bint started, has_orphans
     cdef object borrowed
     # A packed call's keys are in `split`, and its floats in `packed`.
     cdef object split, packed
@@ -76,6 +76,7 @@ cdef class Call:
     cdef void build_on(self, Call base) noexcept
     cdef void spread_rows(self) noexcept nogil
     cdef bint has_reached(self, Stage stage) noexcept nogil
+    cdef bint is_listed(self) noexcept nogil
     cdef bint is_acknowledged(self) noexcept
 
 

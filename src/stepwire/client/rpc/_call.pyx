@@ -58,6 +58,14 @@ cdef class Call:
             reached &= <int>self.requests[shard].stage >= <int>stage
         return reached
 
+    cdef bint is_listed(self) noexcept nogil:
+        """Whether some channel has one of the requests."""
+        cdef size_t shard
+        for shard in range(self.count):
+            if not self.requests[shard].node.alone():
+                return True
+        return False
+
     cdef bint is_acknowledged(self) noexcept:
         """Whether every shard has taken a step, with no repair between their answers."""
         cdef size_t shard
@@ -83,6 +91,7 @@ cdef class Call:
         cdef size_t shard
         # The pieces stay in the call that was made first.
         call.borrowed = self.borrowed if isinstance(self.borrowed, Call) else self
+        call.packed = self.packed
         call.rows, call.spreads, call.spread_count = self.rows, self.spreads, self.spread_count
         for shard in range(self.count):
             request = &call.requests[shard]

@@ -15,6 +15,7 @@ cdef class Channel:
     cdef bint usable
     cdef uint64_t last_request
     cdef Node unsent, sent
+    cdef Node orphans  # These requests were given up, and the server may yet use their memory.
 
     cdef Area area
     cdef ShardRequest offer  # The area is offered on each link. A `status` is a refusal.
@@ -37,6 +38,8 @@ cdef class Channel:
     cdef void enqueue(self, ShardRequest* request) noexcept nogil
     cdef void withdraw(self, ShardRequest* request) noexcept nogil
     cdef void abandon(self, ShardRequest* request) noexcept nogil
+    cdef void orphan(self, ShardRequest* request) noexcept nogil
+    cdef void forget_old_link(self) noexcept nogil
     cdef bint is_busy(self) noexcept nogil
     cdef bint pump(self) noexcept nogil
     cdef int prepare_sleep(self) noexcept nogil

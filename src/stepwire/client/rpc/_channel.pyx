@@ -28,6 +28,7 @@ cdef class Channel:
     def __cinit__(self):
         self.unsent.init(NULL)
         self.sent.init(NULL)
+        self.orphans.init(NULL)
         self.offer.node.init(&self.offer)
         self.offer.shape, self.offer.frame.op = Shape.BYTES, <uint16_t>Op.SHARE_AREA
 
@@ -57,6 +58,21 @@ cdef class Channel:
                 self.link.failure = ENOMEM
             piece += 1
         request.in_place = False
+
+    cdef void orphan(self, ShardRequest* request) noexcept nogil:
+        """As abandon(), for memory that nobody else uses. It is free once it has left `orphans`."""
+        self.withdraw(request)
+        if request.in_place:
+            self.orphans.append(&request.node)
+
+    cdef void forget_old_link(self) noexcept nogil:
+        """A server that has admitted a new link uses nothing that came on the one before."""
+        cdef Node* node = self.unsent.next
+        while node.owner:
+            (<ShardRequest*>node.owner).in_place = False
+            node = node.next
+        while not self.orphans.alone():
+            self.orphans.next.leave()
 
     cdef bint is_busy(self) noexcept nogil:
         if not self.usable:
@@ -197,11 +213,14 @@ cdef class Channel:
         return self.next_target != NULL and self.receive_rows(self.receiving)
 
     cdef ShardRequest* find(self, uint64_t id) noexcept nogil:
-        cdef Node* node = self.sent.next
-        while node.owner and (<ShardRequest*>node.owner).frame.request != id:
-            node = node.next
+        cdef ShardRequest* request = with_id(&self.sent, id)
+        if request:
+            return request
+        if request := with_id(&self.orphans, id):
+            request.node.leave()
+            return NULL
         # A step can be refused before all of it has gone out.
-        request = <ShardRequest*>(node.owner if node.owner else self.unsent.first())
+        request = <ShardRequest*>self.unsent.first()
         return request if request and request.frame.request == id else NULL
 
     cdef bint receive_reply(self, ShardRequest* request) noexcept nogil:
@@ -290,6 +309,13 @@ cdef class Channel:
             request = <ShardRequest*>self.sent.first()
             restart(request)
             self.unsent.append(&request.node)
+
+
+cdef inline ShardRequest* with_id(Node* requests, uint64_t id) noexcept nogil:
+    cdef Node* node = requests.next
+    while node.owner and (<ShardRequest*>node.owner).frame.request != id:
+        node = node.next
+    return <ShardRequest*>node.owner
 
 
 cdef inline void restart(ShardRequest* request) noexcept nogil:

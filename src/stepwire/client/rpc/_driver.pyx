@@ -95,7 +95,7 @@ cdef class Driver:
             with nogil:
                 outcome = self.wait_a_slice(call, goal, end)
             if call.done:
-                self.in_flight.discard(call)
+                self.let_go(call)
             if outcome == Outcome.CLOSED:
                 self.check_usable()
             if outcome != Outcome.WAITING or briefly or now_ns() >= end:
@@ -118,7 +118,7 @@ cdef class Driver:
             self.wake_leader()  # Another thread may be waiting for this call.
             self.monitor.notify_all()
             self.monitor.unlock()
-        self.in_flight.discard(call)
+        self.let_go(call)
 
     def broken(self):
         """Returns what ended the last connection of each shard that has none."""
@@ -142,6 +142,7 @@ cdef class Driver:
         with nogil:
             self.monitor.lock()
             channel.link = link.owned.get()
+            channel.forget_old_link()
             channel.usable = not self.closed
             self.wake_leader()
             self.monitor.unlock()
@@ -211,22 +212,32 @@ cdef class Driver:
                 self.monitor.lock()
                 for shard in range(self.count):
                     request = &call.requests[shard]
-                    if request.stage == Stage.QUEUED and request.in_place:
+                    if request.in_place and not request.node.alone():
                         (<Channel>self.channel(shard)).abandon(request)
                 self.monitor.unlock()
 
+    cdef let_go(self, Call call):
+        if call.has_orphans:
+            self.sweep_at = 0
+        else:
+            self.in_flight.discard(call)
+
     cdef sweep(self):
         """Lets go of the calls that were answered while nobody waited for them."""
+        cdef bint has_orphans = False
         cdef Call call
         for call in list(self.in_flight):
             with nogil:
                 self.monitor.lock()
-                if call.has_reached(Stage.ANSWERED):
+                if not call.done and call.has_reached(Stage.ANSWERED):
                     self.finish(call)
+                call.has_orphans = call.done and call.is_listed()
                 self.monitor.unlock()
-            if call.done:
+            if call.done and not call.has_orphans:
                 self.in_flight.discard(call)
-        self.sweep_at = SWEEP_CALLS_MIN + 2 * len(self.in_flight)
+            has_orphans |= call.has_orphans
+        # An orphan's buffer may be large, so each wait looks whether it is free.
+        self.sweep_at = 0 if has_orphans else SWEEP_CALLS_MIN + 2 * len(self.in_flight)
 
     cdef void close_bell(self) noexcept nogil:
         if self.bell >= 0:
@@ -244,11 +255,18 @@ cdef class Driver:
 
     cdef void finish(self, Call call) noexcept nogil:
         cdef size_t shard
+        cdef ShardRequest* request
         cdef bint has_rows = not call.done and call.refused_by < 0
         for shard in range(self.count):
-            if call.requests[shard].stage != Stage.ANSWERED:
-                (<Channel>self.channel(shard)).abandon(&call.requests[shard])
-                call.requests[shard].stage, has_rows = Stage.CANCELLED, False
+            request = &call.requests[shard]
+            if call.done or request.stage == Stage.ANSWERED:
+                continue
+            if call.packed is None:
+                (<Channel>self.channel(shard)).abandon(request)
+            else:
+                (<Channel>self.channel(shard)).orphan(request)
+                call.has_orphans |= request.in_place
+            request.stage, has_rows = Stage.CANCELLED, False
         if has_rows:
             call.spread_rows()
         call.started = call.done = True

@@ -28,6 +28,14 @@ cpdef note_prefetch(list prefetches, Call call):
     prefetches.append(call)
 
 
+def forget_unsent(list prefetches, ticket):
+    """Drops the pulls that wait for the next step of a seat which will take none."""
+    cdef Call call
+    prefetches[:] = [
+        call for call in prefetches if call.started or call.requests.frame.tag != ticket
+    ]
+
+
 cdef check_not_overwritten(list prefetches, Call step):
     """`prefetches` has the calls of all of a client's sessions."""
     drop_done(prefetches)

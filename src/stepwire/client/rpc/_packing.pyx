@@ -88,7 +88,7 @@ cdef class Split:
 cdef class Packer:
     """Takes calls whose first shard has all their pieces. It leaves one shard's alone if it can.
 
-    Only a seat's calls are packed in shared memory, since one that is given up loses its pages.
+    Only a seat's calls are packed in shared memory, so that a reader needs no area.
     """
 
     def __cinit__(self, buffers, size_t shards):

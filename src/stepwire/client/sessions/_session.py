@@ -56,6 +56,7 @@ class PendingPull:
         self._check_not_cancelled()
         seconds = self._session._seconds(timeout)
         self._session._await(self._call, self, monotonic() + seconds, seconds)
+        self._check_not_cancelled()  # Another thread's cancel() ends the wait.
         return self._call.rows
 
     def cancel(self) -> None:

@@ -19,6 +19,7 @@ from time import monotonic
 from stepwire._waits._locks import is_acquired_by
 from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._deadline import Deadline
+from stepwire.client.rpc._loans import forget_unsent
 from stepwire.client.rpc._unfinished import Leaving
 from stepwire.client.sessions._session import PendingPull, PendingStep, Session
 from stepwire.wire import _checks
@@ -65,6 +66,7 @@ class _SyncPull(PendingPull):
         if self._is_cancelled:
             self._check_not_cancelled()
         if self in session.ahead:
+            session.driver.check_usable()
             session._raise_if_ended()
             raise RuntimeError(
                 f"this prefetch is for the rows after step {session.step}, which this rank has "
@@ -76,6 +78,8 @@ class _SyncPull(PendingPull):
             session.await_step(self._follows, deadline, seconds, PULL, False)
         cdef Call call = self._call
         session.await_call(call, self, deadline, seconds, False)
+        if self._is_cancelled:  # Another thread's cancel() ends the wait.
+            self._check_not_cancelled()
         return call.rows
 
     def cancel(self):
@@ -130,6 +134,7 @@ cdef class SyncCalls:
         self.all_prefetches, self.ahead = self._cluster.prefetches, []
         self.is_all_shared = self._cluster.buffers.sharing_shards == len(self._cluster.urls)
         weakref.finalize(self, self.loans.pop, self.ticket, None)
+        weakref.finalize(self, forget_unsent, self.all_prefetches, self.ticket)
         finish = partial(_finish_step, weakref.ref(self))
         _unfinished.add(self._cluster, finish)
         weakref.finalize(self, _unfinished.discard, finish)
@@ -173,7 +178,9 @@ cdef class SyncCalls:
         if not is_ahead:
             self.send_prefetch(pending, deadline)
             return pending
+        self.driver.check_usable()
         self.ahead.append(pending)
+        note_prefetch(self.all_prefetches, call)
         if has_base:
             pending._base = self.new_pull(call.base_at(self.step))
             try:
@@ -215,6 +222,10 @@ cdef class SyncCalls:
         # If a prefetch had to be sent again after the next step, it would see that step too.
         Session._receive_all(self, deadline)
 
+    def _close(self, timeout):
+        Session._close(self, timeout)
+        forget_unsent(self.all_prefetches, self.ticket)
+
     def _acknowledged(self):
         if self.last is None:
             return 0
@@ -224,6 +235,7 @@ cdef class SyncCalls:
         if is_in_flight(self.last):
             self.driver.cancel(self.last.call)
         self.loans.pop(self.ticket, None)
+        forget_unsent(self.all_prefetches, self.ticket)
 
     cdef Call begin_pull(self, keys, out, bint own_keys, bint has_base, double deadline):
         """The pull follows `last`. The caller must list it before another thread can run."""
@@ -292,7 +304,6 @@ cdef class SyncCalls:
             if pending._base is not None:
                 call.build_on(pending._base._call)
             self._prefetches.append(pending)
-            note_prefetch(self.all_prefetches, call)
         self.start_step(step)
         for pending in pulls:
             self.driver.start(call := pending._call)
@@ -306,8 +317,6 @@ cdef class SyncCalls:
                 self.await_step(self.last, deadline, self._timeout, OWN, False)
             if self.all_prefetches:
                 check_not_overwritten(self.all_prefetches, step)
-            if self.ahead:
-                check_not_overwritten([pending._call for pending in self.ahead], step)
             if self._prefetches or self.pulling:
                 self.await_pulls(deadline)
         except StepwireError as failure:

@@ -42,12 +42,15 @@ cdef struct PendingRequest:
 cdef enum:
     # A base is kept for one step, so few are in use at once.
     BASES_MAX = 16
+    # No client says that it has given a base up, so one goes after so many of the loop's ticks.
+    BASE_TICKS_MAX = 10
 
 # A pull that has been answered, and that a later one may name.
 ctypedef struct Base:
     uint64_t request
     Buffer* body
     Buffer* rows
+    int ticks
 
 
 cdef class ClientConnection:
@@ -87,4 +90,5 @@ cdef class ClientConnection:
     cdef void release(self, PendingRequest* request) noexcept nogil
     cdef void keep_base(self, Base base) noexcept nogil
     cdef Base take_base(self, uint64_t request) noexcept nogil
+    cdef void age_bases(self, int ticks) noexcept nogil
     cdef void release_all(self) noexcept nogil

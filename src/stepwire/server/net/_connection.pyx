@@ -131,14 +131,13 @@ cdef class ClientConnection:
     cdef void keep_base(self, Base base) noexcept nogil:
         """Takes its buffers, in place of the oldest base's if there are too many."""
         cdef Base* oldest = &self.bases[self.bases_kept % BASES_MAX]
-        self.workspace.shared.pool.give(oldest.body)
-        self.workspace.shared.pool.give(oldest.rows)
+        forget(self, oldest)
         oldest[0] = base
         self.bases_kept += 1
 
     cdef Base take_base(self, uint64_t request) noexcept nogil:
         """The result's buffers are the caller's. They are NULL unless the base is still kept."""
-        cdef Base found = Base(0, NULL, NULL)
+        cdef Base found = Base(0, NULL, NULL, 0)
         cdef size_t n
         for n in range(BASES_MAX):
             if self.bases[n].request == request:
@@ -146,15 +145,27 @@ cdef class ClientConnection:
                 break
         return found
 
+    cdef void age_bases(self, int ticks) noexcept nogil:
+        cdef size_t n
+        for n in range(min(self.bases_kept, <size_t>BASES_MAX)):
+            self.bases[n].ticks += ticks
+            if self.bases[n].ticks > BASE_TICKS_MAX:
+                forget(self, &self.bases[n])
+
     cdef void release_all(self) noexcept nogil:
-        for _ in range(BASES_MAX):
-            self.keep_base(Base(0, NULL, NULL))
+        self.age_bases(BASE_TICKS_MAX + 1)
         while not self.parked.alone():
             self.release(<PendingRequest*>self.parked.first())
         while not self.streaming.alone():
             self.release(<PendingRequest*>self.streaming.first())
         self.workspace.shared.pool.give(self.incoming)
         self.incoming = NULL
+
+
+cdef void forget(ClientConnection connection, Base* base) noexcept nogil:
+    connection.workspace.shared.pool.give(base.body)
+    connection.workspace.shared.pool.give(base.rows)
+    base[0] = Base(0, NULL, NULL, 0)
 
 
 cdef void refuse_to_keep(

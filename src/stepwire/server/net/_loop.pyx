@@ -308,6 +308,7 @@ cdef class Loop:
         self.scratch.give_back(self.dropped_since_tick)
         self.dropped_since_tick = False
         while node.owner:
+            (<ClientConnection>node.owner).age_bases(1)
             if count_stall(<ClientConnection>node.owner) > self.stall_ticks_max:
                 with gil:
                     (<ClientConnection>node.owner).break_off(

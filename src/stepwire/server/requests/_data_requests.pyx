@@ -112,7 +112,7 @@ cdef class SessionPulls(DataOperation):
         if status:
             connection.refuse_with(frame[0], status, text.message)
             return
-        cdef Base base = Base(0, NULL, NULL)
+        cdef Base base = Base(0, NULL, NULL, 0)
         if frame.status == NAMES_BASE:
             if body[0].size == HEADER_BYTES + sizeof(uint64_t):
                 base = connection.take_base((<uint64_t*>(body[0].bytes() + HEADER_BYTES))[0])

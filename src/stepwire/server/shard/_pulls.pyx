@@ -114,7 +114,7 @@ cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept 
         if pull.kept:
             pull.kept.size = pull.sent_bytes
             connection.backlog_bytes -= pull.body.capacity
-            connection.keep_base(Base(pull.frame.request, pull.body, pull.kept))
+            connection.keep_base(Base(pull.frame.request, pull.body, pull.kept, 0))
             pull.body = pull.kept = NULL
     connection.release(pull)
     return True
@@ -159,25 +159,29 @@ cdef bint fill_as_sent(
 ) noexcept nogil:
     """As fill(), but narrows the rows that travel so, and leaves in `size` what they all take."""
     cdef size_t taken, left = size[0]
-    cdef bint is_narrow
+    cdef PullSection* section
     size[0] = 0
     while left:
-        is_narrow = pull.section.is_narrow
+        section = pull.section
         taken = min(left, pull.section.rows_left * row_bytes_of(pull.section))
         if not fill(connection, pull, out, taken):
             return False
         left -= taken
-        if is_narrow:
+        if section.is_narrow:
             if narrow(out, taken // sizeof(float), out) >= kInfiniteIfNarrowed:
-                connection.refuse_with(
-                    pull.frame, <int>Code.NOT_FINITE,
-                    b"a row has a value that bfloat16 cannot hold; use wire='float32'",
-                )
+                refuse_to_narrow(connection, pull, <ServedTable>section.served_table)
                 return False
             taken //= 2
         out += taken
         size[0] += taken
     return True
+
+
+cdef void refuse_to_narrow(
+    ClientConnection connection, PendingRequest* pull, ServedTable table
+) noexcept with gil:
+    cause = f"a row of table {table.name!r} has a value that bfloat16 cannot hold"
+    connection.refuse(pull.frame, Code.NOT_FINITE, f"{cause}; use wire='float32'")
 
 
 cdef bint write_in_place(ClientConnection connection, PendingRequest* pull) noexcept nogil:

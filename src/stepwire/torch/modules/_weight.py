@@ -188,7 +188,15 @@ class Weight(Switch):
         if self.trainer is not None:
             self.trainer.catch_up()
         rows = np.empty((len(keys), self.dim), np.float32)
-        self.source(is_training).pull({self.name: keys}, {self.name: rows})
+        source, trainer = self.source(is_training), self.trainer
+        # An edit writes back what was read, so that must not be rounded. Outside Sync a rank that
+        # has its seat cannot edit.
+        if isinstance(source, RoundingClient):
+            source = self.client
+        elif is_training and trainer and trainer.is_narrow and trainer.is_synchronous:
+            trainer.settle()
+            source = self.client
+        source.pull({self.name: keys}, {self.name: rows})
         for key in self.padding:
             for place in np.flatnonzero(keys == key):
                 self.clear_if_absent(key, rows[place])
