@@ -164,6 +164,7 @@ def test_the_buffers_of_calls_that_are_given_up_are_used_again(shards):
                 session.prefetch(keys).cancel()
                 session.submit(keys, rows := session.pull(keys))
                 raise KeyError
+            del session
             gc.collect(1)  # A session and its last step refer to each other.
         assert (rows == 1).all()
         assert areas_bytes() - before < 3 * rows.nbytes
