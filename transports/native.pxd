@@ -25,6 +25,8 @@ cdef extern from "transports/stream/link.hpp" namespace "stepwire" nogil:
         bint offer_area(int fd) noexcept
         void accept_area() noexcept
         void pin_area(char* base, size_t size) noexcept
+        uint64_t open_place(uint64_t owner, char* start, size_t size) noexcept
+        bint close_places(uint64_t owner) noexcept
         int prepare_sleep(bint writing) noexcept
         void wake(bint signalled) noexcept
         string explain(int cause) noexcept
@@ -56,6 +58,7 @@ cdef extern from "transports/stream/link.hpp" namespace "stepwire" nogil:
         bint is_mid_frame() noexcept
         char* claim(size_t length) noexcept
         void post(const Frame& frame) noexcept
+        void post_diverted(const Frame& frame, uint64_t place, uint64_t offset) noexcept
         void post_copy(const Frame& frame, const char* body) noexcept
         void post_borrowed(
             Frame frame, const WireHeader* header, const iovec* buffers, size_t count

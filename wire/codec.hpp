@@ -43,6 +43,8 @@ inline constexpr uint64_t kHasPlaces = uint64_t{1} << 63;
 // second, a pull has a base's id in place of its directory and keys, and gets patches to that
 // reply.
 inline constexpr uint16_t kIsBase = 1, kNamesBase = 2;
+// A frame of rows has this for its `table` if its body has gone to a place, and not to the ring.
+inline constexpr uint64_t kIsPlaced = 1;
 
 constexpr size_t directory_bytes(size_t sections) noexcept {
   return sizeof(uint64_t) + sections * sizeof(Section);

@@ -12,6 +12,7 @@ cdef extern from "wire/codec.hpp" nogil:
         CLOSE "STEPWIRE_CLOSE"
         ABORT "STEPWIRE_ABORT"
         IS_BASE "stepwire::kIsBase"
+        IS_PLACED "stepwire::kIsPlaced"
         NAMES_BASE "stepwire::kNamesBase"
         WORLD_LIMIT "stepwire::kWorldMax"
         DIM_LIMIT "stepwire::kDimMax"

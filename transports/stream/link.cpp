@@ -110,6 +110,10 @@ bool Link::discard_up_to(size_t end) {
       in_frame = end < frame.length;
       return !in_frame;
     }
+    if (const size_t skipped = early_.size() ? 0 : stream->skip(end - body_read)) {
+      body_read += count_moved(skipped);
+      continue;
+    }
     const iovec room{ahead_, kLookaheadBytes};
     ahead_start_ = 0;
     if (!(ahead_end_ = read(&room, 1))) return false;
@@ -136,6 +140,11 @@ void Link::post(const Frame& frame) {
   if (!claimed_in_place_) return outbox_.push(size);
   stream->publish(size);
   moved_bytes += size;
+}
+
+void Link::post_diverted(const Frame& frame, uint64_t place, uint64_t offset) {
+  stream->divert(outbox_.size() + kFrameBytes, frame.length, place, offset);
+  post(frame);
 }
 
 void Link::post_copy(const Frame& frame, const char* body) {

@@ -66,6 +66,8 @@ class Link {
   // Gives room for a body, in the stream itself if it can, or null on failure. post() sends it.
   char* claim(size_t length);
   void post(const Frame& frame);
+  // Posts a frame whose body goes to a place, as Stream::divert() has it.
+  void post_diverted(const Frame& frame, uint64_t place, uint64_t offset);
   void post_copy(const Frame& frame, const char* body);
   // Sends a body of `header`, if it is not null, and then the buffers, straight from where they
   // lie. The buffers are borrowed until flush() returns true, or until stop_borrowing().

@@ -50,6 +50,17 @@ class Stream {
   // What is written from there is borrowed until the peer has answered it.
   virtual void pin_area(char* /*base*/, size_t /*bytes*/) {}
 
+  // A stream that `can_pin_area` lets the peer write these bytes of an OwnArea, and no others,
+  // until close_places(). Returns a place to tell the peer of, or 0 if they are to be copied.
+  virtual uint64_t open_place(uint64_t /*owner*/, char* /*start*/, size_t /*bytes*/) { return 0; }
+  // Closes the places of one owner, or with 0 all. Returns whether any was open.
+  virtual bool close_places(uint64_t /*owner*/) { return false; }
+  // `after` so many more bytes have been written, the next `size` go to `offset` in a place of the
+  // peer's. They still count in the stream, where the peer skips them.
+  virtual void divert(size_t /*after*/, size_t /*size*/, uint64_t /*place*/, uint64_t /*offset*/) {}
+  // Discards bytes without copying them. Returns how many, or 0 if they must be read instead.
+  virtual size_t skip(size_t /*size*/) { return 0; }
+
   // Returns the poll events on fd() that end a wait to read or, if `writing`, to read or write.
   // 0 means that there is no need to sleep.
   virtual int prepare_sleep(bool writing) = 0;

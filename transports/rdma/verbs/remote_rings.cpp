@@ -16,8 +16,8 @@ constexpr int kByteCreditBits = 24;
 constexpr size_t kPieceBytes = size_t{64} << 10;
 // A shorter buffer is not worth a write of its own.
 constexpr size_t kInPlaceBytesMin = size_t{16} << 10;
-// Bytes that wrap take two writes, and one more is kept for credits.
-constexpr uint32_t kWritesNeeded = 3;
+// Bytes are cut where they wrap and where a diversion starts. One more write is kept for credits.
+constexpr uint32_t kWritesNeeded = 4;
 constexpr int kPollBatch = 32;
 
 // Only this thread uses the cursors.
@@ -74,10 +74,33 @@ ssize_t RemoteRings::read(const iovec* buffers, int count) noexcept {
   const size_t available = reader_.available();
   const size_t size = std::min(available, total_bytes(buffers, count));
   scatter_bytes(reader_.cursor(), size, buffers);
+  consume(size);
+  return available || !seen_all ? static_cast<ssize_t>(size) : -ended_;
+}
+
+size_t RemoteRings::skip(size_t size) noexcept {
+  poll();
+  size = std::min(size, reader_.available());
+  consume(size);
+  return size;
+}
+
+void RemoteRings::consume(size_t size) noexcept {
   if (size) reader_.consume(size);
   owed_bytes_ += size;
   return_credits();
-  return available || !seen_all ? static_cast<ssize_t>(size) : -ended_;
+}
+
+void RemoteRings::divert(size_t after, size_t size, uint64_t place, uint64_t offset) noexcept {
+  if (!diversions_.add(position() + after, size, place, offset)) end(ENOMEM);
+}
+
+bool RemoteRings::close_places(uint64_t owner) noexcept {
+  const size_t before = places.count();
+  if (places.close(owner)) return places.count() != before;
+  end(EIO);
+  queue.stop();  // No write arrives without a queue pair, whatever its key.
+  return true;
 }
 
 ssize_t RemoteRings::write(const iovec* buffers, int count) noexcept {
@@ -91,6 +114,7 @@ ssize_t RemoteRings::write(const iovec* buffers, int count) noexcept {
     if (size) post(size, region, buffers->iov_base);
   } else {
     size = std::min({room(kPieceBytes), kPieceBytes, size});
+    size = std::min<uint64_t>(size, diversions_.next(position()).end - position());
     gather_bytes(buffers, size, writer_.cursor());
     publish(size);
   }
@@ -102,9 +126,13 @@ char* RemoteRings::reserve(size_t size) noexcept {
 }
 
 void RemoteRings::publish(size_t size) noexcept {
-  const size_t before_wrap = outgoing_.data() + ring_bytes_ - writer_.cursor();
-  if (size) post(std::min(size, before_wrap));
-  if (size > before_wrap) post(size - before_wrap);
+  while (size && !ended_) {
+    size_t piece = std::min<size_t>(size, outgoing_.data() + ring_bytes_ - writer_.cursor());
+    const uint64_t diverted = diversions_.next(position()).start;
+    if (position() < diverted) piece = std::min<uint64_t>(piece, diverted - position());
+    post(piece);
+    size -= piece;
+  }
 }
 
 // Bytes are taken only if they can be posted at once: a client has no thread to post them later.
@@ -189,19 +217,25 @@ void RemoteRings::post(size_t size, const ibv_mr* region, const void* start) noe
   if (ended_) return;
   ibv_sge source{};
   uint64_t address = peer_address_;
+  uint32_t key = peer_key_;
   if (size) {
     source = {reinterpret_cast<uintptr_t>(region ? start : writer_.cursor()),
               static_cast<uint32_t>(size), region ? region->lkey : outgoing_.region().lkey};
     address += writer_.cursor() - outgoing_.data();
+    if (const Diversion next = diversions_.next(position()); position() >= next.start) {
+      address = next.address + (position() - next.start);
+      key = next.key;
+    }
     writer_.publish(size);
   }
-  end(queue.write(source, address, peer_key_, owed_receives_ << kByteCreditBits | owed_bytes_));
+  end(queue.write(source, address, key, owed_receives_ << kByteCreditBits | owed_bytes_));
   --peer_receives_;
   owed_receives_ = owed_bytes_ = 0;
 }
 
 void RemoteRings::close() noexcept {
   queue.stop();
+  close_places(OwnPlaces::kEveryone);
   while (area_region_count_ && !origin_.is_inherited())
     ibv_dereg_mr(area_regions_[--area_region_count_]);
   outgoing_.release();

@@ -9,6 +9,7 @@
 
 #include "ring/ring.hpp"
 #include "transports/rdma/verbs/pinned_ring.hpp"
+#include "transports/rdma/verbs/places.hpp"
 #include "transports/rdma/verbs/queue_pair.hpp"
 
 namespace stepwire {
@@ -17,6 +18,7 @@ class RemoteRings {
  public:
   // Set-up goes: queue.open(), queue.connect(), pin(), aim().
   QueuePair queue;
+  OwnPlaces places;
   // `ring_bytes` is a power of two below 2^24. Returns an errno, or 0.
   [[nodiscard]] int pin(size_t ring_bytes) noexcept;
   // Does the work of Stream::pin_area(). Returns an errno, or 0.
@@ -32,6 +34,9 @@ class RemoteRings {
   ssize_t write(const iovec* buffers, int count) noexcept;
   char* reserve(size_t size) noexcept;
   void publish(size_t size) noexcept;
+  size_t skip(size_t size) noexcept;
+  void divert(size_t after, size_t size, uint64_t place, uint64_t offset) noexcept;
+  bool close_places(uint64_t owner) noexcept;
   // Returns false if there is no need to sleep.
   bool prepare_sleep(bool writing) noexcept;
 
@@ -52,7 +57,9 @@ class RemoteRings {
   void take(const ibv_wc& completion) noexcept;
   bool is_possible(const RingControl& cursors) const noexcept;
   size_t room(size_t wanted) noexcept;
+  void consume(size_t size) noexcept;
   void return_credits() noexcept;
+  uint64_t position() const noexcept { return outgoing_cursors_.written; }
   // Returns null unless the buffer is long, and the device can send it from where it lies.
   const ibv_mr* region_of(const iovec& buffer) const noexcept;
   // The bytes are those at the ring's cursor, unless a region and a place in it are given.
@@ -61,6 +68,7 @@ class RemoteRings {
   PinnedRing outgoing_, incoming_;
   Array<ibv_mr*> area_regions_;  // The regions follow one another, as the area has grown.
   size_t area_region_count_ = 0, area_bytes_ = 0;
+  Diversions diversions_;
   Origin origin_;
   RingControl outgoing_cursors_{}, incoming_cursors_{};
   RingWriter writer_;

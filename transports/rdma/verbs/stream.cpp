@@ -9,6 +9,9 @@
 namespace stepwire {
 namespace {
 
+// Fewer bytes are not worth the two system calls that open and close a place.
+constexpr size_t kPlaceBytesMin = size_t{128} << 10;
+
 // A stream over a queue pair. On a server, the set-up goes on as the stream is read.
 class RdmaStream : public Stream {
  public:
@@ -48,6 +51,23 @@ class RdmaStream : public Stream {
                    os_error(cause).message, "), so the newer ones are copied; raise `ulimit -l`"});
     }
   }
+
+  uint64_t open_place(uint64_t owner, char* start, size_t bytes) override {
+    uint64_t place = 0;
+    if (phase_ != Phase::kRunning || bytes < kPlaceBytesMin) return place;
+    const int cause = rings_.places.open(rings_.queue.domain(), owner, start, bytes, &place);
+    if (cause && !std::exchange(has_failed_to_open_, true)) {
+      log_message(STEPWIRE_LOG_WARNING,
+                  {"cannot pin ", grouped(bytes), " bytes for the rows of a pull (",
+                   os_error(cause).message, "), so such rows are copied; raise `ulimit -l`"});
+    }
+    return place;
+  }
+  bool close_places(uint64_t owner) override { return rings_.close_places(owner); }
+  void divert(size_t after, size_t size, uint64_t place, uint64_t offset) override {
+    rings_.divert(after, size, place, offset);
+  }
+  size_t skip(size_t size) override { return phase_ == Phase::kRunning ? rings_.skip(size) : 0; }
 
   int prepare_sleep(bool writing) override {
     if (phase_ != Phase::kRunning) return phase_ == Phase::kSettingUp ? POLLIN : 0;
@@ -127,7 +147,7 @@ class RdmaStream : public Stream {
   RdmaSetUp set_up_;
   Phase phase_ = Phase::kSettingUp;
   std::string device_failure_;
-  bool has_failed_to_pin_ = false;
+  bool has_failed_to_pin_ = false, has_failed_to_open_ = false;
 };
 
 // Throws if the URL can never work here. A port that is down may yet come up.

@@ -47,6 +47,8 @@ cdef class Channel:
     cdef void send(self) noexcept nogil
     cdef void post_frame(self, ShardRequest* request) noexcept nogil
     cdef bint may_use_area(self, const ShardRequest* request) noexcept nogil
+    cdef bint open_places(self, const ShardRequest* request) noexcept nogil
+    cdef bint close_places(self, const ShardRequest* request) noexcept nogil
     cdef void post_chunk(self, ShardRequest* request) noexcept nogil
     cdef void post_pieces(
         self, const ShardRequest* request, const Piece* pieces, size_t count

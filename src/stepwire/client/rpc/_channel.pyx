@@ -1,6 +1,6 @@
 """The requests to one shard: they go out in order, and go out again on a new connection."""
 
-from libc.errno cimport ENOMEM, EPROTO
+from libc.errno cimport ECONNABORTED, ENOMEM, EPROTO
 from libc.stdint cimport uint16_t, uint64_t
 from libc.stdlib cimport free, realloc
 from posix.uio cimport iovec
@@ -12,7 +12,7 @@ from stepwire.client.rpc._call cimport (
 )
 from stepwire.wire._codes cimport Op
 from stepwire.wire.native cimport (
-    KEY_BYTES, NAMES_BASE, Frame, Section, WireHeader, directory_bytes, encode_directory
+    IS_PLACED, KEY_BYTES, NAMES_BASE, Frame, Section, WireHeader, directory_bytes, encode_directory
 )
 
 cdef enum:
@@ -47,13 +47,17 @@ cdef class Channel:
             self.link.stop_borrowing()
         if request == self.receiving:
             self.receiving = NULL
+        self.close_places(request)
         request.node.leave()
 
     cdef void abandon(self, ShardRequest* request) noexcept nogil:
         """Withdraws a request that has no answer, whose arrays the server may yet use."""
         cdef Piece* piece = request.pieces
+        if self.close_places(request):
+            # The server may still write with their keys, which a later place could be given.
+            self.link.failure = ECONNABORTED
         self.withdraw(request)
-        while request.in_place and piece != request.pieces_end:
+        while request.in_place and not self.area.is_pinned and piece != request.pieces_end:
             if not self.area.detach(piece.floats, float_bytes(piece)) and self.usable:
                 self.link.failure = ENOMEM
             piece += 1
@@ -134,9 +138,10 @@ cdef class Channel:
         if self.area is None or not self.area.holds_all(request):
             return False
         if self.area.is_pinned:
+            if request.shape == Shape.PULL:
+                return self.open_places(request)
             # The frames stay as they are, and the card reads their gradients from the array.
-            if request.shape == Shape.SUBMIT:
-                self.link.stream.pin_area(self.area.own.base(), self.area.never_used)
+            self.link.stream.pin_area(self.area.own.base(), self.area.never_used)
             return False
         if self.offer.stage == Stage.NEW:
             if self.link.stream.offer_area(self.area.own.fd()):
@@ -144,6 +149,28 @@ cdef class Channel:
             else:
                 self.offer.stage = Stage.CANCELLED
         return self.offer.stage == Stage.ANSWERED and not self.offer.status
+
+    cdef bint open_places(self, const ShardRequest* request) noexcept nogil:
+        """Fills `places`, to let the server's card write a pull's rows. False if all are 0."""
+        cdef size_t n, count = count_pieces(request)
+        cdef bint has_any = False
+        if not self.places.reserve(count + 1):
+            self.link.failure = ENOMEM
+            return False
+        cdef uint64_t* places = self.places.data()
+        for n in range(count):
+            places[n] = self.link.stream.open_place(
+                request.frame.request, request.pieces[n].floats, float_bytes(&request.pieces[n])
+            )
+            has_any |= places[n] != 0
+        return has_any
+
+    cdef bint close_places(self, const ShardRequest* request) noexcept nogil:
+        """True if any was open."""
+        return (
+            request.in_place and self.usable
+            and self.link.stream.close_places(request.frame.request)
+        )
 
     cdef void post_chunk(self, ShardRequest* request) noexcept nogil:
         if not self.outgoing.reserve(count_pieces(request)):
@@ -166,8 +193,9 @@ cdef class Channel:
         cdef uint64_t* places = self.places.data()
         cdef size_t n, listed = 1 + count
         if request.in_place:
-            for n in range(count):
-                places[n] = pieces[n].floats - self.area.own.base() if pieces[n].rows else 0
+            if not self.area.is_pinned:
+                for n in range(count):
+                    places[n] = pieces[n].floats - self.area.own.base() if pieces[n].rows else 0
             places[count] = request.peak
             sources[listed] = iovec(places, (count + 1) * sizeof(uint64_t))
             listed += 1
@@ -206,7 +234,7 @@ cdef class Channel:
             return self.link.receive_body(NULL)
         if self.receiving.shape != Shape.PULL or self.link.frame.status:
             return self.receive_reply(self.receiving)
-        if self.receiving.in_place:
+        if self.receiving.in_place and not self.area.is_pinned:
             return self.receive_in_place(self.receiving)
         if begins:
             self.plan_rows(self.receiving)
@@ -269,6 +297,8 @@ cdef class Channel:
         count = take_rows(request, &request.cursor, &room, pieces)
         if room or (patched and (not request.base or length > patch_bytes_max(patched))):
             self.link.failure = EPROTO
+        elif self.link.frame.table == IS_PLACED and (patched or not request.in_place):
+            self.link.failure = EPROTO
         elif patched and not self.patch.reserve(length):
             self.link.failure = ENOMEM
         else:
@@ -278,7 +308,10 @@ cdef class Channel:
 
     cdef bint receive_rows(self, ShardRequest* request) noexcept nogil:
         cdef size_t patched = self.link.frame.tag
-        if not patched:
+        if self.link.frame.table == IS_PLACED:
+            if not self.link.receive_body(NULL):
+                return False
+        elif not patched:
             if not self.link.receive_into(&self.next_target, self.targets_end):
                 return False
         elif not self.link.receive_body(self.patch.data()):
@@ -299,6 +332,8 @@ cdef class Channel:
     cdef void rewind(self) noexcept nogil:
         """Readies every unanswered request to go out again from its start, in the same order."""
         cdef ShardRequest* request
+        if self.usable:
+            self.link.stream.close_places(0)
         self.usable = False
         self.receiving = NULL
         self.offer.node.leave()

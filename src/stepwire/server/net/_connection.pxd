@@ -14,6 +14,8 @@ ctypedef struct PullSection:
     PyObject* served_table  # A ServedTable.
     size_t rows_left
     char* out  # The next row goes here, if the rows go to the client's area.
+    # Unless `place` is 0, the client's card takes the rows there, and has been sent `placed_bytes`.
+    uint64_t place, placed_bytes
     bint is_narrow  # The rows travel in bfloat16.
 
 # A request that has not been answered in full. While it waits for other ranks, it is in the lists
@@ -34,6 +36,7 @@ cdef struct PendingRequest:
     size_t bytes_left
     uint32_t* places  # The next `located` keys have their rows at these places.
     size_t located
+    bint has_places
     bint is_encoded  # The rows are narrowed, kept or sent as patches.
     Buffer* base  # The reply patches these rows, unless this is NULL.
     Buffer* kept  # The reply is copied here, if it is to be kept.

@@ -18,7 +18,7 @@ from stepwire.server.net._connection cimport (
 )
 from stepwire.server.shard._served_table cimport ServedTable
 from stepwire.wire._codes cimport Code, Op
-from stepwire.wire.native cimport IS_BASE, Directory, Frame
+from stepwire.wire.native cimport IS_BASE, IS_PLACED, Directory, Frame
 
 cdef enum:
     # Small pieces let the reader copy one while we gather the next, but a socket pays for each.
@@ -43,6 +43,7 @@ cdef PendingRequest* keep_pull(
         pull.section = pull.sections_end = <PullSection*>(pull + 1)
         pull.keys, pull.bytes_left, pull.located = directory.keys, 0, 0
         pull.send_piece, pull.sent_bytes = send_piece, 0
+        pull.has_places = directory.places != NULL
         pull.is_encoded = <Op>frame.op == Op.PULL_SESSION and frame.status != 0
     return pull
 
@@ -59,7 +60,10 @@ cdef bint add_section(
     cdef PeerArea* area = (<ClientConnection>pull.connection).link.stream.area.get()
     cdef PullSection* section = pull.sections_end
     section.out = NULL
-    if directory.places:
+    section.place = section.placed_bytes = 0
+    if directory.places and (<ClientConnection>pull.connection).link.stream.can_pin_area:
+        section.place = 0 if is_narrow else directory.places[position]
+    elif directory.places:
         if area and not is_narrow:
             section.out = area.at(directory.places[position], size)
         if not section.out:
@@ -103,6 +107,8 @@ cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept 
         piece_bytes = RING_PIECE_BYTES
     if pull.bytes_left > LONG_PULL_BYTES:
         piece_bytes = min(max(piece_bytes, pull.bytes_left // 2), <size_t>PIECE_BYTES_MAX)
+    if pull.has_places and pull.bytes_left:  # A frame can go to only one place.
+        piece_bytes = min(piece_bytes, pull.section.rows_left * row_bytes_of(pull.section))
     cdef size_t size = whole_rows(pull, piece_bytes)
     if not connection.link.failure and (
         post_encoded(connection, pull, size) if pull.is_encoded
@@ -121,11 +127,21 @@ cdef bint send_copy(ClientConnection connection, PendingRequest* pull) noexcept 
 
 
 cdef bint post_plain(ClientConnection connection, PendingRequest* pull, size_t size) noexcept nogil:
+    cdef PullSection* section = pull.section
     cdef char* out = connection.link.claim(size)
     if not (out and fill(connection, pull, out, size)):
         return False
-    connection.link.post(Frame(size, pull.frame.op, 0, pull.frame.request, 0, 0))
+    post_rows(connection, section, Frame(size, pull.frame.op, 0, pull.frame.request, 0, 0))
     return True
+
+
+cdef void post_rows(ClientConnection connection, PullSection* section, Frame frame) noexcept nogil:
+    if not (frame.length and section and section.place):
+        connection.link.post(frame)
+        return
+    frame.table = IS_PLACED
+    connection.link.post_diverted(frame, section.place, section.placed_bytes)
+    section.placed_bytes += frame.length
 
 
 cdef bint post_encoded(
@@ -135,6 +151,9 @@ cdef bint post_encoded(
     if pull.frame.status == IS_BASE and not (pull.sent_bytes or pull.kept):
         if pull.bytes_left + pull.body.size <= connection.backlog_bytes_max // BASES_MAX:
             pull.kept = connection.workspace.shared.pool.take(pull.bytes_left)
+    cdef PullSection* section = pull.section
+    if pull.base:  # The request is its base's, whose places have been closed.
+        section = NULL
     # The rows are gathered after the room for their patch, and the frame ends before them.
     cdef size_t patch_room = patch_bytes_max(size) if pull.base else 0
     cdef char* out = connection.link.claim(patch_room + size)
@@ -149,7 +168,7 @@ cdef bint post_encoded(
         frame.tag = size
     elif pull.base:  # The base was of another session, with other tables.
         memcpy(out, rows, size)
-    connection.link.post(frame)
+    post_rows(connection, section, frame)
     pull.sent_bytes += size
     return True
 
