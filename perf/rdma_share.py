@@ -1,8 +1,8 @@
-"""The share of ib_write_bw that large commits reach, between two devices of one machine.
+"""The share of ib_write_bw that large commits and pulls reach, between two devices of one machine.
 
     python -m perf.rdma_share 192.0.2.1 rxe0 rxe1
 
-A commit is timed from the call until its step has been applied. The two are measured in turns.
+A commit is timed from the call until its step has been applied. They are measured in turns.
 """
 
 import argparse
@@ -53,9 +53,11 @@ def measure(options: argparse.Namespace, client: sw.Client) -> None:
     grads[:] = workload.grads(0)
     total_bytes = options.steps * (keys.nbytes + grads.nbytes)
     table = client.table("share", workload.dim, optimizer=sw.SGD(0.01), initializer=sw.Zeros())
-    sent, applied = [], []
+    rows = client.empty(grads.shape)
+    sent, applied, pulled = [], [], []
     with table.session() as session:
         session.commit(keys, grads)  # Creates the rows, and the server's buffers.
+        table.pull(keys, rows)
         for _ in range(options.rounds):
             rate = max(write_rate(options, size, total_bytes) for size in _WRITE_BYTES)
             sending, start = 0.0, time.perf_counter()
@@ -66,10 +68,18 @@ def measure(options: argparse.Namespace, client: sw.Client) -> None:
                 pending.wait()
             applied.append(total_bytes / (time.perf_counter() - start) / rate)
             sent.append(total_bytes / sending / rate)
-    for name, shares in (("until applied", applied), ("until sent", sent)):
+            start = time.perf_counter()
+            for _ in range(options.steps):
+                table.pull(keys, rows)
+            pulled.append(total_bytes / (time.perf_counter() - start) / rate)
+    size = f"{total_bytes // options.steps:,} bytes"
+    for name, shares in (
+        (f"commits of {size}, until applied", applied),
+        (f"commits of {size}, until sent", sent),
+        (f"pulls of {size}", pulled),
+    ):
         print(
-            f"commits of {total_bytes // options.steps:,} bytes, {name}: "
-            f"{statistics.median(shares):.0%} of ib_write_bw "
+            f"{name}: {statistics.median(shares):.0%} of ib_write_bw "
             f"({min(shares):.0%} to {max(shares):.0%} in {options.rounds} rounds)"
         )
 
