@@ -25,7 +25,7 @@
 
 #define IS(device, kind) (!strncmp((device)->name, kind "_", sizeof kind))
 #define LOCKED(what) (pthread_mutex_lock(&lock), (what), pthread_mutex_unlock(&lock))
-enum { CARDS_MAX = 32, COMPLETIONS_MAX = 256, PAIRS_MAX = 1 << 16 };
+enum { CARDS_MAX = 32, COMPLETIONS_MAX = 256, PAIRS_MAX = 1 << 16, REGIONS_MAX = 1 << 16 };
 
 struct completions {
   struct ibv_cq cq;
@@ -35,22 +35,31 @@ struct completions {
 
 struct pair {
   struct ibv_qp qp;
-  unsigned peer, has_grh;
+  unsigned peer, has_grh, has_failed;
   int receives;
+};
+
+// A place is a region that is not known by its real address.
+struct region {
+  struct ibv_mr mr;
+  uint64_t iova;
+  unsigned access, is_place;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_device cards[CARDS_MAX], *card_list[CARDS_MAX + 1];
 static struct pair* pairs[PAIRS_MAX];
-static unsigned pair_count;
+static struct region* regions[REGIONS_MAX];
+static unsigned pair_count, region_count;
 static int event_writer;
 
 // What tests read. The arrays are indexed by queue pair number, which starts at 1.
 int fake_opens, fake_contexts, fake_refused_posts, fake_strict_regions, fake_unacknowledged;
 int fake_card[PAIRS_MAX], fake_traffic_class[PAIRS_MAX], fake_service_level[PAIRS_MAX];
 int fake_pkey_index[PAIRS_MAX];
+int fake_open_bytes, fake_placed_bytes;  // The bytes that places have now, and have been sent.
 // What tests set.
-int fake_contexts_max = 1000, fake_next_status, fake_ipoib_card = -1;
+int fake_contexts_max = 1000, fake_next_status, fake_ipoib_card = -1, fake_cannot_pin;
 
 // Has the context that was opened last report an event.
 void fake_event(int type) {
@@ -69,6 +78,18 @@ static void complete(struct ibv_cq* cq, struct ibv_wc completion) {
   queue->armed = 0;
 }
 
+// Returns false unless the key allows the write.
+static int write_remotely(struct pair* peer, struct ibv_send_wr* request, unsigned size) {
+  const struct region* region = regions[request->wr.rdma.rkey % REGIONS_MAX];
+  if (!region || region->mr.pd != peer->qp.pd || !(region->access & IBV_ACCESS_REMOTE_WRITE))
+    return 0;
+  const uint64_t at = request->wr.rdma.remote_addr - region->iova;
+  if (at > region->mr.length || size > region->mr.length - at) return 0;
+  memcpy((char*)region->mr.addr + at, (void*)request->sg_list->addr, size);
+  if (region->is_place) fake_placed_bytes += size;
+  return 1;
+}
+
 static int deliver(struct pair* own, struct ibv_send_wr* request) {
   struct pair* peer = pairs[own->peer];
   struct ibv_device* card = own->qp.context->device;
@@ -81,12 +102,15 @@ static int deliver(struct pair* own, struct ibv_send_wr* request) {
   struct ibv_wc sent = {.wr_id = request->wr_id, .opcode = IBV_WC_RDMA_WRITE};
   sent.status = peer && peer->has_grh == own->has_grh ? fake_next_status : IBV_WC_RETRY_EXC_ERR;
   fake_next_status = IBV_WC_SUCCESS;
+  if (own->has_failed) sent.status = IBV_WC_WR_FLUSH_ERR;
+  if (!sent.status && size && !write_remotely(peer, request, size))
+    sent.status = IBV_WC_REM_ACCESS_ERR;
   if (sent.status != IBV_WC_SUCCESS) {
+    own->has_failed = 1;
     sent.vendor_err = 0x88;
     complete(own->qp.send_cq, sent);
     return 0;
   }
-  if (size) memcpy((void*)request->wr.rdma.remote_addr, (void*)request->sg_list->addr, size);
   if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
     if (--peer->receives < 0) abort();
     struct ibv_wc received = {.opcode = IBV_WC_RECV_RDMA_WITH_IMM, .byte_len = size};
@@ -271,6 +295,7 @@ struct ibv_qp* ibv_create_qp(struct ibv_pd* domain, struct ibv_qp_init_attr* wan
   if (IS(card, "narrow")) wanted->cap.max_inline_data = 32;
   struct pair* pair = calloc(1, sizeof *pair);
   pair->qp.context = domain->context;
+  pair->qp.pd = domain;
   pair->qp.send_cq = wanted->send_cq;
   pair->qp.recv_cq = wanted->recv_cq;
   LOCKED(pairs[pair->qp.qp_num = ++pair_count] = pair);
@@ -292,14 +317,25 @@ int ibv_modify_qp(struct ibv_qp* qp, struct ibv_qp_attr* state, int fields) {
 
 struct ibv_mr* ibv_reg_mr_iova2(struct ibv_pd* domain, void* address, size_t size, uint64_t iova,
                                 unsigned access) {
-  struct ibv_mr* region = calloc(1, sizeof *region);
+  if (fake_cannot_pin) return errno = ENOMEM, NULL;
+  struct region* region = calloc(1, sizeof *region);
   if (!(access & IBV_ACCESS_RELAXED_ORDERING)) ++fake_strict_regions;
-  region->addr = address;
-  return region;
+  region->mr = (struct ibv_mr){.pd = domain, .addr = address, .length = size};
+  region->iova = iova;
+  region->access = access;
+  region->is_place = iova != (uintptr_t)address;
+  LOCKED((regions[region->mr.rkey = ++region_count] = region,
+          fake_open_bytes += region->is_place * size));
+  return &region->mr;
 }
 
 struct ibv_mr* ibv_reg_mr(struct ibv_pd* domain, void* address, size_t size, int access) {
-  return ibv_reg_mr_iova2(domain, address, size, 0, access);
+  return ibv_reg_mr_iova2(domain, address, size, (uintptr_t)address, access);
+}
+
+int ibv_dereg_mr(struct ibv_mr* mr) {
+  LOCKED((fake_open_bytes -= regions[mr->rkey]->is_place * mr->length, regions[mr->rkey] = NULL));
+  return 0;
 }
 
 int ibv_destroy_qp(struct ibv_qp* qp) {
@@ -309,6 +345,5 @@ int ibv_destroy_qp(struct ibv_qp* qp) {
 
 void ibv_ack_cq_events(struct ibv_cq* cq, unsigned count) {}
 int ibv_destroy_comp_channel(struct ibv_comp_channel* channel) { return close(channel->fd); }
-int ibv_dereg_mr(struct ibv_mr* region) { return 0; }
 int ibv_destroy_cq(struct ibv_cq* cq) { return 0; }
 int ibv_dealloc_pd(struct ibv_pd* domain) { return 0; }

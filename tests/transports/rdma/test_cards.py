@@ -10,13 +10,20 @@ import re
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepwire as sw
 from stepwire._machine._checks import examine
 from stepwire._machine._facts import why_no_rdma
 from stepwire.testing._peers import FRAME, frame
-from stepwire.testing._reference import assert_rows, expected_rows, make_table, train
+from stepwire.testing._reference import (
+    assert_rows,
+    assert_same_bits,
+    expected_rows,
+    make_table,
+    train,
+)
 from stepwire.transports import dial
 from stepwire.wire._codes import Code, Op
 from tests.support.preloading import captured_log, preloaded, preloading
@@ -24,6 +31,7 @@ from tests.support.sites import PATIENCE, in_thread, raises, unavailable, until
 from tests.support.users import STRANGER, making_sockets_as, require_root
 from tests.support.versions import EARLIER, JSON_OFFER, JSON_OFFER_REFUSAL, LATER_BODY, mismatch
 from tests.transports.rdma.offers import OFFER, UNSET, Offer
+from tests.transports.rdma.places import check_that_a_place_ends_with_its_call, waiting_pull
 
 LISTEN = "rdma://127.0.0.1:0"
 # From <infiniband/verbs.h>.
@@ -254,3 +262,65 @@ def test_events_are_logged_and_a_card_that_dies_is_opened_again():
         assert_trains(client)
         until(lambda: variable("contexts").value == 1)
     assert variable("unacknowledged").value == 0
+
+
+@with_cards("roce_0")
+def test_the_card_writes_rows_to_their_arrays_and_nowhere_else():
+    shapes = {"long": (3000, 101), "short": (5, 3), "last": (600, 64)}
+    keys = {name: np.arange(rows) for name, (rows, _) in shapes.items()}
+    placed = variable("placed_bytes")
+    with connected("?ring_bytes=65536") as client:
+        tables = [make_table(client, dim, name) for name, (_, dim) in shapes.items()]
+        whole = client.empty(400_000)
+        whole[:], out, at = 7, {}, 1
+        for name, (rows, dim) in shapes.items():
+            out[name] = whole[at : at + rows * dim].reshape(rows, dim)
+            at += rows * dim + 1
+        worth_placing = out["long"].nbytes + out["last"].nbytes
+
+        def assert_pulled(session):
+            assert variable("open_bytes").value == 0
+            for name, rows in session.pull(keys).items():
+                assert_same_bits(out[name], rows)
+                out[name][:] = 7
+            assert (whole == 7).all()
+
+        with client.session(tables) as session:
+            session.pull(keys, out)
+            assert placed.value == worth_placing
+            assert_pulled(session)
+            # The base is placed, and its patch is not.
+            ahead = session.prefetch(keys, out, ahead=1)
+            session.commit({"long": ([5], np.ones((1, 101), np.float32))})
+            ahead.wait()
+            assert placed.value == 2 * worth_placing
+            assert_pulled(session)
+
+
+@with_cards("roce_0")
+def test_a_place_ends_with_its_call_its_connection_or_its_client():
+    open_bytes = variable("open_bytes")
+    with sw.Server(LISTEN) as server:
+        check_that_a_place_ends_with_its_call(server.urls, lambda: open_bytes.value)
+        with waiting_pull(server.urls, "redialled") as (client, pull, rows, answer):
+            variable("next_status").value = REMOTE_ACCESS_ERROR
+            assert client.table("redialled").step == 0
+            assert open_bytes.value == rows.nbytes
+            answer()
+            assert (pull.wait() == -1).all()
+        with waiting_pull(server.urls, "closed") as (client, _, rows, _):
+            with contextlib.suppress(KeyboardInterrupt), client:
+                raise KeyboardInterrupt
+            assert open_bytes.value == 0
+
+
+@with_cards("roce_0")
+def test_rows_that_cannot_be_pinned_are_copied_with_one_warning():
+    log = captured_log()
+    with connected() as client:
+        table, keys = make_table(client, 200), np.arange(200)
+        with table.session() as session:
+            variable("cannot_pin").value = 1
+            for _ in range(2):
+                assert_same_bits(session.pull(keys, client.empty((200, 200))), session.pull(keys))
+    assert log.getvalue().count("cannot pin 160,000 bytes for the rows of a pull") == 1

@@ -17,7 +17,14 @@ from stepwire.testing._reference import (
 )
 from stepwire.transports._registry import find_endpoint
 from tests.support.sites import PATIENCE, fresh_url, in_thread, until
-from tests.transports.rdma.guest.fabric import LISTEN, bytes_from_rxe1, from_rxe1, pinned_bytes
+from tests.transports.rdma.guest.fabric import (
+    CONNECTION_BYTES,
+    LISTEN,
+    bytes_from_rxe1,
+    from_rxe1,
+    pinned_bytes,
+)
+from tests.transports.rdma.places import check_that_a_place_ends_with_its_call
 
 
 def train_two_ranks(url):
@@ -105,3 +112,9 @@ def test_the_card_sends_gradients_from_the_arrays_of_empty(fabric):
         assert pinned_bytes() - connected > grads.nbytes
         np.testing.assert_array_equal(table.pull(np.arange(2000), grads), expected)
     assert pinned_bytes() == before
+
+
+def test_the_card_may_write_to_an_array_only_during_its_pull(fabric):
+    url = fabric.url
+    rings = pinned_bytes() + 2 * CONNECTION_BYTES
+    check_that_a_place_ends_with_its_call(url, lambda: pinned_bytes() > rings)
