@@ -7,9 +7,9 @@ from stepwire.testing._peers import FRAME
 from stepwire.wire._codes import Code, Op
 
 EARLIER = "1 or 2 (stepwire 0.2.0 or earlier)"
-OURS = f"5 (stepwire {importlib.metadata.version('stepwire')})"
+OURS = f"6 (stepwire {importlib.metadata.version('stepwire')})"
 # A later version keeps the magic and the version's place, and nothing else.
-LATER_BODY = struct.pack("<8sI", b"stepwire", 6) + bytes(range(100))
+LATER_BODY = struct.pack("<8sI", b"stepwire", 7) + bytes(range(100))
 
 JSON_HELLO = b'{"versions":[1,2]}'
 JSON_HELLO_FOR_MESSAGES = b'{"versions":[1],"service":"messages"}'

@@ -12,7 +12,7 @@ class Offer(NamedTuple):
     """The defaults are valid, for a RoCE port at 192.0.2.2."""
 
     magic: bytes = b"stepwire"
-    version: int = 5
+    version: int = 6
     qp: int = 9999
     psn: int = 1
     mtu: int = 1024

@@ -123,7 +123,7 @@ def test_an_offer_is_laid_out_as_documented():
     with sw.Server(f"{LISTEN}?service_level=3&ring_bytes=131072") as server:
         op, status, body = answer_to(server.urls[0].partition("?")[0], Offer(lid=7).pack())
     theirs = Offer.unpack(body)
-    assert (op, status, theirs.magic, theirs.version) == (OFFER, 0, b"stepwire", 5)
+    assert (op, status, theirs.magic, theirs.version) == (OFFER, 0, b"stepwire", 6)
     assert (theirs.ring_bytes, theirs.grh, bool(theirs.lid)) == (131072, 1, True)
     assert (theirs.traffic_class, theirs.service_level) == (UNSET, 3)
 
@@ -144,7 +144,7 @@ def test_a_bad_offer_is_refused_with_its_fault():
 @with_cards("roce_0")
 def test_an_offer_of_another_version_is_refused():
     with sw.Server(LISTEN) as server:
-        for offer, version in [(JSON_OFFER, EARLIER), (LATER_BODY, "6")]:
+        for offer, version in [(JSON_OFFER, EARLIER), (LATER_BODY, "7")]:
             op, status, message = answer_to(server.urls[0], offer)
             assert (op, status) == (Op.HELLO, Code.UNSUPPORTED)
             assert mismatch(client=version) in message.decode()
@@ -152,7 +152,7 @@ def test_an_offer_of_another_version_is_refused():
 
 @with_cards("roce_0")
 def test_a_server_of_another_version_is_refused_in_the_set_up():
-    answers = [(JSON_OFFER_REFUSAL, EARLIER), (frame(OFFER, LATER_BODY), "6")]
+    answers = [(JSON_OFFER_REFUSAL, EARLIER), (frame(OFFER, LATER_BODY), "7")]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(PATIENCE)
         url = f"rdma://127.0.0.1:{listener.getsockname()[1]}"

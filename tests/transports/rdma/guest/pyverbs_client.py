@@ -23,7 +23,7 @@ from pyverbs.wr import SGE, RecvWR, SendWR
 
 FRAME = struct.Struct("<IHHQQQ")
 HELLO, PROOF, EXCHANGE, TABLE, PULL, OFFER, RING = 1, 2, 3, 8, 33, 256, 257
-MAGIC, VERSION, TABLES, UNSET = b"stepwire", 5, 1, 0xFFFF
+MAGIC, VERSION, TABLES, UNSET = b"stepwire", 6, 1, 0xFFFF
 OFFER_BODY, RING_BODY = struct.Struct("<8s5I16s4H"), struct.Struct("<QI")
 RECEIVES, GID_INDEX, WRITE_BYTES, PSN = 64, 1, 1000, 4242
 
