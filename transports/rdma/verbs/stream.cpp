@@ -191,7 +191,10 @@ class RdmaListener : public StreamListener {
 
 }  // namespace
 
-Hardware survey_hardware() { return Devices::shared()->survey(); }
+Hardware survey_hardware() {
+  // The question also loads libibverbs, which this may be the first call to need.
+  return why_no_verbs().empty() ? Devices::shared()->survey() : Hardware{};
+}
 
 std::unique_ptr<StreamListener> listen_rdma(std::unique_ptr<StreamListener> tcp,
                                             const RdmaOptions& options) {
