@@ -69,7 +69,7 @@ def failure_of(pending):
 
 def flood(session):
     """Sends one long step, which cannot finish without the other rank."""
-    session.commit(np.arange(1_000_000) % 50, np.ones((1_000_000, 5), np.float32))
+    session.commit(np.arange(1_000_000), np.ones((1_000_000, 5), np.float32))
 
 
 def hold_a_seat(client, busy, seated):
