@@ -69,7 +69,7 @@ def calls(client: sw.Client, url: str, rows: int, folder: Path) -> dict[str, Cal
         "stepwire stats": command("stats", url),
         "stepwire doctor": command("doctor", url),
         "stepwire inspect": command("inspect", saved),
-        "stepwire export": command("export", saved, exported),
+        "stepwire export": command("export", "t", exported, f"--checkpoint={saved}"),
         "alter": partial(table.alter, optimizer=sw.Adagrad(0.1)),
         "delete": partial(table.delete, keys),
         "drop": partial(client.drop, "t"),

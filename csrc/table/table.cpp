@@ -195,6 +195,7 @@ void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noe
     reset_slots(targets()[arrivals()[n].position]);
   for (size_t n = 0; n < (replace ? rows.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals()[n].position;
+    if (replace && i + 16 < rows.size()) prefetch_row<prefetch_to_write>(targets()[i + 16], row_floats_);
     undo_.take_out(rows.keys()[i]);
     float* const row = targets()[i];
     std::copy_n(rows.sums()[i], rows.dim(), row);
@@ -212,9 +213,17 @@ void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noe
 void Table::erase(const uint64_t* keys, size_t count) noexcept {
   version_ += count != 0;
   storage_->lookups.forget(&pulls_);
-  for (size_t i = 0; i < count; ++i) {
-    undo_.take_out(keys[i]);
-    entries_.erase(keys[i]);
+  // One key at a time waits for each cache miss, so a batch is first looked up as a whole.
+  constexpr size_t kCachedKeys = 256;
+  for (size_t begin = 0; begin < count; begin += kCachedKeys) {
+    const size_t size = std::min(kCachedKeys, count - begin);
+    Entries::Id ids[kCachedKeys];
+    entries_.find(keys + begin, size, ids);
+    for (size_t i = 0; i < size; ++i) entries_.prefetch(ids[i]);
+    for (size_t i = 0; i < size; ++i) {
+      undo_.take_out(keys[begin + i]);
+      if (ids[i] != Entries::kAbsent) entries_.erase(keys[begin + i]);
+    }
   }
   entries_.account();
 }

@@ -176,8 +176,8 @@ class Client:
     def empty(self, shape: int | Sequence[int]) -> NDArray[np.float32]:
         """A float32 array, for `out=` or gradients, that the transport need not copy.
 
-        With one shard, a server on `shm://` writes and reads it where it lies, and `rdma://` sends
-        from it. Otherwise it is a plain array. The array stays valid while it is referenced.
+        With one shard, a server on `shm://` writes and reads it where it lies, and so does the card
+        on `rdma://`. Otherwise it is a plain array. The array stays valid while it is referenced.
         """
         return self._cluster.buffers.empty(shape)
 

@@ -20,9 +20,12 @@ from stepwire.wire._messages import Assign, encode_with
 
 Keys = NDArray[np.uint64]
 Rows = NDArray[np.float32]
+_Positions = NDArray[np.uint32] | slice
 
 # A request is applied whole, and holds up the server's other clients while it is.
 _REQUEST_BYTES_MAX = 32 << 20
+# A call that needs several requests is not atomic anyway, and malloc reuses the memory of these.
+_PIECE_BYTES = 8 << 20
 _MESSAGE_BYTES_MAX = 64
 
 
@@ -54,7 +57,7 @@ def assign(
         key = keys[np.isfinite(rows).all(axis=1).argmin()]
         raise error(Code.NOT_FINITE, f"the row for key {key} is not finite; nothing was assigned")
 
-    def body(positions: NDArray[np.uint32]) -> bytes:
+    def body(positions: _Positions) -> bytes:
         message = Assign(replace, dim - table.settings.dim, keeps_slots)
         return encode_with(message, keys[positions].data, rows[positions].data)
 
@@ -88,7 +91,7 @@ def _send(
     op: Op,
     keys: Keys,
     row_bytes: int,
-    body: Callable[[NDArray[np.uint32]], bytes],
+    body: Callable[[_Positions], bytes],
     deadline: Deadline | None = None,
 ) -> None:
     """Sends each shard its own keys, in order, in requests of bounded size.
@@ -105,8 +108,14 @@ def _send(
         )
     # The keys are copied, since they are read twice and another thread may change the caller's.
     groups = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
-    for start in range(0, max(map(len, groups)), at_once):
+    if (most := max(map(len, groups))) > at_once:
+        at_once = min(at_once, _PIECE_BYTES // row_bytes)
+    for start in range(0, most, at_once):
         pieces = [positions[start : start + at_once] for positions in groups]
-        bodies = [body(piece) if len(piece) else None for piece in pieces]
+        bodies = (
+            [body(piece) if len(piece) else None for piece in pieces]
+            if pieces[1:]
+            else [body(slice(start, start + at_once))]  # A slice saves the rows one copy.
+        )
         call = call_with_bytes(op, bodies, table.ids)
         cluster.finish(call, f"a request to {op.name.lower()}", None if start else deadline)

@@ -26,6 +26,8 @@ class Copies:
         # These go by a copy's place in the store. The last flag is never set, and is absent keys'.
         self._is_fresh = np.zeros(1, bool)
         self._keys, self._bases = _NO_KEYS, np.empty((0, self._dim), np.float32)
+        # A step has the keys of its pull, so the last that were all fresh are kept, with places.
+        self._checked: tuple[Keys, NDArray[np.uint32]] | None = None
         self.sent_keys = _NO_KEYS
         """The keys whose changes were last sent are fetched again along with the next need."""
         self.sent_steps = 0
@@ -36,9 +38,16 @@ class Copies:
         return NativeStorage(None).open("copies", settings)
 
     def stale(self, keys: Keys) -> Keys:
-        """The distinct keys that have no fresh copy."""
-        is_fresh = self._is_fresh.take(self.rows.locate(keys), mode="clip")
-        return _NO_KEYS if is_fresh.all() else distinct(keys[~is_fresh])
+        """The distinct keys that have no fresh copy. The array must not change afterwards."""
+        if self._checked and np.array_equal(keys, self._checked[0]):
+            return _NO_KEYS
+        is_fresh = self._is_fresh.take(places := self.rows.locate(keys), mode="clip")
+        self._checked = (keys, places) if is_fresh.all() else None
+        return _NO_KEYS if self._checked else distinct(keys[~is_fresh])
+
+    def read(self, keys: Keys, out: Floats) -> None:
+        checked = self._checked
+        self.rows.read(keys, out, checked[1] if checked and checked[0] is keys else None)
 
     def size_with(self, keys: Keys) -> int:
         """The keys are distinct."""
@@ -67,6 +76,7 @@ class Copies:
         return (keys, changes) if changed.all() else (keys[changed], changes[changed])
 
     def expire(self) -> None:
+        self._checked = None
         self._is_fresh[:] = False
 
     def clear(self) -> None:

@@ -55,7 +55,7 @@ class GeoSession(QueuedSession):
         with self._in_turn(deadline):
             self._make_fresh(flat, deadline)
             for name, (flat_keys, rows) in flat.items():
-                self._copies[name].rows.read(flat_keys, rows)
+                self._copies[name].read(flat_keys, rows)
         return cast("NDArray[np.float32]", result)
 
     def _prefetch(self, keys: ArrayLike, out: Any) -> PendingPull:

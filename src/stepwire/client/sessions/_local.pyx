@@ -91,10 +91,10 @@ cdef class LocalRows(Merger):
     def lacks(self, keys):
         return self.locate(keys) == kAbsent
 
-    def read(self, const uint64_t[::1] keys, out=None):
+    def read(self, const uint64_t[::1] keys, out=None, located=None):
         if out is None:
             out = np.empty((keys.shape[0], self.dim), np.float32)
-        cdef uint32_t[::1] places = self.locate(keys)
+        cdef uint32_t[::1] places = self.locate(keys) if located is None else located
         cdef float[:, ::1] view = out
         with nogil:
             self.store.table.gather(&keys[0], &places[0], keys.shape[0], True, <char*>&view[0, 0])

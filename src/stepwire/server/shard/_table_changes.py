@@ -96,7 +96,7 @@ def assign(catalog: Catalog, change: Assigned, data: bytes) -> Plan:
     count = count_rows(data, 8 + 4 * floats)
     keys = np.frombuffer(data, np.uint64, count)
     rows = np.frombuffer(data, np.float32, offset=keys.nbytes).reshape(count, floats)
-    if not np.isfinite(rows).all():
+    if rows.size and not np.isfinite([rows.min(), rows.max()]).all():
         raise error(Code.NOT_FINITE, "a row has a NaN or an infinity; nothing was assigned")
     return Plan(reserve, [table])
 
