@@ -195,7 +195,8 @@ void Table::write_assign(const Merged& rows, bool replace, bool keeps_slots) noe
     reset_slots(targets()[arrivals()[n].position]);
   for (size_t n = 0; n < (replace ? rows.size() : arrived_); ++n) {
     const size_t i = replace ? n : arrivals()[n].position;
-    if (replace && i + 16 < rows.size()) prefetch_row<prefetch_to_write>(targets()[i + 16], row_floats_);
+    if (replace && i + 16 < rows.size())
+      prefetch_row<prefetch_to_write>(targets()[i + 16], row_floats_);
     undo_.take_out(rows.keys()[i]);
     float* const row = targets()[i];
     std::copy_n(rows.sums()[i], rows.dim(), row);

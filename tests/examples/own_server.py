@@ -7,6 +7,7 @@ import sys
 import stepwire as sw
 from examples.own_server import train as job
 from stepwire.testing._processes import url_to_dial
+from stepwire.wire import Header, pack
 from tests.library.building import ROOT
 from tests.support.sites import PATIENCE, in_thread
 
@@ -31,14 +32,19 @@ def digests_of_a_job(url):
 
 
 def digest_on_our_server(url):
-    def train(rank):
-        with table.session(rank, 2) as session:
-            for step in range(STEPS):
-                keys = job.batch(rank, step)
-                session.commit(keys, session.pull(keys) - job.TARGETS[keys])
-
+    """The session is raw, as the example's is, since an opened one sums in another order."""
+    terms = {
+        "session": 1,
+        "world": 2,
+        "dim": job.DIM,
+        "divisor": 2,
+        "learning_rate": job.LEARNING_RATE,
+    }
     with sw.connect(url, PATIENCE) as client:
         table = client.table("items", job.DIM, optimizer=sw.Adam(job.LEARNING_RATE))
-        for rank in [in_thread(train, rank) for rank in range(2)]:
-            rank.result(PATIENCE)
+        for step in range(STEPS):
+            for rank in range(2):
+                keys = job.batch(rank, step)
+                header = Header(step=step, rank=rank, **terms)
+                client.exchange("items", pack(header, keys, table.pull(keys) - job.TARGETS[keys]))
         return table.digest()

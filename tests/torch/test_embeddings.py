@@ -31,12 +31,12 @@ def calls(monkeypatch):
     seen = []
 
     def watch(name, real):
-        def watched(session, given, *rest):
+        def watched(session, given, *rest, **options):
             for each in given.values():
                 seen.append((name, sorted((each[0] if name == "submit" else each).tolist())))
             if not given:
                 seen.append((name, None))
-            return real(session, given, *rest)
+            return real(session, given, *rest, **options)
 
         monkeypatch.setattr(SyncSession, name, watched)
 

@@ -83,7 +83,7 @@ def test_a_server_of_another_version_is_refused_without_a_second_try(
     with contextlib.closing(RawServer(fresh_url(like))) as server:
         connecting = in_thread(connect, server.listener.url, PATIENCE)
         server.accept()
-        assert server.read(FRAME.size + 16)[FRAME.size :].startswith(b"stepwire\5\0\0\0")
+        assert server.read(FRAME.size + 16)[FRAME.size :].startswith(b"stepwire\6\0\0\0")
         server.write(answer)
         with raises("unsupported", re.escape(says)):
             connecting.result()

@@ -36,7 +36,7 @@ def frame(op: int, body: object = b"", request: int = 1, table: int = 0, tag: in
     return FRAME.pack(len(body), op, 0, request, table, tag) + body
 
 
-def hello_body(service: int = TABLES, version: int = 5) -> bytes:
+def hello_body(service: int = TABLES, version: int = 6) -> bytes:
     return struct.pack("<8sII", b"stepwire", version, service)
 
 

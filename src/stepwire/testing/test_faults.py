@@ -35,7 +35,8 @@ def die_in_mid_chunk(client: sw.Client, opened: Event, go: Event) -> None:
     # The server is frozen, so this stops wherever the transport fills up.
     with contextlib.suppress(sw.StepTimeout):
         rows = sized(2_000_000, 500_000)
-        session.submit(np.arange(rows) % 50, np.ones((rows, 5), np.float32))
+        # Distinct keys, since repeats would be summed here into a step that fits the transport.
+        session.submit(np.arange(rows), np.ones((rows, 5), np.float32))
         return
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -67,7 +67,7 @@ def train_ahead(client: sw.Client, rank: int, wire: Literal["float32", "bfloat16
 def test_prefetching_ahead_gives_the_reference_bits(site: Site, wire: str) -> None:
     table = make_table(site.client)
     want = expected_rows(table, (10, 10), wire)
-    for rank in [in_thread(train_ahead, site.connect(), rank, wire) for rank in range(2)]:
+    for rank in [site.spawn(train_ahead, rank, wire) for rank in range(2)]:
         rank.result()
     assert_rows(table, want)
 

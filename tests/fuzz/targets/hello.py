@@ -84,6 +84,6 @@ def seeds(folder):
     yield from conversation(0, hello_body(), proof_body(7, nonce=b"\x0f" * 32))
     yield from conversation(
         AS_CLIENT,
-        struct.pack("<8sI32s", b"stepwire", 5, b"\x0f" * 32),
+        struct.pack("<8sI32s", b"stepwire", 6, b"\x0f" * 32),
         struct.pack("<16sII32x", b"\x5e" * 16, 1000, 70000),
     )

@@ -17,7 +17,10 @@ class LocalRows(Merger):
     def locate(self, keys: NDArray[np.uint64]) -> NDArray[np.uint32]: ...
     def lacks(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]: ...
     def read(
-        self, keys: NDArray[np.uint64], out: NDArray[np.float32] | None = None, located: NDArray[np.uint32] | None = None
+        self,
+        keys: NDArray[np.uint64],
+        out: NDArray[np.float32] | None = None,
+        located: NDArray[np.uint32] | None = None,
     ) -> NDArray[np.float32]: ...
 
 class LocalSteps:
