@@ -55,10 +55,10 @@ def test_a_client_of_another_version_is_refused(like: str) -> None:
     with sw.Server(fresh_url(like)) as server, listen(fresh_url(like)) as listener:
         for url, hello, version in [
             (server.urls[0], versions.JSON_HELLO, EARLIER),
-            (server.urls[0], LATER_BODY, "6"),
-            (server.urls[0], LATER_BODY[:12], "6"),
+            (server.urls[0], LATER_BODY, "7"),
+            (server.urls[0], LATER_BODY[:12], "7"),
             (listener.url, versions.JSON_HELLO_FOR_MESSAGES, EARLIER),
-            (listener.url, LATER_BODY, "6"),
+            (listener.url, LATER_BODY, "7"),
         ]:
             with contextlib.closing(RawPeer(url, hello=False)) as peer:
                 refusal = Code.UNSUPPORTED, mismatch(client=version).encode()
@@ -72,7 +72,7 @@ def test_a_client_of_another_version_is_refused(like: str) -> None:
     ("answer", "says"),
     [
         (versions.JSON_HELLO_REFUSAL, mismatch(server=EARLIER)),
-        (frame(Op.HELLO, LATER_BODY), mismatch(server="6")),
+        (frame(Op.HELLO, LATER_BODY), mismatch(server="7")),
         (versions.refusal(Code.UNSUPPORTED, b"in its own words"), "in its own words"),
     ],
     ids=["earlier", "later", "later and refusing"],
