@@ -112,7 +112,7 @@ def _send(
         at_once = min(at_once, _PIECE_BYTES // row_bytes)
     for start in range(0, most, at_once):
         pieces = [positions[start : start + at_once] for positions in groups]
-        bodies = (
+        bodies: list[bytes | None] = (
             [body(piece) if len(piece) else None for piece in pieces]
             if pieces[1:]
             else [body(slice(start, start + at_once))]  # A slice saves the rows one copy.
