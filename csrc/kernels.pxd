@@ -29,9 +29,6 @@ cdef extern from "kernels/kernels.hpp" namespace "stepwire" nogil:
 
     const Kernels* supported_kernels(size_t n) noexcept
     const Kernels& kernels() noexcept
-    size_t first_not_finite "stepwire::kernels().first_not_finite" (
-        const float* values, size_t count
-    ) noexcept
     Magnitude peak_of "stepwire::kernels().peak" (const float* values, size_t count) noexcept
 
     cdef struct Bags:

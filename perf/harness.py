@@ -24,7 +24,14 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 # Large buffers are reused, not mapped anew for each step. stepwire runs without this help.
-PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_PEER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
+
+def environment(*, is_peer: bool = False) -> dict[str, str]:
+    return os.environ | ENVIRONMENT | (_PEER_ENVIRONMENT if is_peer else {})
 
 
 def report(seconds: list[float]) -> None:

@@ -1,7 +1,6 @@
 """`ctr` between two hosts, beside gloo on the same two."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -15,9 +14,7 @@ from perf.turns import TURNS
 
 def run(contender: str, mbits: int) -> tuple[float, int]:
     """The median step without its compute, and the bytes that the busier host sends in a step."""
-    environment = os.environ | harness.ENVIRONMENT
-    if contender == "gloo":
-        environment |= harness.PEER_ENVIRONMENT
+    environment = harness.environment(is_peer=contender == "gloo")
     command = [sys.executable, "-m", "perf.contenders.two_hosts", contender, str(mbits)]
     *counts, last = subprocess.check_output(command, env=environment, text=True).splitlines()
     return float(np.median(json.loads(last))), max(map(int, counts))

@@ -27,7 +27,7 @@ def program(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 def run_program(*command: object) -> Times:
-    output = subprocess.check_output(list(map(str, command)), env=os.environ | harness.ENVIRONMENT)
+    output = subprocess.check_output(list(map(str, command)), env=harness.environment())
     round_trip, streamed = map(float, output.split()[-2:])
     return round_trip, streamed
 

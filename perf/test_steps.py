@@ -50,14 +50,13 @@ class Replay:
 
 
 def run(name: str, contender: str, report: harness.Report) -> list[float]:
-    environment = os.environ | harness.ENVIRONMENT
+    environment = harness.environment(is_peer=contender not in OURS)
     if contender in OURS:
         arguments = ["perf.contenders.ours", name, *OURS[contender]]
         if contender == "rdma":  # Its address is not loopback.
             environment["STEPWIRE_TOKEN"] = secrets.token_hex()
     else:
         arguments = [f"perf.contenders.{contender}", name]
-        environment |= harness.PEER_ENVIRONMENT
     output = subprocess.check_output([sys.executable, "-m", *arguments], env=environment)
     *remarks, last = output.decode().splitlines()
     if contender in OURS and any(remarks):

@@ -1,7 +1,6 @@
 """Runs stepwire and one peer in turn, and compares their steps."""
 
 import json
-import os
 import subprocess
 from typing import Any
 
@@ -15,12 +14,12 @@ TURNS = 3
 
 def alternate(ours: list[str], peer: list[str]) -> tuple[list[Any], list[Any]]:
     """Gives the JSON that each command printed last, turn by turn."""
-    turns = [(_run(ours, {}), _run(peer, harness.PEER_ENVIRONMENT)) for _ in range(TURNS)]
+    turns = [(_run(ours, is_peer=False), _run(peer, is_peer=True)) for _ in range(TURNS)]
     return [first for first, _ in turns], [second for _, second in turns]
 
 
-def _run(command: list[str], extra: dict[str, str]) -> Any:
-    output = subprocess.check_output(command, env=os.environ | harness.ENVIRONMENT | extra)
+def _run(command: list[str], *, is_peer: bool) -> Any:
+    output = subprocess.check_output(command, env=harness.environment(is_peer=is_peer))
     return json.loads(output.splitlines()[-1])
 
 

@@ -22,6 +22,11 @@ constexpr uint32_t mix32(uint32_t x) noexcept {
   return x ^ (x >> 16);
 }
 
+constexpr uint64_t folded_product(uint64_t a, uint64_t b) noexcept {
+  const unsigned __int128 product = static_cast<unsigned __int128>(a) * b;
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+}
+
 // A salt differs between objects and runs, so that no fixed set of keys piles up in a hash table.
 uint64_t fresh_salt() noexcept;
 

@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "base/hash.hpp"
+
 namespace stepwire {
 namespace {
 
@@ -32,11 +34,6 @@ uint64_t word(const char* at) noexcept {
 uint64_t secret(size_t at) noexcept { return word(kSecret + at); }
 uint64_t shifted(uint64_t x, int bits) noexcept { return x ^ x >> bits; }
 uint64_t avalanche(uint64_t x) noexcept { return shifted(shifted(x, 37) * kMixers[0], 32); }
-
-uint64_t folded_product(uint64_t a, uint64_t b) noexcept {
-  const unsigned __int128 product = static_cast<unsigned __int128>(a) * b;
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
 
 uint64_t mix_pair(const char* text, size_t key) noexcept {
   return folded_product(word(text) ^ secret(key), word(text + 8) ^ secret(key + 8));

@@ -50,7 +50,6 @@ inline void spread(const Spread* given) noexcept {
 
 inline Magnitude sum_by_place(const float* terms, const uint32_t* places, const bool* is_repeat,
                               size_t count, uint32_t given_dim, float* sums) noexcept {
-  typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(4), may_alias));
   typedef int32_t EightBits __attribute__((vector_size(sizeof(Eight)), aligned(4), may_alias));
   const StandardFloats standard;
   return with_width(given_dim, [=](auto dim) {

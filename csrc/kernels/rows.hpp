@@ -10,9 +10,10 @@
 
 namespace stepwire::kernel {
 
+typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(1), may_alias));
+
 // Fixed-size pieces compile to vector moves; a call to memcpy costs more than a short row does.
 inline void copy_row(char* __restrict to, const float* __restrict from, size_t dim) noexcept {
-  typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(1), may_alias));
   size_t i = 0;
 #pragma GCC unroll 16
   for (; i + 8 <= dim; i += 8) {
@@ -35,7 +36,6 @@ inline void gather(const float* const* rows, size_t count, uint32_t given_dim, c
 }
 
 inline Magnitude add_repeats(const Repeat* repeats, size_t count, uint32_t given_dim) noexcept {
-  typedef float Eight __attribute__((vector_size(8 * sizeof(float)), aligned(4), may_alias));
   return with_width(given_dim, [=](auto dim) {
     RunningPeak peak;
     const auto fetch = [=](size_t i) {

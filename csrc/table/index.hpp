@@ -116,8 +116,7 @@ class Index {
   size_t directory_place(uint64_t hash) const noexcept { return route(hash) >> (63 - depth_); }
   // This hash is shorter than mix64, and mixes the upper bits of each half, which are all we use.
   uint64_t hash(uint64_t key) const noexcept {
-    const unsigned __int128 product = static_cast<unsigned __int128>(key ^ salt_) * kGolden64;
-    return (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) * kGolden64;
+    return folded_product(key ^ salt_, kGolden64) * kGolden64;
   }
   Location locate(uint64_t key) const noexcept {
     const uint64_t h = hash(key);

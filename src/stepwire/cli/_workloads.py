@@ -142,7 +142,8 @@ class Stream(Workload):
         """Only a sample of the keys is checked."""
         [table], drawn = tables, np.hstack([self.batches(rank) for rank in range(self.world)])
         sample = np.unique(drawn[drawn % self.SAMPLED == 0])
-        initial, keys = table.pull(scatter(sample)), scatter(sample)
+        keys = scatter(sample)
+        initial = table.pull(keys)
         return lambda: self._compare(table.pull(keys), self._trained(drawn, sample, initial))
 
     def _trained(self, drawn: NDArray[np.int64], sample: NDArray[np.int64], initial: Rows) -> Rows:

@@ -37,6 +37,7 @@ cdef class Channel:
 
     cdef void enqueue(self, ShardRequest* request) noexcept nogil
     cdef void withdraw(self, ShardRequest* request) noexcept nogil
+    cdef void requeue(self, ShardRequest* request) noexcept nogil
     cdef void abandon(self, ShardRequest* request) noexcept nogil
     cdef void orphan(self, ShardRequest* request) noexcept nogil
     cdef void forget_old_link(self) noexcept nogil

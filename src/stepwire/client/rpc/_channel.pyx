@@ -50,6 +50,10 @@ cdef class Channel:
         self.close_places(request)
         request.node.leave()
 
+    cdef void requeue(self, ShardRequest* request) noexcept nogil:
+        self.withdraw(request)
+        self.enqueue(request)
+
     cdef void abandon(self, ShardRequest* request) noexcept nogil:
         """Withdraws a request that has no answer, whose arrays the server may yet use."""
         cdef Piece* piece = request.pieces
@@ -263,9 +267,8 @@ cdef class Channel:
             return False
         request.reply_bytes = length
         if request.base:  # The server may have lost the base. Any other refusal will come again.
-            self.withdraw(request)
             request.base = 0
-            self.enqueue(request)
+            self.requeue(request)
             self.send()
         else:
             self.conclude(request)
@@ -279,8 +282,7 @@ cdef class Channel:
         if self.area.holds_all(request):
             self.conclude(request)
         else:  # The array shares a page with one that was abandoned, so it has not got the rows.
-            self.withdraw(request)
-            self.enqueue(request)
+            self.requeue(request)
         return True
 
     cdef void plan_rows(self, ShardRequest* request) noexcept nogil:

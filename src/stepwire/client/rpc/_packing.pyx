@@ -25,8 +25,8 @@ cnp.import_array()
 cdef enum:
     # Fewer keys than this take no longer to send than to search for repeats.
     SEARCHED_KEYS_MIN = 256
-    # Repeats are worth a copy of the rows if they are so many parts in 256 of the keys.
-    MANY_REPEATS = 16
+    # Repeats are worth a copy of the rows if more than one key in so many is a repeat.
+    KEYS_PER_REPEAT = 16
     # After a search has found few repeats, so many calls do without one.
     SKIPPED_SEARCHES = 15
     # A pull's split is kept for the step that follows it, at 21 bytes a key.
@@ -81,7 +81,7 @@ cdef class Split:
         return True
 
     cdef bint has_many_repeats(self) noexcept:
-        return (self.given - self.travelling) * 256 > self.given * MANY_REPEATS
+        return (self.given - self.travelling) * KEYS_PER_REPEAT > self.given
 
 
 @cython.final
