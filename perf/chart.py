@@ -6,8 +6,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _LABELS = {
-    "shm_in_place": "stepwire, shm in place",
     "shm": "stepwire, shm",
+    "shm_in_place": "stepwire, shm in place",
     "tcp": "stepwire, TCP",
     "rdma": "stepwire, RDMA",
     "gloo": "gloo",

@@ -26,11 +26,14 @@ def in_criteos_format() -> str:
 @pytest.mark.timeout(600)
 def test_held_out_auc(tmp_path: Path, report: harness.Report) -> None:
     (data := tmp_path / "data").write_text(in_criteos_format())
+    best = {}
     for wire in ("float32", "bfloat16"):
         program = [*map(str, (DLRM, data, tmp_path / wire)), f"--wire={wire}"]
         command = [*TORCHRUN, "--nproc-per-node=2", *program]
         with harness.serving("tcp://127.0.0.1:0") as (_, url):
             lines = subprocess.check_output(command, env=environment(url), text=True).splitlines()
         qualities = [float(line.split()[-1]) for line in lines if line.startswith("epoch")]
-        assert max(qualities) > 0.75
+        best[wire] = max(qualities)
         report(f"DLRM's held-out AUC with {wire}, epoch by epoch: {qualities}")
+    assert best["float32"] > 0.75
+    assert best["bfloat16"] == pytest.approx(best["float32"], abs=0.001)

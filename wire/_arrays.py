@@ -5,7 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwire.wire._hashing import keys_of_objects, keys_of_padded, keys_of_slices
+from stepwire.wire._hashing import (
+    keys_of_objects,
+    keys_of_padded,
+    keys_of_slices,
+    keys_of_string_dtype,
+)
 
 _ARROW_STRINGS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
 
@@ -52,9 +57,9 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
     if array.dtype.kind in "SU":
         flat = np.require(array.ravel(), array.dtype.newbyteorder("="), ["C", "A"])
         return keys_of_padded(flat).reshape(array.shape)
-    # A piece's objects are still in the cache when they are hashed and freed.
-    pieces = np.array_split(array.ravel(), 1 + array.size // 4096)
-    return np.concatenate([keys_of_objects(each.tolist()) for each in pieces]).reshape(array.shape)
+    if array.dtype.kind == "T":
+        return keys_of_string_dtype(array.ravel()).reshape(array.shape)
+    return keys_of_objects(array.ravel().tolist()).reshape(array.shape)
 
 
 def as_floats(values: Any) -> NDArray[np.float32]:

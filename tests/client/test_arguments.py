@@ -109,6 +109,26 @@ def test_strings_of_any_length_and_in_any_form_have_the_keys_of_the_xxhash_packa
             sw.as_keys(wrong)
 
 
+def test_every_character_of_a_numpy_string_is_hashed_as_utf8():
+    words = [f"{chr(code)}." for code in range(0x110000) if not 0xD800 <= code < 0xE000]
+    assert (sw.as_keys(np.array(words)) == sw.as_keys([word.encode() for word in words])).all()
+    for half in ("\ud800", "a\udfff"):
+        with pytest.raises(ValueError, match="surrogates"):
+            sw.as_keys(np.array([half]))
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="numpy 1 has no StringDType")
+def test_a_string_dtype_has_the_keys_of_its_strings():
+    words = [["", "a\0", "商品" * 3], ["b" * 16, "é" * 300, "absent"]]
+    want = sw.as_keys(words)
+    for dtype in ("T", np.dtypes.StringDType(na_object="absent")):
+        assert sw.as_keys(np.array(words, dtype)).tolist() == want.tolist()
+        assert sw.as_keys(np.array(words, dtype).T[::-1]).tolist() == want.T[::-1].tolist()
+    assert sw.as_keys(np.empty((2, 1), "T")).tolist() == [[want[0, 0]]] * 2
+    with pytest.raises(TypeError, match="not NoneType"):
+        sw.as_keys(np.array(["a", None], np.dtypes.StringDType(na_object=None)))
+
+
 def test_rows_take_the_shape_of_the_keys_and_go_to_out(table):
     table.assign([1, 2, 3], GRADS)
     assert_same_bits(table.pull([[3, 1], [1, 2]]), GRADS[[[2, 0], [0, 1]]])
