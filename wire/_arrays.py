@@ -28,7 +28,12 @@ def _arrow_strings(keys: Any) -> list[Any] | None:
         keys = getattr(keys, "array", keys).__arrow_array__()
     if not type(keys).__module__.startswith("pyarrow") or not hasattr(keys, "null_count"):
         return None
-    if keys.null_count or str(keys.type) not in _ARROW_STRINGS:
+    if keys.null_count:  # On the way to numpy, a null can become one of the other keys.
+        raise TypeError(
+            f"keys must be integers or strings, but {keys.null_count:,} of these are missing; "
+            "fill them in, or leave them out"
+        )
+    if str(keys.type) not in _ARROW_STRINGS:
         return None
     return [each.cast("large_binary") for each in getattr(keys, "chunks", [keys]) if len(each)]
 
@@ -37,6 +42,18 @@ def _keys_of_chunk(chunk: Any) -> NDArray[np.uint64]:
     _, offsets, data = chunk.buffers()
     ends = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
     return keys_of_slices(np.frombuffer(data or b"", np.uint8), ends)
+
+
+def _as_objects(keys: Any) -> NDArray[Any]:
+    first = keys
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    is_bytes = isinstance(first, memoryview) and first.format == "B"
+    if is_bytes or isinstance(first, bytearray) or hasattr(first, "as_buffer"):
+        raise TypeError(  # numpy would make a key of each of its bytes.
+            f"keys must be integers or strings, not {type(first).__name__}; give str or bytes"
+        )
+    return np.array(keys, dtype=object)
 
 
 def as_keys(keys: Any) -> NDArray[np.uint64]:
@@ -48,12 +65,14 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
     # Left to itself numpy would make floats of [-1, 2**63] and strings of [1, "a"], drop a string's
     # last NULs, and pad every string to the longest.
     is_typed = hasattr(keys, "__array__") or isinstance(keys, range)
-    array = _as_array(keys) if is_typed else np.array(keys, dtype=object)
+    array = _as_array(keys) if is_typed else _as_objects(keys)
     if array.dtype.kind in "iu":
         wide = np.int64 if array.dtype.kind == "i" else np.uint64
         return np.require(array, wide, ["C", "A"]).view(np.uint64)
     if array.size and array.dtype.kind not in "OSTU":
-        raise TypeError(f"keys must be integers or strings, not {array.dtype}")
+        has_gaps = array.dtype.kind == "f" and np.isnan(array).any()
+        cause = "; some are missing, which makes floats of a column" if has_gaps else ""
+        raise TypeError(f"keys must be integers or strings, not {array.dtype}{cause}")
     if array.dtype.kind in "SU":
         flat = np.require(array.ravel(), array.dtype.newbyteorder("="), ["C", "A"])
         return keys_of_padded(flat).reshape(array.shape)

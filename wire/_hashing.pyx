@@ -141,7 +141,9 @@ cdef inline uint64_t key_of(value) except? 0:
         return xxh3(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"keys must be integers or strings, not {type(value).__name__}")
+            is_missing = isinstance(value, float) and value != value
+            kind = "NaN, which marks a missing value" if is_missing else type(value).__name__
+            raise TypeError(f"keys must be integers or strings, not {kind}")
         value = operator.index(value)
     key = PyLong_AsLongLongAndOverflow(value, &overflow)
     if not overflow:

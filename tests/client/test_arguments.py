@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 import stepwire as sw
 from stepwire.testing._reference import assert_same_bits
-from tests.support.sites import raises
+from tests.support.sites import fresh_url, raises
 
 GRADS = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -107,6 +107,45 @@ def test_strings_of_any_length_and_in_any_form_have_the_keys_of_the_xxhash_packa
     for wrong in (pa.array(["a", None]), ["a", None], ["a", ["b"]], [1, True]):
         with pytest.raises(TypeError, match="integers or strings"):
             sw.as_keys(wrong)
+
+
+@pytest.mark.parametrize("values", [["a", None, "b"], [7, None, 9]], ids=str)
+def test_a_missing_value_is_no_key(values):
+    column = pa.array(values)
+    for form in (column, pa.chunked_array([column.dictionary_encode()]), pd.Series(values)):
+        with pytest.raises(TypeError, match=r"missing|NoneType"):
+            sw.as_keys(form)
+
+
+@pytest.mark.parametrize("text", [bytearray(b"hat"), memoryview(b"hat"), pa.scalar("hat")])
+def test_a_string_in_a_buffer_is_not_taken_for_a_key_in_each_byte(text):
+    for form in (text, [text], [[text, text]], ("a", text)):
+        with pytest.raises(TypeError, match="integers or strings"):
+            sw.as_keys(form)
+
+
+@pytest.mark.parametrize("replace", [True, False])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_last_row_of_a_key_counts_in_an_assign_of_many_requests(shards, replace):
+    keys, rows = np.arange(400_000) % 1000, np.arange(400_000.0)[:, None]
+    with sw.Server(fresh_url("shm"), limits=sw.Limits(frame_bytes=1 << 20)) as server:
+        with sw.connect([*server.urls, "local://"][:shards]) as client:
+            (table := client.table("t", 1)).assign(keys, rows, replace=replace)
+            assert table.pull(keys[:1000]).tolist() == rows[-1000:].tolist()
+
+
+def test_a_refused_assign_says_that_its_other_requests_stay():
+    limits, keys = sw.Limits(frame_bytes=1 << 20), np.arange(300_000)
+    with sw.Server(fresh_url("shm"), limits=limits, max_memory=16 << 20) as server:
+        with sw.connect(server.urls) as client:
+            with raises("out_of_memory", "others may have been applied"):
+                (table := client.table("t", 16)).assign(keys, np.ones((len(keys), 16)))
+            assert 0 < len(table) < len(keys)
+
+
+def test_nothing_can_be_assigned_with_slots(client):
+    (table := client.table("slotted", 2, optimizer=sw.Adagrad(1.0))).assign([], [], slots=[])
+    assert len(table) == 0
 
 
 def test_every_character_of_a_numpy_string_is_hashed_as_utf8():

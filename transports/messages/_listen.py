@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import threading
 import time
 import weakref
 from collections import deque
 from typing import Self
 
 from stepwire._waits import next_slice
+from stepwire._waits._locks import Condition
 from stepwire.transports._forks import StopStack, close_in_children
 from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
@@ -35,7 +35,7 @@ class _Backlog:
 
     def __init__(self) -> None:
         self._links: deque[Link] = deque()
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC | os.EFD_SEMAPHORE)
         self._is_inherited = False
         close_in_children(self)
@@ -47,7 +47,7 @@ class _Backlog:
         with self._changed:
             self._links.append(link)
             os.eventfd_write(self.fd, 1)
-            self._changed.notify()
+            self._changed.notify_all()
 
     def take(self, seconds: float) -> Link | None:
         if self._is_inherited:

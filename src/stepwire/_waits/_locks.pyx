@@ -1,6 +1,7 @@
 """Takes locks in slices. In compiled code, Ctrl-C cannot come between a lock and its block."""
 
 import math
+import threading
 from time import monotonic
 
 from stepwire._waits import next_slice
@@ -30,3 +31,43 @@ cdef class Holding:
 
     def __exit__(self, *_):
         self.lock.release()
+
+
+cdef class Condition:
+    """Ctrl-C can leave a `threading.Condition` locked after its block, or unlocked within it."""
+
+    cdef object lock
+    cdef list waiters
+
+    def __init__(self):
+        self.lock, self.waiters = threading.RLock(), []
+
+    def __enter__(self):
+        is_acquired_by(self.lock, math.inf)
+
+    def __exit__(self, *_):
+        self.lock.release()
+
+    def notify_all(self):
+        while self.waiters:
+            self.waiters.pop().release()
+
+    def wait(self, double seconds):
+        waiter = threading.Lock()
+        waiter.acquire()
+        self.waiters.append(waiter)
+        held = self.lock._release_save()
+        try:
+            waiter.acquire(timeout=seconds)
+        finally:
+            self.lock._acquire_restore(held)  # No signal interrupts this call.
+            if waiter in self.waiters:
+                self.waiters.remove(waiter)
+
+    def wait_for(self, is_reached, double seconds):
+        cdef double deadline = monotonic() + seconds
+        while not is_reached():
+            if not (left := next_slice(deadline)):
+                return False
+            self.wait(left)
+        return True

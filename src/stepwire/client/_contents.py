@@ -15,7 +15,7 @@ from stepwire.store._native import slot_floats
 from stepwire.store._settings import SGD
 from stepwire.wire._arrays import as_floats, as_keys
 from stepwire.wire._codes import Code, Op
-from stepwire.wire._errors import error
+from stepwire.wire._errors import StepwireError, error
 from stepwire.wire._messages import Assign, encode_with
 
 Keys = NDArray[np.uint64]
@@ -61,7 +61,9 @@ def assign(
         message = Assign(replace, dim - table.settings.dim, keeps_slots)
         return encode_with(message, keys[positions].data, rows[positions].data)
 
-    _send(table, Op.ASSIGN, keys, keys.itemsize + rows.itemsize * dim, body, deadline)
+    # Without `replace`, a key keeps its row from the first request that has it.
+    row_bytes = keys.itemsize + rows.itemsize * dim
+    _send(table, Op.ASSIGN, keys, row_bytes, body, deadline, from_the_end=not replace)
 
 
 def _has_slots_to_keep(table: RemoteTable, slots: str) -> bool:
@@ -76,6 +78,8 @@ def _has_slots_to_keep(table: RemoteTable, slots: str) -> bool:
 
 
 def _with_slots(table: RemoteTable, rows: Rows, slots: Rows) -> Rows:
+    if not rows.size and not slots.size:
+        return np.empty((0, table.settings.dim + slot_floats(table.settings)), np.float32)
     if slots.shape != (shape := (*rows.shape[:-1], slot_floats(table.settings))):
         raise ValueError(f"slots must have shape {shape} for this optimizer, not {slots.shape}")
     return np.concatenate([rows, slots], axis=-1)
@@ -93,6 +97,8 @@ def _send(
     row_bytes: int,
     body: Callable[[_Positions], bytes],
     deadline: Deadline | None = None,
+    *,
+    from_the_end: bool = False,
 ) -> None:
     """Sends each shard its own keys, in order, in requests of bounded size.
 
@@ -110,7 +116,7 @@ def _send(
     groups = by_shard(keys.copy(), len(table.ids), table.settings.partition == "hash")
     if (most := max(map(len, groups))) > at_once:
         at_once = min(at_once, _PIECE_BYTES // row_bytes)
-    for start in range(0, most, at_once):
+    for start in range(0, most, at_once)[:: -1 if from_the_end else 1]:
         pieces = [positions[start : start + at_once] for positions in groups]
         bodies: list[bytes | None] = (
             [body(piece) if len(piece) else None for piece in pieces]
@@ -118,4 +124,13 @@ def _send(
             else [body(slice(start, start + at_once))]  # A slice saves the rows one copy.
         )
         call = call_with_bytes(op, bodies, table.ids)
-        cluster.finish(call, f"a request to {op.name.lower()}", None if start else deadline)
+        try:
+            cluster.finish(call, f"a request to {op.name.lower()}", deadline)
+        except StepwireError as failure:
+            if min(most, at_once) < len(keys):
+                failure.message += (
+                    ". That was one of this call's requests, and others may have been applied; "
+                    "it is safe to repeat the call"
+                )
+            raise
+        deadline = None

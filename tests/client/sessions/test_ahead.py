@@ -91,6 +91,21 @@ def test_it_stays_pending_behind_a_step_that_times_out(linked):
     assert totals(coming.wait()) == {3}
 
 
+def test_the_advice_of_a_timeout_on_the_early_rows_works():
+    with ServerProcess(fresh_url("tcp")) as server, sw.connect(server.url, PATIENCE) as client:
+        table = client.table("t", 2, optimizer=sw.SGD(1.0), initializer=sw.Zeros())
+        session = seat(table, 0, 1, timeout=PATIENCE)
+        with server.frozen(), times_out(session, "can be made again"):
+            session.prefetch(np.arange(3_000_000), ahead=1)
+        session.pull(KEYS)
+        with server.frozen():
+            coming = session.prefetch(KEYS, ahead=1)
+            with times_out(session, "has not been sent") as late:
+                session.commit(KEYS, grads(1))
+        assert late.value.pending.wait() is None
+        assert (session.commit(KEYS, grads(1)), totals(coming.wait())) == (0, {1})
+
+
 def test_a_wait_that_no_step_can_end_raises_at_once(linked):
     with seat(linked, 0, 1) as session:
         coming = session.prefetch(KEYS, ahead=1)

@@ -9,6 +9,7 @@ import time
 import pytest
 
 import stepwire as sw
+from stepwire._waits._locks import Condition
 from tests.client.shards import KEYS, Shards, grads, pull_half_way, seat, totals
 from tests.support.ctrl_c import assert_ctrl_c_ends
 from tests.support.sites import ServerProcess, fresh_url, in_thread, until
@@ -86,3 +87,26 @@ def test_ctrl_c_just_as_its_turn_comes_leaves_the_session_to_other_threads(mode)
         with held_by_another_thread(session) as let_go, pytest.raises(KeyboardInterrupt):
             flush(let_go)
         assert in_thread(session.commit, KEYS, grads(1)).result() == 0
+
+
+def test_ctrl_c_at_any_moment_of_a_wait_is_raised_as_itself_and_frees_the_lock():
+    changed = Condition()
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
+
+    def wait_until_interrupted():
+        signal.setitimer(signal.ITIMER_PROF, 1e-4)
+        while True:
+            with changed:
+                changed.wait(0)
+
+    def enter():
+        with changed:
+            return True
+
+    try:
+        for _ in range(200):
+            with pytest.raises(KeyboardInterrupt):
+                wait_until_interrupted()
+    finally:
+        signal.signal(signal.SIGPROF, before)
+    assert in_thread(enter).result()

@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 
 from stepwire._waits import next_slice
+from stepwire._waits._locks import Condition
 from stepwire.client.rpc._driver import Driver
 from stepwire.transports._links import Link
 from stepwire.transports._registry import find_endpoint
@@ -31,7 +32,7 @@ class Dialler:
         self._token = token
         self._channel_ids = [1 + secrets.randbits(62) for _ in urls]
         self.driver = Driver(len(urls))
-        self.changed = threading.Condition()
+        self.changed = Condition()
         """Callers hold this for start() and wait(), and until a link from wait() is attached."""
         self._attempts: dict[int, Dialled | None] = {}
         self._in_hello: set[int] = set()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwire._waits import next_slice
+from stepwire._waits._locks import Condition
 from stepwire.client.rpc._arrays import STILL_OPEN
 from stepwire.client.rpc._call import Call
 from stepwire.client.rpc._cluster import Cluster
@@ -55,7 +56,7 @@ class Outbox:
         self._cluster, self._membership, self._merge = cluster, membership, merge
         self._timeout, self._on_failure = max(timeout, _ATTEMPT_SECONDS_MIN), on_failure
         self._on_idle, self._merger = on_idle, Merger()
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._queue: deque[OutgoingStep] = deque()
         self._thread: threading.Thread | None = None
         self._taken = self.applied = membership.first_step  # Both count steps.
@@ -66,7 +67,7 @@ class Outbox:
 
     def abandon(self) -> None:
         """A forked child has no sender, which may have held the lock at the fork."""
-        self._changed, self._thread, self._stopped = threading.Condition(), None, True
+        self._changed, self._thread, self._stopped = Condition(), None, True
 
     @property
     def next_step(self) -> int:

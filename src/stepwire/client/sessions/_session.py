@@ -30,6 +30,7 @@ _PASSING_CODES = ("limit_exceeded", "out_of_memory")
 # Later calls repeat these codes. Any other becomes session_failed, so that a loop that skips the
 # batches that are not_finite does not skip all the rest.
 _LASTING_CODES = ("fenced", "state_lost")
+STAYS_PENDING = ". It stays pending: error.pending.wait() waits again"
 
 
 class PendingStep:
@@ -241,7 +242,7 @@ class Session(ABC):
         self, failure: StepwireError, pending: PendingStep | PendingPull
     ) -> StepwireError:
         failure.pending = pending
-        failure.message += ". It stays pending: error.pending.wait() waits again"
+        failure.message += STAYS_PENDING
         return failure
 
     def _receive_all(self, deadline: float) -> None:

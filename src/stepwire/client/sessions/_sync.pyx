@@ -21,7 +21,7 @@ from stepwire.client.rpc import _unfinished
 from stepwire.client.rpc._deadline import Deadline
 from stepwire.client.rpc._loans import forget_unsent
 from stepwire.client.rpc._unfinished import Leaving
-from stepwire.client.sessions._session import PendingPull, PendingStep, Session
+from stepwire.client.sessions._session import STAYS_PENDING, PendingPull, PendingStep, Session
 from stepwire.wire import _checks
 from stepwire.wire._errors import StepTimeout, StepwireError, error
 
@@ -93,6 +93,14 @@ class _SyncPull(PendingPull):
     def _is_received(self):
         # Until the step before it is acknowledged, a repair may have both sent again.
         return self._call.done and not is_in_flight(self._follows)
+
+
+class _BasePull(_SyncPull):
+    __slots__ = ()
+
+    def wait(self, timeout=None):
+        """A step's timeout can hand this pull to the caller, but its rows are before that step."""
+        _SyncPull.wait(self, timeout)
 
 
 cdef inline bint is_in_flight(StepState step) noexcept:
@@ -174,7 +182,7 @@ cdef class SyncCalls:
         if self._prefetches:
             self._drop_received()
         cdef Call call = self.begin_pull(keys, out, True, has_base, deadline)
-        pending = self.new_pull(call)
+        pending = self.new_pull(call, SyncPull)
         if not is_ahead:
             self.send_prefetch(pending, deadline)
             return pending
@@ -182,19 +190,21 @@ cdef class SyncCalls:
         self.ahead.append(pending)
         note_prefetch(self.all_prefetches, call)
         if has_base:
-            pending._base = self.new_pull(call.base_at(self.step))
+            pending._base = self.new_pull(call.base_at(self.step), _BasePull)
             try:
                 self.send_prefetch(pending._base, deadline)
             except BaseException as failure:
+                pending.cancel()
                 if getattr(failure, "pending", None) is pending._base:
-                    failure.pending = pending
-                else:
-                    pending.cancel()
+                    # No wait() could go on with it before the step, so the caller starts again.
+                    failure.pending = None
+                    failure.message = failure.message.removesuffix(STAYS_PENDING)
+                    failure.message += ". The prefetch has been given up, and can be made again"
                 raise
         return pending
 
-    cdef object new_pull(self, Call call):
-        pending = new(SyncPull)
+    cdef object new_pull(self, Call call, kind):
+        pending = new(kind)
         pending._session, pending._follows, pending._call = self, self.last, call
         pending._base, pending._is_cancelled = None, False
         return pending

@@ -15,7 +15,7 @@ from typing import Any, Self
 import stepwire as sw
 from stepwire._runs._binding import Binding
 from stepwire._waits import in_slices
-from stepwire._waits._locks import Holding
+from stepwire._waits._locks import Condition
 from stepwire.torch.training import _ranks
 
 # The other ranks are told of an exception within this time, so a dead server cannot hold it up.
@@ -53,7 +53,7 @@ class _Shared:
     def __init__(self) -> None:
         self.sessions: dict[sw.Client, sw.ModelSession] = {}
         self.finished: set[Seats] = set()
-        self.changed = threading.Condition()
+        self.changed = Condition()
 
 
 class Seats:
@@ -118,7 +118,7 @@ class Seats:
         if not shared.finished and (session := shared.sessions.get(table.client)):
             return session
         patience = self._options.get("timeout") or PATIENCE_SECONDS
-        with Holding(shared.changed):
+        with shared.changed:
             others_close = partial(shared.changed.wait_for, lambda: self not in shared.finished)
             if not in_slices(others_close, time.monotonic() + patience):
                 raise sw.StepTimeout(
@@ -194,7 +194,7 @@ class Seats:
         """A close can be repeated after a timeout. It opens a session only if `is_needed`."""
         if self._is_expected and is_needed:
             self.session(self.bindings[0])
-        with Holding(self._shared.changed):
+        with self._shared.changed:
             is_last = len(self._shared.finished | {self}) >= self.threads
             for session in self._shared.sessions.values():
                 if is_last:
@@ -205,7 +205,7 @@ class Seats:
             self._finish()
 
     def abort(self, cause: BaseException) -> None:
-        with Holding(self._shared.changed):
+        with self._shared.changed:
             if self._is_expected and not self._shared.sessions:
                 with contextlib.suppress(sw.StepwireError):
                     self._shared.sessions = self._open(timeout=_COURTESY_SECONDS)
