@@ -1,8 +1,14 @@
 #include "table/entries.hpp"
 
+#include <bit>
 #include <utility>
 
 namespace stepwire {
+namespace {
+
+constexpr size_t kInsertsAhead = 16;
+
+}  // namespace
 
 Entries::Entries(size_t row_floats, uint32_t evict_after, int64_t clock, Budget* budget) noexcept
     : row_floats_(row_floats),
@@ -76,28 +82,76 @@ size_t Entries::bytes_for(size_t rows) const noexcept {
   return more ? rows_.bytes_needed(more) + index_.bytes_needed(rows_.size() + more) : 0;
 }
 
-bool Entries::reserve(std::span<Arrival> arrivals) noexcept {
-  constexpr size_t kAhead = 16;
+bool Entries::reserve(std::span<Arrival> arrivals, ThreadPool* threads) noexcept {
   if (evicts_ && !(row_ages_.reserve() && counter_ages_.reserve())) return false;
   // What is taken and given back stays with this table, so do not start on what cannot fit.
   if (!budget_->allows(bytes_needed(arrivals)) || !stays_recoverable(arrivals)) return false;
   for (size_t n = 0; n < arrivals.size(); ++n) {
-    if (n + kAhead < arrivals.size()) index_.prefetch_for_put(arrivals[n + kAhead].key);
     if (allocate(arrivals[n])) continue;
     cancel(arrivals.first(n));
     return false;
   }
+  if (insert(arrivals, threads)) return true;
+  cancel(arrivals);
+  return false;
+}
+
+// The threads share out the index's segments. A split takes memory, so it is left to this one.
+bool Entries::insert(std::span<Arrival> arrivals, ThreadPool* threads) noexcept {
+  constexpr size_t kPartKeysMin = 2048, kPartsMax = 8;
+  const size_t parts = std::bit_floor(
+      std::min({arrivals.size() / kPartKeysMin, segments(), threads->size(), kPartsMax}));
+  const bool is_shared = parts > 1 && threads->can_share();
+  if (is_shared) {
+    std::atomic<size_t> inserted = 0;
+    threads->for_pieces(parts, 1, [&](size_t part, size_t end) {
+      for (; part < end; ++part) inserted += insert_part(arrivals, part, parts);
+    });
+    index_.note_inserts(inserted);
+  }
+  const auto is_left = [&](size_t n) {
+    return is_shared ? arrivals[n].awaits_split : arrivals[n].before == kAbsent;
+  };
+  for (size_t n = 0; n < arrivals.size(); ++n) {
+    if (n + kInsertsAhead < arrivals.size() && is_left(n + kInsertsAhead))
+      index_.prefetch_for_put(arrivals[n + kInsertsAhead].key);
+    if (is_left(n) && !index_.insert(arrivals[n].key, arrivals[n].after)) return false;
+  }
   return true;
+}
+
+size_t Entries::insert_part(std::span<Arrival> arrivals, size_t part, size_t parts) noexcept {
+  constexpr size_t kBatch = 2048;
+  size_t inserted = 0;
+  for (size_t begin = 0; begin < arrivals.size(); begin += kBatch) {
+    Arrival* own[kBatch];
+    size_t count = 0;
+    for (Arrival& each : arrivals.subspan(begin, std::min(kBatch, arrivals.size() - begin))) {
+      own[count] = &each;
+      count += (each.before == kAbsent) & (index_.part_of(each.key, parts) == part);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      if (i + kInsertsAhead < count) index_.prefetch_for_put(own[i + kInsertsAhead]->key);
+      if (index_.try_insert(own[i]->key, own[i]->after)) {
+        ++inserted;
+      } else {
+        own[i]->awaits_split = true;
+      }
+    }
+  }
+  return inserted;
 }
 
 void Entries::cancel(std::span<const Arrival> arrivals) noexcept {
   for (size_t n = arrivals.size(); n--;) {
-    if (arrivals[n].before == kAbsent) index_.erase(arrivals[n].key);
+    Id had;  // After a failure in reserve(), the index may lack the key.
+    if (arrivals[n].before == kAbsent) (void)index_.put(arrivals[n].key, kAbsent, &had);
     if (!reuses(arrivals[n])) free(arrivals[n].after);
   }
 }
 
 bool Entries::allocate(Arrival& arrival) noexcept {
+  arrival.awaits_split = false;  // An earlier reserve() may have failed.
   if (reuses(arrival)) {
     arrival.after = arrival.before;
     return true;
@@ -105,9 +159,7 @@ bool Entries::allocate(Arrival& arrival) noexcept {
   const uint32_t item = (arrival.count ? counters_ : rows_).take();
   if (item == Slabs::kNone) return false;
   arrival.after = arrival.count ? item | kCounterBit : item;
-  if (arrival.before != kAbsent || index_.insert(arrival.key, arrival.after)) return true;
-  free(arrival.after);
-  return false;
+  return true;
 }
 
 void Entries::settle(std::span<const Arrival> arrivals, bool in_step) noexcept {
@@ -167,9 +219,13 @@ bool Entries::retreat() noexcept {
 }
 
 Entries::Id Entries::put(uint64_t key, uint32_t count, uint32_t stamp) noexcept {
-  Arrival arrival{key, 0, count, kAbsent, kAbsent};
+  Arrival arrival{key, 0, count, false, kAbsent, kAbsent};
   index_.find(&key, 1, &arrival.before);
   if (!allocate(arrival)) return kAbsent;
+  if (arrival.before == kAbsent && !index_.insert(key, arrival.after)) {
+    free(arrival.after);
+    return kAbsent;
+  }
   place(arrival, stamp);
   return arrival.after;
 }

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "base/thread_pool.hpp"
 #include "table/age_histogram.hpp"
 #include "table/index.hpp"
 #include "table/slabs.hpp"
@@ -20,8 +21,9 @@ class Entries {
   // A key that is about to get a new entry.
   struct Arrival {
     uint64_t key;
-    uint32_t position;  // Only the caller uses the position.
-    uint32_t count;     // The counter's value, or 0 for a row.
+    uint32_t position;          // Only the caller uses the position.
+    uint32_t count : 31;        // The counter's value, or 0 for a row.
+    uint32_t awaits_split : 1;  // Only reserve() uses this flag.
     Id before;
     Id after;  // reserve() sets the new id.
   };
@@ -75,7 +77,7 @@ class Entries {
   uint32_t count_of(Id id) const noexcept { return counter(id)->count; }
 
   // Finds memory for all the arrivals, whose keys are unique, or for none.
-  [[nodiscard]] bool reserve(std::span<Arrival> arrivals) noexcept;
+  [[nodiscard]] bool reserve(std::span<Arrival> arrivals, ThreadPool* threads) noexcept;
   // Gives back what reserve() has taken.
   void cancel(std::span<const Arrival> arrivals) noexcept;
   // Places the arrivals, with new rows unset. `in_step` puts them in the step that advance() ends.
@@ -196,6 +198,8 @@ class Entries {
   size_t least_bytes(size_t more_rows, size_t more_counters) const noexcept;
   bool stays_recoverable(std::span<const Arrival> arrivals) const noexcept;
   bool allocate(Arrival& arrival) noexcept;
+  bool insert(std::span<Arrival> arrivals, ThreadPool* threads) noexcept;
+  size_t insert_part(std::span<Arrival> arrivals, size_t part, size_t parts) noexcept;
   void free(Id id) noexcept;
   void remove(uint64_t key, Id id) noexcept;
   void will_free(uint64_t key, Id id) noexcept {

@@ -47,11 +47,17 @@ void Index::find_batch(const uint64_t* keys, size_t count, uint32_t* values) con
 bool Index::insert(uint64_t key, uint32_t value) noexcept {
   if (!segment_count() && !(directory_.reserve(1) && (directory_[0] = add_segment(0))))
     return false;
-  while (locate(key).segment->entries == kSegmentEntriesMax) {
+  while (!try_insert(key, value)) {
     if (!split(key)) return false;
   }
-  place(locate(key), key, value);
-  size_max_ = std::max(size_max_, ++size_);
+  note_inserts(1);
+  return true;
+}
+
+bool Index::try_insert(uint64_t key, uint32_t value) noexcept {
+  const Location at = locate(key);
+  if (at.segment->entries == kSegmentEntriesMax) return false;
+  place(at, key, value);
   return true;
 }
 

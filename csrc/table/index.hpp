@@ -23,6 +23,14 @@ class Index {
   void find(const uint64_t* keys, size_t count, uint32_t* values) const noexcept;
   // The key must be absent. Returns false, with no entry changed, when memory is short.
   [[nodiscard]] bool insert(uint64_t key, uint32_t value) noexcept;
+  // Threads may insert at once, each the keys of its own part. `parts` is a power of two.
+  size_t part_of(uint64_t key, size_t parts) const noexcept {
+    return reinterpret_cast<uintptr_t>(locate(key).segment) / sizeof(Segment) & (parts - 1);
+  }
+  // This is their insert(). It returns false in place of a split, and leaves the counting to
+  // note_inserts().
+  [[nodiscard]] bool try_insert(uint64_t key, uint32_t value) noexcept;
+  void note_inserts(size_t count) noexcept { size_max_ = std::max(size_max_, size_ += count); }
   // replace() and erase() need the key to be present, and return the value that it had.
   uint32_t replace(uint64_t key, uint32_t value) noexcept;
   uint32_t erase(uint64_t key) noexcept;
@@ -32,9 +40,9 @@ class Index {
   void prefetch_for_put(uint64_t key) const noexcept {
     if (!segment_count()) return;
     const Location at = locate(key);
-    stepwire::prefetch(at.home());
-    stepwire::prefetch(after(at.home()));
-    stepwire::prefetch(&at.segment->entries);
+    prefetch_to_write(at.home());
+    prefetch_to_write(after(at.home()));
+    prefetch_to_write(&at.segment->entries);
   }
   void prefetch(uint64_t key) const noexcept {
     if (segment_count()) stepwire::prefetch(locate(key).home());

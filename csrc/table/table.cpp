@@ -344,7 +344,7 @@ bool Table::has_room(const Merged& merge, const Step* step, size_t* bytes) noexc
 }
 
 bool Table::take_memory(const Merged& merge, const Step* step) noexcept {
-  while (!entries_.reserve(arrivals())) {
+  while (!entries_.reserve(arrivals(), &storage_->threads)) {
     if (entries_.reclaim_all()) {
       look_up(merge, step);
     } else if (storage_->budget.recovering && reserve_stored()) {
@@ -371,7 +371,7 @@ void Table::create_rows(const Merged& merge, bool in_step) noexcept {
 // The recovery judges the result by Budget::holds_stored().
 bool Table::reserve_stored() noexcept {
   const Overdraft overdraft(&storage_->budget);
-  return entries_.reserve(arrivals());
+  return entries_.reserve(arrivals(), &storage_->threads);
 }
 
 void Table::find_targets(const Merged& merge, const Entries::Id* recalled) noexcept {
@@ -418,8 +418,8 @@ size_t Table::plan_arrivals(const uint64_t* keys, size_t count, const Step* step
     if (rows[i] || (step && !admission.draws(keys[i], step->clock))) continue;
     const uint32_t seen = entries_.count(ids[i]) + 1;
     const bool admitted = !step || seen >= admission.min_count;
-    planned[size++] = {keys[i], static_cast<uint32_t>(i), admitted ? 0 : seen, ids[i],
-                       Entries::kAbsent};
+    planned[size++] = {keys[i], static_cast<uint32_t>(i), admitted ? 0 : seen, false,
+                       ids[i],  Entries::kAbsent};
   }
   return size;
 }

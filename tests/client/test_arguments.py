@@ -128,19 +128,19 @@ def test_a_string_in_a_buffer_is_not_taken_for_a_key_in_each_byte(text):
 @pytest.mark.parametrize("shards", [1, 2])
 def test_the_last_row_of_a_key_counts_in_an_assign_of_many_requests(shards, replace):
     keys, rows = np.arange(400_000) % 1000, np.arange(400_000.0)[:, None]
-    with sw.Server(fresh_url("shm"), limits=sw.Limits(frame_bytes=1 << 20)) as server:
-        with sw.connect([*server.urls, "local://"][:shards]) as client:
-            (table := client.table("t", 1)).assign(keys, rows, replace=replace)
-            assert table.pull(keys[:1000]).tolist() == rows[-1000:].tolist()
+    server = sw.Server(fresh_url("shm"), limits=sw.Limits(frame_bytes=1 << 20))
+    with server, sw.connect([*server.urls, "local://"][:shards]) as client:
+        (table := client.table("t", 1)).assign(keys, rows, replace=replace)
+        assert table.pull(keys[:1000]).tolist() == rows[-1000:].tolist()
 
 
 def test_a_refused_assign_says_that_its_other_requests_stay():
     limits, keys = sw.Limits(frame_bytes=1 << 20), np.arange(300_000)
-    with sw.Server(fresh_url("shm"), limits=limits, max_memory=16 << 20) as server:
-        with sw.connect(server.urls) as client:
-            with raises("out_of_memory", "others may have been applied"):
-                (table := client.table("t", 16)).assign(keys, np.ones((len(keys), 16)))
-            assert 0 < len(table) < len(keys)
+    server = sw.Server(fresh_url("shm"), limits=limits, max_memory=16 << 20)
+    with server, sw.connect(server.urls) as client:
+        with raises("out_of_memory", "others may have been applied"):
+            (table := client.table("t", 16)).assign(keys, np.ones((len(keys), 16)))
+        assert 0 < len(table) < len(keys)
 
 
 def test_nothing_can_be_assigned_with_slots(client):

@@ -10,7 +10,7 @@ import pytest
 import stepwire as sw
 from stepwire.store._native import supported_kernels
 from stepwire.testing._reference import batch
-from tests.support.sites import Site
+from tests.support.sites import Site, raises
 
 OPTIMIZERS = [
     sw.SGD(0.1),
@@ -86,6 +86,25 @@ def test_threads_and_chunk_size_do_not_matter():
     large = {"dims": [32], "rows": 9000}
     alone = digests("--threads=1", **large)
     assert digests("--threads=5", "--limit=chunk_bytes=5000", **large) == alone
+
+
+def test_keys_that_threads_insert_are_each_there_once_also_around_refusals():
+    rng, kept = np.random.default_rng(0), np.empty(0, np.int64)
+    with Site("shm") as site:
+        site.serve("--threads=5", "--max-memory=24MiB")
+        table = site.client.table("t", 1)
+        for _ in range(3):
+            with raises("out_of_memory"):
+                for _ in range(100):
+                    keys = rng.integers(2**62, size=30_000)
+                    table.assign(keys, keys[:, None] % 999 + 1.0)
+                    kept = np.concatenate([kept, keys])
+            assert not table.pull(keys, missing="zeros").any()
+            assert (table.pull(kept)[:, 0] == kept % 999 + 1).all()
+            table.delete(kept[::2])
+            assert not table.pull(kept[::2], missing="zeros").any()
+            kept = kept[1::2]
+            assert len(table) == len(kept)
 
 
 def mix64(x):
