@@ -66,11 +66,11 @@ class Waiters:
         if thread in self._threads:
             self._threads.remove(thread)
 
-    def wait_for(self, is_ready, timeout, wait=None):
+    def wait_for(self, is_ready, timeout):
         seconds = current_thread().process.world.seconds
         end = math.inf if timeout is None else seconds() + timeout
         while not is_ready() and seconds() < end:
-            (wait or self.wait)(end - seconds())
+            self.wait(end - seconds())
         return is_ready()
 
     def wake_all(self):
@@ -93,17 +93,17 @@ class Event:
         return self._waiters.wait_for(self.is_set, timeout)
 
 
-class RLock:
+class Lock:
     def __init__(self):
         self._owner, self._depth, self._waiters = None, 0, Waiters()
 
+    def _is_free(self):
+        return self._owner is None
+
     def acquire(self, blocking=True, timeout=None):
-        me = greenlet.getcurrent()
-        if self._owner not in (None, me) and not (
-            blocking and self._waiters.wait_for(lambda: self._owner is None, timeout)
-        ):
+        if not (self._is_free() or (blocking and self._waiters.wait_for(self._is_free, timeout))):
             return False
-        self._owner, self._depth = me, self._depth + 1
+        self._owner, self._depth = greenlet.getcurrent(), self._depth + 1
         return True
 
     def release(self):
@@ -118,23 +118,15 @@ class RLock:
         self.release()
 
 
-Lock = RLock
+class RLock(Lock):
+    def _is_free(self):
+        return self._owner in (None, greenlet.getcurrent())
 
-
-class Condition(RLock):
-    def __init__(self):
-        super().__init__()
-        self._notified = Waiters()
-        self.notify_all = self._notified.wake_all
-
-    def wait(self, timeout=None):
+    def _release_save(self):
         depth, self._depth = self._depth, 1
         self.release()
-        try:
-            self._notified.wait(timeout)
-        finally:
-            self.acquire()
-            self._depth = depth
+        return depth
 
-    def wait_for(self, is_ready, timeout=None):
-        return self._notified.wait_for(is_ready, timeout, self.wait)
+    def _acquire_restore(self, depth):
+        self.acquire()
+        self._depth = depth
