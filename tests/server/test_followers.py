@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stepwire as sw
+from stepwire.server.snapshots import _reader
 from tests.server.test_saves_while_training import KEYS, counting, training
 from tests.support.exports import by_key
 from tests.support.sites import PATIENCE, ServerProcess, fresh_url, raises, until
@@ -49,6 +50,19 @@ def test_it_starts_during_training_and_a_pull_sees_whole_steps_of_all_tables(lea
             [step] = np.unique(np.hstack(list(found.values())))
             seen.add(step)
         assert copy.stats()[0]["following"]["leader"] == url
+
+
+def test_changes_that_were_slow_to_read_do_not_hold_the_next_ones_back(leader, monkeypatch):
+    monkeypatch.setattr(_reader, "_FOLLOWER_REST_FACTOR", 1e9)
+    monkeypatch.setattr(_reader, "_REST_SECONDS_MAX", 0.01)
+    url, client = leader
+    table = counting(client, "a", 64)
+    with following(url) as copy:
+        with table.session() as session:
+            for _ in range(3):
+                session.commit(KEYS, np.ones((len(KEYS), 64)))
+                until(lambda: copy.table("a").step == table.step)
+        np.testing.assert_array_equal(copy.table("a").pull(KEYS), table.pull(KEYS))
 
 
 def test_it_follows_every_kind_of_change_on_two_shards(tmp_path):

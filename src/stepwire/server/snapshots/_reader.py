@@ -26,6 +26,8 @@ from stepwire.wire._messages import Digest
 _REST_FACTOR = 6
 # Under heavy training a follower's reader rests longer. Changes coalesce meanwhile.
 _FOLLOWER_REST_FACTOR = 24
+# The rest after gigabytes of changes would otherwise leave a follower minutes behind.
+_REST_SECONDS_MAX = 10.0
 # A smaller part is quicker than a timer.
 _PACED_BYTES_MIN = 256 << 10
 # A table with so many bytes of pre-images is read before its turn.
@@ -186,7 +188,7 @@ class Reader:
         if is_long and steps != self._steps_seen:
             self._owed_rest += self._rest_factor * (now - began)
         if self._owed_rest and (self.is_read or not self._rests_at_end):
-            self._rest_until, self._owed_rest = now + self._owed_rest, 0.0
+            self._rest_until, self._owed_rest = now + min(self._owed_rest, _REST_SECONDS_MAX), 0.0
         if self._bound.is_reached:
             self._bound.review()
         return part
